@@ -1,0 +1,73 @@
+"""Fixtures for every test. Imports stay light: the CUDA tests run with only NumPy, torch and pytest."""
+
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support.servers import S3Server, free_port, wait_for
+
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}",  # nothing listens: only the `s3` fixture has a store
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="made-up-secret-key",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+)
+os.environ.pop("PREFECT_API_URL", None)
+
+try:
+    from hypothesis import settings
+except ImportError:
+    pass
+else:
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """Keep the tests away from the user's own cache and Prefect database."""
+    os.environ["TOKENMILL_HOME"] = str(tmp_path_factory.mktemp("tokenmill-home"))
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    """The path of GPT-2's tokenizer.json."""
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("openai-community/gpt2", "tokenizer.json")
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """A folder of real text as Parquet files, when TOKENMILL_TEST_CORPUS names one."""
+    if not os.environ.get("TOKENMILL_TEST_CORPUS"):
+        pytest.skip("TOKENMILL_TEST_CORPUS is not set")
+    return Path(os.environ["TOKENMILL_TEST_CORPUS"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    import s3fs
+
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    server.start()
+    os.environ.update(server.environment)
+    s3fs.S3FileSystem.clear_instance_cache()
+    server.fs = s3fs.S3FileSystem(use_listings_cache=False)
+    wait_for(lambda: server.fs.exists("tests") or server.fs.mkdir("tests"), "a bucket")
+    wait_for(lambda: server.fs.pipe_file("tests/ready", b"1") or True, "a first write")
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def s3(s3_server):
+    """The URL of an empty prefix on the S3 server. `s3_server.fs` is a client for it."""
+    return f"s3://tests/{uuid.uuid4().hex}"

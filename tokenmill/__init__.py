@@ -1,0 +1,25 @@
+"""tokenmill builds language-model training data from one recipe.
+
+Names load on first use, so that `tokenmill.loader` imports with NumPy alone.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.errors import TokenmillError
+
+if TYPE_CHECKING:
+    from tokenmill.api import build
+    from tokenmill.recipe.model import Recipe
+    from tokenmill.report.trace import trace
+
+__version__ = "0.1.0"
+__all__ = ["Recipe", "TokenmillError", "build", "trace"]
+
+_HOMES = {"build": "tokenmill.api", "Recipe": "tokenmill.recipe.model", "trace": "tokenmill.report.trace"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,39 @@
+"""The errors that users see. Their messages never hold a credential."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)[^\s@]*|[^/\s@]*)@(?:[^/\s@]*@)*")
+_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*[^\s'\".,:;)]")
+
+
+def redact(text: str) -> str:
+    """Remove the user, password and query of every URL in `text`; signed URLs keep secrets in the query."""
+    return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else lists them all."""
+    known = list(choices)
+    near = get_close_matches(word.lower(), known, n=1)
+    return f'Did you mean "{near[0]}"?' if near else f"Choose from: {', '.join(known)}."
+
+
+class TokenmillError(Exception):
+    """Something that the user can fix. The message says what, where and what to do."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class TransientError(TokenmillError):
+    """A network or server fault that outlasted its retries. The same command may work later."""
+
+
+def raise_together(problems: list[str], where: str) -> None:
+    """Report every problem in one error, so that one edit can fix them all."""
+    if len(problems) == 1:
+        raise TokenmillError(f"{where}: {problems[0]}")
+    if problems:
+        raise TokenmillError("\n- ".join([f"{where} has {len(problems)} problems:", *problems]))

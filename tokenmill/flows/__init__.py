@@ -1,0 +1,1 @@
+"""The Prefect flow, and the servers and schedules that run it."""

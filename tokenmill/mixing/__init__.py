@@ -1,0 +1,1 @@
+"""Splits, budgets, stages and order, in NumPy. No I/O."""

@@ -1,0 +1,1 @@
+"""What a build holds, for people: summary, trace, checks and HTML."""

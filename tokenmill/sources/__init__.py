@@ -1,0 +1,1 @@
+"""List a source's units, and read a unit as Arrow batches."""

@@ -1,0 +1,1 @@
+"""The steps of a build. Prefect and `--direct` call the same ones."""

@@ -1,0 +1,1 @@
+"""Files through fsspec: the part cache, packing, publishing and exports."""

@@ -1,0 +1,178 @@
+"""The one door to storage: a path or URL, with requests that retry and never see a stale listing."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.errors import TokenmillError, redact
+from tokenmill.storage.retry import retrying
+
+TEMPORARY_SUFFIX = ".tmp"
+
+
+def is_url(text: str) -> bool:
+    return "://" in text
+
+
+@dataclass(frozen=True)
+class Location:
+    url: str  # an absolute local path, or a URL
+
+    @staticmethod
+    def of(text: "str | os.PathLike[str]", folder: str = ".") -> "Location":
+        """Resolve what a user typed; a relative path starts at `folder`."""
+        path = os.fspath(text).removeprefix("file://")
+        if is_url(path):
+            return Location(path.rstrip("/"))
+        path = os.path.expanduser(path)
+        if is_url(folder) and not os.path.isabs(path):
+            return Location(folder) / path.removeprefix("./")
+        return Location(os.path.abspath(os.path.join(folder, path)))
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.url.rstrip('/')}/{name}")
+
+    def __str__(self) -> str:
+        return redact(self.url)
+
+    @property
+    def is_local(self) -> bool:
+        return not is_url(self.url)
+
+    @property
+    def protocol(self) -> str:
+        return "file" if self.is_local else self.url.partition("://")[0].lower()
+
+    @property
+    def is_s3(self) -> bool:
+        return self.protocol in ("s3", "s3a")
+
+    @property
+    def is_http(self) -> bool:
+        return self.protocol in ("http", "https")
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.url.rpartition("/")[0] or "/")
+
+    @property
+    def fs(self) -> Any:
+        import fsspec
+
+        options: dict[str, Any] = {"use_listings_cache": False}
+        if self.is_s3:
+            # One attempt a request: `retrying` does the rest, and tells the user why it waits.
+            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
+        elif self.is_http:
+            options = {}
+        try:
+            return fsspec.filesystem(self.protocol, **options)
+        except (ImportError, ValueError) as error:
+            raise TokenmillError(f"cannot open {self}: {error}") from None
+
+    @property
+    def path(self) -> str:
+        """The name that `fs` knows this location by."""
+        return self.url if self.is_local else self.fs._strip_protocol(self.url)
+
+    def read(self, start: int | None = None, end: int | None = None) -> bytes:
+        """The file, or a range of it. Raises FileNotFoundError."""
+        if not self.is_local:
+            return retrying(lambda: self.fs.cat_file(self.path, start=start, end=end), f"reading {self}")
+        with open(self.url, "rb") as file:
+            file.seek(start or 0)
+            return file.read(-1 if end is None else end - (start or 0))
+
+    def read_if_present(self) -> bytes | None:
+        try:
+            return self.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, *pieces: Any) -> None:
+        """Replace the file with these buffers in one step: a reader sees all of them or the old file."""
+        if not self.is_local:
+            data = b"".join(pieces)
+            self.parent.make_folder()
+            retrying(lambda: self.fs.pipe_file(self.path, data), f"writing {self}")
+            return
+        self.parent.make_folder()
+        aside = f"{self.url}.{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"
+        try:
+            with open(aside, "wb") as file:
+                file.writelines(pieces)
+            os.replace(aside, self.url)
+        except BaseException:
+            Location(aside).remove()
+            raise
+
+    def make_folder(self) -> None:
+        if self.is_local:
+            os.makedirs(self.url, exist_ok=True)
+        elif not self.is_s3:  # S3 has no folders, and s3fs would create the bucket
+            self.fs.makedirs(self.path, exist_ok=True)
+
+    def info(self) -> dict[str, Any]:
+        """fsspec's details of the file. Raises FileNotFoundError."""
+        return retrying(lambda: self.fs.info(self.path), f"looking up {self}")
+
+    def size(self) -> int | None:
+        """None when there is no such file."""
+        try:
+            return os.path.getsize(self.url) if self.is_local else self.info()["size"]
+        except FileNotFoundError:
+            return None
+
+    def children(self) -> dict[str, int]:
+        """The size of each entry of the folder, by name. A missing folder has none."""
+        try:
+            if self.is_local:
+                return dict(_local_sizes(self.url))
+            listed = retrying(lambda: self.fs.ls(self.path, detail=True), f"listing {self}")
+        except FileNotFoundError:
+            return {}
+        return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] or 0 for entry in listed}
+
+    def files_below(self) -> dict[str, dict[str, Any]]:
+        """fsspec's details of every file below the folder, by relative path."""
+        found = retrying(lambda: self.fs.find(self.path, detail=True), f"listing {self}")
+        prefix = self.path.rstrip("/") + "/"
+        return {path.removeprefix(prefix): info for path, info in found.items() if path.startswith(prefix)}
+
+    def move_to(self, target: "Location") -> None:
+        """Replace `target`, on the same storage, with this file."""
+        if self.is_local:
+            os.replace(self.url, target.url)
+            return
+        retrying(lambda: self.fs.cp_file(self.path, target.path), f"moving {self}")
+        self.remove()
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            if self.is_local:
+                os.remove(self.url)
+            else:
+                retrying(lambda: self.fs.rm_file(self.path), f"removing {self}")
+
+    def remove_folder(self) -> None:
+        if self.is_local:
+            shutil.rmtree(self.url, ignore_errors=True)
+            return
+        for name in self.files_below():
+            (self / name).remove()
+        with suppress(OSError):  # some stores keep the empty folder
+            self.fs.rm_file(self.path)
+
+
+def _local_sizes(folder: str) -> Iterator[tuple[str, int]]:
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):  # another process may be tidying up
+            yield entry.name, entry.stat().st_size

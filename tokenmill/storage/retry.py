@@ -1,0 +1,106 @@
+"""Tell transient faults from permanent ones, and retry the first kind with backoff."""
+
+import errno
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any, TypeVar
+
+from tokenmill.errors import TokenmillError, TransientError, redact
+
+T = TypeVar("T")
+log = logging.getLogger("tokenmill")
+
+BACKOFF_SECONDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+#: How long one request may wait out rate limits. The Hub's window lasts 300 s.
+RATE_LIMIT_SECONDS = 1000.0
+
+_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+# Matched by name, so that judging an error imports no HTTP client.
+_NETWORK_ERRORS = {
+    "ClientConnectionError",  # aiohttp
+    "ClientPayloadError",
+    "ConnectionError",  # the built-in, and botocore's
+    "FSTimeoutError",
+    "HTTPClientError",  # botocore
+    "IncompleteRead",
+    "IncompleteReadError",
+    "ResponseStreamingError",
+    "TimeoutError",
+    "TransportError",  # httpx
+}
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _response(error: BaseException) -> tuple[int | None, Any]:
+    """The HTTP status and headers behind an error of aiohttp, httpx or botocore."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):
+            metadata = response.get("ResponseMetadata", {})
+            return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
+        for holder, name in ((response, "status_code"), (cause, "status")):
+            if isinstance(status := getattr(holder, name, None), int):
+                return status, getattr(holder, "headers", None) or {}
+    return None, {}
+
+
+def http_status(error: BaseException) -> int | None:
+    return _response(error)[0]
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, TokenmillError):
+        return isinstance(error, TransientError)
+    if (status := http_status(error)) is not None and status >= 400:
+        return status in _STATUSES
+    return any(
+        getattr(cause, "errno", None) == errno.EBUSY  # s3fs's word for SlowDown
+        or not _NETWORK_ERRORS.isdisjoint(kind.__name__ for kind in type(cause).__mro__)
+        for cause in _causes(error)
+    )
+
+
+def describe(error: BaseException) -> str:
+    """One line on an error from another library."""
+    status = http_status(error)
+    if status is not None and status >= 400:
+        return f"HTTP {status}"
+    *_, root = _causes(error)
+    lines = redact(getattr(root, "strerror", None) or str(root)).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(root).__name__
+
+
+def _asked_wait(error: BaseException) -> float | None:
+    _, headers = _response(error)
+    told = re.search(r"\bt=(\d+)", headers.get("ratelimit", "")) if http_status(error) == 429 else None
+    told = told or re.fullmatch(r"(\d+)", headers.get("retry-after", ""))
+    return max(float(told[1]), BACKOFF_SECONDS[0]) if told else None
+
+
+def retrying(action: Callable[[], T], what: str) -> T:
+    """Run `action` until it works. Permanent errors pass through; transient ones end as `TransientError`."""
+    backoff = iter(BACKOFF_SECONDS)
+    rate_limited = 0.0
+    for attempt in count(1):
+        try:
+            return action()
+        except Exception as error:
+            if isinstance(error, TokenmillError) or not is_transient(error):
+                raise
+            cause, wait = describe(error), _asked_wait(error)
+        rate_limited += wait or 0
+        if wait is None or rate_limited > RATE_LIMIT_SECONDS:
+            wait = next(backoff, None)
+        if wait is None:
+            break
+        log.warning("%s: %s. Retry %d in %g s.", redact(what), cause, attempt, wait)
+        time.sleep(wait)
+    raise TransientError(f"{what}: {cause}, after {attempt} attempts. Check the connection and run again.")

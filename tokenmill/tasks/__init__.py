@@ -1,0 +1,1 @@
+"""Prefect tasks around the steps: retries, caching, progress and artifacts."""

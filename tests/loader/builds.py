@@ -1,0 +1,123 @@
+"""Write builds as docs/format.md describes them, with NumPy alone. A token's id is its position."""
+
+import hashlib
+import json
+import os
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+PIECE = [("position", "<u8"), ("document", "<u8"), ("start", "<u4"), ("length", "<u4")]
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def counting(end, start=0):
+    return np.arange(start, end)
+
+
+def put(path, data):
+    """Replace a file by rename, as a publish does."""
+    Path(f"{path}.new").write_bytes(data)
+    os.replace(f"{path}.new", path)
+
+
+def describe_split(name, tokens, dtype, *, spans=None, offsets=None, shard_tokens=None, pieces=None):
+    """The files and the manifest's record of one split. `spans` maps each name to its end."""
+    tokens = np.asarray(tokens).astype(dtype)
+    offsets = np.asarray([0, len(tokens)] if offsets is None else offsets, "<u8")
+    if shard_tokens:
+        starts = range(0, len(tokens), shard_tokens)
+        shards = {f"{name}-{i:05}.bin": tokens[at : at + shard_tokens] for i, at in enumerate(starts)}
+    else:
+        shards = {f"{name}.bin": tokens}
+    files = {file: ids.tobytes() for file, ids in shards.items()} | {f"{name}.offsets.bin": offsets.tobytes()}
+    if pieces is not None:
+        pieces = np.array(pieces, PIECE)
+        files[f"{name}.pieces.bin"] = pieces.tobytes()
+        order = np.lexsort((pieces["start"], pieces["document"]))
+        files[f"{name}.piece_order.bin"] = order.astype("<u8").tobytes()
+    spans = spans or {"main": len(tokens)}
+    return files, {
+        "tokens": len(tokens),
+        "padding": len(tokens) - int(offsets[-1]),
+        "documents": len(offsets) - 1,
+        "shards": [{"file": f, "tokens": len(ids), "sha256": digest(files[f])} for f, ids in shards.items()],
+        "spans": [
+            {"name": span, "start": start, "end": end, "hash": digest(tokens[start:end].tobytes())}
+            for span, (start, end) in zip(spans, pairwise([0, *spans.values()]), strict=True)
+        ],
+    }
+
+
+def write_build(folder, train, *, val=None, dtype="uint16", eos=0, bos=None, vocab_size=None,
+                row_tokens=None, tokenizer=b"{}", **layout):  # fmt: skip
+    """`layout` describes train; `val` is a dict of the same, with `tokens`."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    files, splits = {"tokenizer.json": tokenizer}, {}
+    for name, split in {"train": {"tokens": train, **layout}, "val": val}.items():
+        if split is not None:
+            written, splits[name] = describe_split(name, dtype=dtype, **split)
+            files |= written
+    manifest = {
+        "format": "tokenmill",
+        "format_version": 1,
+        "status": "complete",
+        "id": digest(json.dumps([split["spans"] for split in splits.values()]).encode()),
+        "dtype": dtype,
+        "vocab_size": vocab_size or int(np.max(train, initial=0)) + 1,
+        "special_ids": {"eos": eos, "bos": bos},
+        "packing": {"row_tokens": row_tokens} if row_tokens else None,
+        "splits": splits,
+        "files": {name: {"bytes": len(data), "sha256": digest(data)} for name, data in files.items()},
+    }
+    put(folder / "manifest.json", json.dumps(manifest | {"status": "publishing"}).encode())
+    for name, data in files.items():
+        put(folder / name, data)
+    put(folder / "manifest.json", json.dumps(manifest).encode())
+    return folder
+
+
+def write_documents(folder, documents, **options):
+    offsets = np.cumsum([0, *map(len, documents)])
+    return write_build(folder, np.concatenate(documents), offsets=offsets, **options)
+
+
+def write_packed(folder, documents, row_tokens, *, eos=0, **options):
+    """First-fit rows, with long documents cut at odd places. Also returns each row's pieces, as id lists."""
+    rows = []
+    for number, document in enumerate(documents):
+        cuts = [0] if len(document) <= row_tokens else [0, *range(1, len(document), row_tokens)]
+        for start, end in pairwise([*cuts, len(document)]):
+            fits = (row for row in rows if sum(len(ids) for *_, ids in row) + end - start <= row_tokens)
+            if (row := next(fits, None)) is None:
+                rows.append(row := [])
+            row.append((number, start, list(document[start:end])))
+    tokens, pieces = [], []
+    for row in rows:
+        for number, start, ids in row:
+            pieces.append((len(tokens), number, start, len(ids)))
+            tokens += ids
+        tokens += [eos] * (-len(tokens) % row_tokens)
+    offsets = np.cumsum([0, *map(len, documents)])
+    write_build(folder, tokens, offsets=offsets, pieces=pieces, row_tokens=row_tokens, eos=eos, **options)
+    return Path(folder), [[ids for *_, ids in row] for row in rows]
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    put(folder / "manifest.json", json.dumps(manifest).encode())
+
+
+def upload(folder, url, fs):
+    """Publish a build to S3: the mark, the files, then the manifest."""
+    manifest = (folder / "manifest.json").read_bytes()
+    fs.pipe_file(f"{url}/manifest.json", manifest.replace(b'"complete"', b'"publishing"'))
+    fs.pipe({f"{url}/{f.name}": f.read_bytes() for f in folder.iterdir() if f.name != "manifest.json"})
+    fs.pipe_file(f"{url}/manifest.json", manifest)
+    return url

@@ -1,0 +1,1 @@
+"""Batches and documents from a build. Needs NumPy alone."""

@@ -1,0 +1,68 @@
+"""What the loader asks of storage, and the choice between disk and object storage."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from tokenmill.errors import TokenmillError
+
+Array = NDArray[Any]
+
+
+class PinnedFile(Protocol):
+    """One version of a file. Once it is replaced, reads give that version's bytes or raise."""
+
+    url: str
+    size: int
+
+    def read(self, start: int, end: int) -> Array:
+        """A range of bytes, as read-only uint8."""
+
+    def view(self, start: int, end: int) -> Array:
+        """The same, without a copy where the file can be mapped."""
+
+    def gather(self, starts: Array, length: int) -> Array:
+        """`length` bytes from each start, as the rows of a new uint8 array."""
+
+
+class Folder(Protocol):
+    url: str
+    remote: bool
+
+    def read(self, name: str) -> bytes | None:
+        """A whole small file, or None if there is none."""
+
+    def names(self) -> list[str]:
+        """The files in the folder, sorted."""
+
+    def pin(self, names: Sequence[str]) -> Sequence[PinnedFile | None]:
+        """The present version of each file, or None where there is none."""
+
+    def close(self) -> None: ...
+
+
+def resolve(path: str | os.PathLike[str]) -> str:
+    """A URL as given, or an absolute path, so that a later change of directory does no harm."""
+    if not isinstance(path, str | os.PathLike):
+        raise TokenmillError(f"expected the path or URL of a build, and got {type(path).__name__}.")
+    text = os.fspath(path).removeprefix("file://")
+    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def open_folder(url: str) -> Folder:
+    if "://" in url:
+        from tokenmill.loader.remote import RemoteFolder
+
+        return RemoteFolder(url)
+    from tokenmill.loader.disk import DiskFolder
+
+    return DiskFolder(url)
+
+
+def replaced(url: str) -> TokenmillError:
+    return TokenmillError(
+        f"{url} was replaced or removed while it was being read. Open it again. To publish "
+        "beside a running job, put {id} in the recipe's `output`."
+    )

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -121,3 +121,14 @@ def upload(folder, url, fs):
     fs.pipe({f"{url}/{f.name}": f.read_bytes() for f in folder.iterdir() if f.name != "manifest.json"})
     fs.pipe_file(f"{url}/manifest.json", manifest)
     return url
+
+
+def first_ids(batches):
+    """The first id of each row of each batch: where an id is its position, the window's start."""
+    return [x[:, 0].tolist() for x, *_ in batches]
+
+
+def global_batches(loaders, steps=None):
+    """The same, with the ranks' batches of each step side by side."""
+    ranks = [first_ids(islice(loader, steps)) for loader in loaders]
+    return [[start for rank in step for start in rank] for step in zip(*ranks, strict=True)]

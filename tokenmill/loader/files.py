@@ -3,8 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from types import TracebackType
-from typing import Any
+from typing import Any, Self
 
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.loader.arrays import StoredArray
@@ -77,15 +76,14 @@ class BuildFiles:
 
     def __init__(self, folder: Folder, manifest: bytes) -> None:
         self.url = folder.url
-        self.remote = folder.remote
         self.manifest = parse_manifest(manifest, folder.url)
-        self._folder = folder
+        self.folder = folder
         self._manifest_bytes = manifest
         self._pinned: dict[str, PinnedFile] = {}
 
     def _pin(self, sizes: dict[str, int]) -> list[PinnedFile]:
         if new := {name: size for name, size in sizes.items() if name not in self._pinned}:
-            self._pinned.update(zip(new, pin_sized(self._folder, new, self._manifest_bytes), strict=True))
+            self._pinned.update(zip(new, pin_sized(self.folder, new, self._manifest_bytes), strict=True))
         return [self._pinned[name] for name in sizes]
 
     def file(self, name: str) -> PinnedFile:
@@ -122,12 +120,10 @@ class BuildFiles:
         return StoredArray(self._pin(sizes), dtype)
 
     def close(self) -> None:
-        self._folder.close()
+        self.folder.close()
 
-    def __enter__(self) -> "BuildFiles":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()

@@ -1,0 +1,59 @@
+"""Hand host batches to the training loop: as NumPy arrays, or as tensors on a device."""
+
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.loader.batches import Batch, HostBatch, finish
+
+
+def find_device(device: Any) -> Any:
+    """The torch.device that `device` names, checked to exist. None stands for NumPy."""
+    if device is None:
+        return None
+    try:
+        import torch
+    except ImportError:
+        raise TokenmillError(
+            f'device="{device}" needs torch. Install it, or leave device out for NumPy arrays.'
+        ) from None
+    advice = 'Pass device="cpu", or leave it out for NumPy arrays.'
+    if isinstance(device, int):
+        device = f"cuda:{device}"
+    try:
+        found = torch.device(device)
+        if found.type != "cuda":
+            torch.empty(0, device=found)
+    except (RuntimeError, TypeError, AssertionError, ImportError):
+        raise TokenmillError(f'device="{device}" is not a device of this machine. {advice}') from None
+    if found.type == "cuda":
+        if not torch.cuda.is_available():
+            why = "finds no GPU" if torch.version.cuda or torch.version.hip else "was built without CUDA"
+            raise TokenmillError(
+                f'device="{device}" needs CUDA, and torch {torch.__version__} {why}. {advice}'
+            )
+        if (found.index or 0) >= (count := torch.cuda.device_count()):
+            raise TokenmillError(f'device="{device}" does not exist: CUDA sees {count} GPUs, from cuda:0.')
+    return found
+
+
+def deliver(batches: Iterable[HostBatch], device: Any, int32: bool) -> Generator[Batch, None, None]:
+    if device is not None and device.type == "cuda":
+        from tokenmill.loader.cuda import SideStream, through_ring
+
+        yield from through_ring(batches, SideStream(device), int32)
+        return
+    wide = np.int32 if int32 else np.int64
+    for batch in batches:
+        made = finish(batch.arrays, batch.max_seqlen, lambda array: array.astype(wide), np.putmask)
+        yield made if device is None else tuple(_tensors(part, device) for part in made)
+
+
+def _tensors(part: Any, device: Any) -> Any:
+    import torch
+
+    if isinstance(part, dict):
+        return {name: _tensors(value, device) for name, value in part.items()}
+    return torch.from_numpy(part).to(device) if isinstance(part, np.ndarray) else part

@@ -137,3 +137,20 @@ def test_permanent_faults_are_not_retried(tmp_path, server, fault, message):
     with pytest.raises(TokenmillError, match=message):
         Loader(server.url, batch_size=1, seq_len=20, order="sequential").get_batch()
     assert len(server.ranges) == 1
+
+
+def test_a_loader_outlasts_a_restart_of_the_s3_server(tmp_path, s3, s3_server, monkeypatch):
+    if not s3_server.durable:
+        pytest.skip("needs TOKENMILL_TEST_S3=seaweedfs")
+    monkeypatch.setattr(remote, "READ_BACKOFF", (1,) * 90)
+    upload(write_build(tmp_path, counting(10_001)), s3, s3_server.fs)
+    loader = Loader(s3, batch_size=5, seq_len=20)
+    seen = first_ids(islice(loader, 2))
+    s3_server.kill()
+    restart = threading.Timer(1, s3_server.start)
+    restart.start()
+    try:
+        seen += first_ids(loader)
+    finally:
+        restart.join()
+    assert seen == first_ids(Loader(tmp_path, batch_size=5, seq_len=20))

@@ -11,6 +11,7 @@ import pytest
 
 from tests.loader.builds import counting, first_ids, global_batches, upload, write_build
 from tests.support.servers import free_port, stop
+from tokenmill.errors import TokenmillError
 from tokenmill.loader import Loader, load_state, periodic_tokens
 
 torch = pytest.importorskip("torch")
@@ -39,6 +40,33 @@ def test_under_workers_the_state_counts_the_batches_consumed(tmp_path, workers):
     assert seen == first_ids(Loader(tmp_path, batch_size=5, seq_len=10))
 
 
+def test_under_workers_a_state_without_the_count_is_refused():
+    loader = Loader(counting(101), batch_size=5, seq_len=10)
+    next(iter(with_workers(loader)))
+    with pytest.raises(TokenmillError, match=r"state_dict\(batches=N\)"):
+        loader.state_dict()
+
+
+def test_persistent_workers_finish_a_resumed_pass_and_then_start_again():
+    loader = Loader(counting(501), batch_size=5, seq_len=10)
+    whole = first_ids(loader)
+    loader.load_state_dict(loader.state_dict(batches=3))
+    batches = with_workers(loader, persistent_workers=True)
+    assert (first_ids(batches), first_ids(batches)) == (whole[3:], whole)
+
+
+def test_torchdata_resumes_each_worker_from_its_own_state():
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    shape = {"batch_size": 5, "seq_len": 10}
+    seen, state = [], {}
+    for consumed in (3, 4, None):
+        batches = stateful(Loader(counting(1051), **shape), batch_size=None, num_workers=2)
+        batches.load_state_dict(state)
+        seen += first_ids(islice(batches, consumed))
+        state = batches.state_dict()
+    assert seen == first_ids(Loader(counting(1051), **shape))
+
+
 def test_forked_workers_read_from_s3(tmp_path, s3, s3_server):
     loader = Loader(upload(write_build(tmp_path, counting(1001)), s3, s3_server.fs), batch_size=5, seq_len=10)
     direct = first_ids(loader)
@@ -47,6 +75,7 @@ def test_forked_workers_read_from_s3(tmp_path, s3, s3_server):
 
 SPAWNING = """
 import sys
+from tokenmill.errors import TokenmillError
 from tokenmill.loader import Loader
 
 if __name__ == "__main__":

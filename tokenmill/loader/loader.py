@@ -17,7 +17,7 @@ from tokenmill.loader.folder import Array
 from tokenmill.loader.opening import open_stream
 from tokenmill.loader.order import ORDERS, WindowOrder
 from tokenmill.loader.prefetch import read_ahead
-from tokenmill.loader.ranks import data_worker, find_rank
+from tokenmill.loader.ranks import WorkerFlag, data_worker, find_rank
 from tokenmill.loader.resume import make_state, read_state
 from tokenmill.loader.schedule import Schedule
 
@@ -117,6 +117,8 @@ class Loader:
         self._begun: Schedule | None = None
         self._feed: Generator[Batch, None, None] | None = None
         self._feed_process = 0
+        self._in_workers = WorkerFlag()
+        self._dealt: int | None = None  # in a worker: the steps that its share of the batches has covered
         self._require_a_batch()
         if in_memory:
             self._stream = stream.in_memory()
@@ -167,6 +169,10 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """Go on from the last batch yielded, or start again if that was the end."""
         if (worker := data_worker()) is not None:
+            if self._ended:
+                self._seek(0)
+            self._in_workers.set()
+            self._dealt = self._yielded
             return self._worker_batches(*worker)
         return self._batches()
 
@@ -195,6 +201,13 @@ class Loader:
         rank has consumed since the loader was made or its state was loaded.
         """
         schedule = self._schedule()
+        if batches is None and self._dealt is not None:  # torchdata keeps a state for each worker
+            return make_state(self._stream, self._settings, schedule.windows_after(self._dealt))
+        if batches is None and self._in_workers.is_set() and not self._yielded:
+            raise TokenmillError(
+                "DataLoader workers read this loader, so it cannot know how far training has come. "
+                "Call state_dict(batches=N), with the batches consumed since it was made or resumed."
+            )
         batches = self._yielded if batches is None else _integer("batches", batches, 0)
         if schedule.steps is not None and batches > (left := schedule.steps - schedule.first_step):
             raise TokenmillError(
@@ -266,7 +279,8 @@ class Loader:
 
     def _seek(self, windows: int) -> None:
         self._resumed_at, self._yielded, self._ended = windows, 0, False
-        self._begun = self._feed = None
+        self._begun = self._feed = self._dealt = None
+        self._in_workers = WorkerFlag()
 
     def _open_feed(self, skip: int, stride: int) -> Generator[Batch, None, None]:
         self._require_a_batch()
@@ -306,7 +320,8 @@ class Loader:
                 f"a DataLoader worker cannot make batches on {self._device}. Iterate over the Loader "
                 "itself, which already reads ahead, or leave device out."
             )
-        if self._ended:
-            self._seek(0)
         with closing(self._open_feed(worker, workers)) as feed:
-            yield from feed
+            for made, batch in enumerate(feed, 1):
+                self._dealt = self._yielded + made * workers
+                yield batch
+        self._ended = True  # a persistent worker starts again

@@ -1,7 +1,9 @@
 """Which of how many training processes this one is."""
 
+import mmap
 import os
 import sys
+from typing import Any
 
 from tokenmill.errors import TokenmillError
 
@@ -52,3 +54,22 @@ def data_worker() -> tuple[int, int] | None:
     data = sys.modules.get("torch.utils.data")
     worker = data.get_worker_info() if data else None
     return (worker.id, worker.num_workers) if worker else None
+
+
+class WorkerFlag:
+    """Tells the training process that worker processes have a copy of its loader."""
+
+    def __init__(self) -> None:
+        self._shared = mmap.mmap(-1, 1)  # a forked worker writes to the same byte
+
+    def set(self) -> None:
+        self._shared[0] = 1
+
+    def is_set(self) -> bool:
+        return self._shared[0] == 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        context = sys.modules.get("multiprocessing.context")
+        if context and context.get_spawning_popen() is not None:
+            self.set()
+        return WorkerFlag, ()

@@ -6,7 +6,6 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -61,10 +60,30 @@ def _retrying(action: Callable[[], T], url: str, backoff: Sequence[float]) -> T 
 
 
 def _together(action: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """Map on daemon threads. An executor's would hold up the process's exit for as long as they retry."""
     if len(items) <= 1:
         return [action(item) for item in items]
-    with ThreadPoolExecutor(REQUESTS, "tokenmill-read") as pool:
-        return list(pool.map(action, items))
+    results: dict[int, T] = {}
+    errors: list[Exception] = []
+
+    def work(first: int) -> None:
+        try:
+            for index in range(first, len(items), REQUESTS):
+                if not errors:
+                    results[index] = action(items[index])
+        except Exception as error:
+            errors.append(error)
+
+    threads = [
+        threading.Thread(target=work, args=(i,), daemon=True) for i in range(min(REQUESTS, len(items)))
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(items))]
 
 
 def _version(info: dict[str, Any]) -> tuple[int, str]:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ class TextCodec:
     """Encodes as the builder does: special-token text stays text, and nothing is cut, padded or added."""
 
     def __init__(self, tokenizer_json: bytes) -> None:
+        self._json = tokenizer_json
         try:
             from tokenizers import Tokenizer
         except ImportError:
@@ -33,6 +35,9 @@ class TextCodec:
                 self._tokenizer, self._options = tokenizer, {}  # type: ignore[assignment]
         except Exception as error:  # tokenizers raises the bare base class
             raise TokenmillError(f"tokenizer.json cannot be loaded: {error}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TextCodec, (self._json,)  # a 0.2x tokenizer loses encode_special_tokens on its way to a worker
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no BOS or EOS."""

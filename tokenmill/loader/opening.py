@@ -15,8 +15,12 @@ from tokenmill.manifest import FORMAT, MANIFEST
 def open_stream(data: Any, split: str, *, source: str | None, boundaries: bool, dtype: Any) -> Stream:
     dtype = None if dtype is None else raw.token_dtype(dtype)
     if not isinstance(data, str | os.PathLike):
+        if not isinstance(data, list | tuple | range) and not hasattr(data, "__array__"):
+            raise TokenmillError(
+                f"give the Loader a path, a URL or an array of ids, not {type(data).__name__}."
+            )
         stream = raw.array_stream(data, dtype)
-    elif (url := resolve(data)).endswith(raw.SUFFIXES) and not os.path.isdir(url):
+    elif _is_token_file(url := resolve(data)):
         parent, _, name = url.rpartition("/")
         folder = open_folder(parent or "/")
         if _is_ours(manifest := folder.read(MANIFEST)) and manifest:
@@ -40,6 +44,12 @@ def open_stream(data: Any, split: str, *, source: str | None, boundaries: bool, 
         option = "boundaries=True" if boundaries else "source="
         raise TokenmillError(f"{option} needs a tokenmill build, and {stream.name} is only raw tokens.")
     return stream
+
+
+def _is_token_file(url: str) -> bool:
+    if os.path.exists(url):
+        return os.path.isfile(url) and not url.endswith(".json")
+    return url.endswith(raw.SUFFIXES)
 
 
 def _is_ours(manifest: bytes | None) -> bool:

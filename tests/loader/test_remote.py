@@ -106,12 +106,13 @@ def test_a_pass_reads_ahead_and_fetches_little_twice_through_a_bounded_cache(tmp
     assert len(list(loader)) == 25 and (0, 1000) in server.ranges  # the cache had let go of it
 
 
-def test_scattered_windows_fetch_no_more_than_themselves(tmp_path, server):
-    write_build(tmp_path, counting(60_001))
-    with Loader(server.url, batch_size=8, seq_len=500, order="shuffled", rank=0, world_size=15) as loader:
+@pytest.mark.parametrize("shard_tokens", [None, 4000])
+def test_scattered_windows_fetch_no_more_than_themselves(tmp_path, server, shard_tokens):
+    write_build(tmp_path, counting(60_001), shard_tokens=shard_tokens)
+    with Loader(server.url, batch_size=8, seq_len=50, order="shuffled", rank=0, world_size=150) as loader:
         [(x, y)] = loader
     assert np.array_equal(y, x + 1)
-    assert sorted(server.ranges) == sorted((2 * start, 2 * start + 1002) for start in x[:, 0])
+    assert [end - start for start, end in server.ranges] == [102] * 8
 
 
 def test_transient_faults_are_retried_and_an_outage_loses_no_batch(tmp_path, server):

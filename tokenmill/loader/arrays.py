@@ -1,17 +1,28 @@
 """Long one-dimensional arrays, held in files or in memory and read a piece at a time."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tokenmill.loader.folder import Array, PinnedFile
+from tokenmill.loader.prefetch import together
+
+T = TypeVar("T")
+REMOTE_FILES_AT_ONCE = 8
+
+
+def each_file(action: Callable[[Any], T], items: Sequence[Any], files: Sequence[PinnedFile]) -> list[T]:
+    """Map over `items`, several at a time if `files` are remote."""
+    return together(action, items, REMOTE_FILES_AT_ONCE if files[0].remote else 1)
 
 
 class MemoryFile:
     """An array in memory, read like a file."""
+
+    remote = False
 
     def __init__(self, array: Array) -> None:
         self.url = "an array in memory"
@@ -25,7 +36,7 @@ class MemoryFile:
 
     view = read
 
-    def gather(self, starts: Array, length: int) -> Array:
+    def gather(self, starts: Array, length: int, spread: int) -> Array:
         return np.ndarray((self.size - length + 1, length), np.uint8, self._bytes, strides=(1, 1))[starts]
 
 
@@ -71,16 +82,23 @@ class StoredArray:
         low, high = int(starts.min()), int(starts.max()) + length
         if low < 0 or high > len(self):
             raise IndexError(f"the range {low} to {high} is outside 0 to {len(self)}")
-        size = length * self.dtype.itemsize
+
+        def from_shard(shard: int, chosen: Array) -> Array:
+            size, spread = length * self.dtype.itemsize, (high - low) * self.dtype.itemsize
+            return self._files[shard].gather(self._byte(shard, chosen), size, spread).view(self.dtype)
+
         shard = bisect_right(self.edges, low) - 1
         if high <= self.edges[shard + 1]:
-            return self._files[shard].gather(self._byte(shard, starts), size).view(self.dtype)
+            return from_shard(shard, starts)
         rows = np.empty((len(starts), length), self.dtype)
         shards = np.searchsorted(self._edges, starts, side="right") - 1
         inside = starts + length <= self._edges[shards + 1]
-        for shard in np.unique(shards[inside]).tolist():
+
+        def fill(shard: int) -> None:
             chosen = np.flatnonzero(inside & (shards == shard))
-            rows[chosen] = self._files[shard].gather(self._byte(shard, starts[chosen]), size).view(self.dtype)
+            rows[chosen] = from_shard(shard, starts[chosen])
+
+        each_file(fill, np.unique(shards[inside]).tolist(), self._files)
         for row in np.flatnonzero(~inside).tolist():
             rows[row] = self.read(starts[row], starts[row] + length)
         return rows

@@ -46,8 +46,6 @@ class _Handle:
 
 
 class DiskFolder:
-    remote = False
-
     def __init__(self, url: str) -> None:
         self.url = url
         self._handles: dict[DiskFile, _Handle] = {}
@@ -115,6 +113,8 @@ class DiskFolder:
 
 
 class DiskFile:
+    remote = False
+
     def __init__(self, folder: DiskFolder, url: str, status: os.stat_result) -> None:
         self.url = url
         self.size = status.st_size
@@ -146,7 +146,7 @@ class DiskFile:
         self._folder.touch(handle, range(start >> REGION_BITS, ((end - 1) >> REGION_BITS) + 1))
         return np.frombuffer(handle.map, np.uint8, end - start, start)
 
-    def gather(self, starts: Array, length: int) -> Array:
+    def gather(self, starts: Array, length: int, spread: int) -> Array:
         regions, region_of = np.unique(starts >> REGION_BITS, return_inverse=True)
         if 2 * len(regions) > len(starts) or length >> REGION_BITS:
             return self._copy(starts, length)  # so scattered that each row would cost a page fault

@@ -16,6 +16,7 @@ class PinnedFile(Protocol):
 
     url: str
     size: int
+    remote: bool
 
     def read(self, start: int, end: int) -> Array:
         """A range of bytes, as read-only uint8."""
@@ -23,13 +24,15 @@ class PinnedFile(Protocol):
     def view(self, start: int, end: int) -> Array:
         """The same, without a copy where the file can be mapped."""
 
-    def gather(self, starts: Array, length: int) -> Array:
-        """`length` bytes from each start, as the rows of a new uint8 array."""
+    def gather(self, starts: Array, length: int, spread: int) -> Array:
+        """`length` bytes from each start, as the rows of a new uint8 array.
+
+        `spread` is the width in bytes of the caller's whole read, other files included: a hint for caching.
+        """
 
 
 class Folder(Protocol):
     url: str
-    remote: bool
 
     def read(self, name: str) -> bytes | None:
         """A whole small file, or None if there is none."""

@@ -1,7 +1,7 @@
-"""Run a generator ahead of its consumer, on a thread."""
+"""Reading on threads: ahead of the consumer, and several requests at a time."""
 
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -38,3 +38,28 @@ def read_ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
     finally:
         stopped = True
         permits.put(None)
+
+
+def together(action: Callable[[Any], T], items: Sequence[Any], most: int) -> list[T]:
+    """Map on daemon threads. An executor's would hold up the process's exit for as long as they retry."""
+    if min(len(items), most) <= 1:
+        return [action(item) for item in items]
+    results: dict[int, T] = {}
+    errors: list[Exception] = []
+
+    def work(first: int) -> None:
+        try:
+            for index in range(first, len(items), most):
+                if not errors:
+                    results[index] = action(items[index])
+        except Exception as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=work, args=(i,), daemon=True) for i in range(min(most, len(items)))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(items))]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.arrays import MemoryFile, StoredArray
+from tokenmill.loader.arrays import MemoryFile, StoredArray, each_file
 from tokenmill.loader.atomic import replacing
 from tokenmill.loader.folder import Array, Folder, PinnedFile
 from tokenmill.loader.shuffle import hashed, permuted
@@ -106,7 +106,10 @@ def shard_names(folder: Folder, split: str) -> list[str]:
 
 def _header(file: PinnedFile) -> tuple[int, str | None]:
     """The size of an llm.c or NumPy header, and the dtype that it states."""
-    head = file.gather(np.zeros(1, np.int64), min(file.size, 1024))[0].tobytes() if file.size else b""
+    if not file.size:
+        return 0, None
+    unrelated = 2**62  # as a spread: nothing near the header is worth caching
+    head = file.gather(np.zeros(1, np.int64), min(file.size, _LLMC_HEADER_BYTES), unrelated).tobytes()
     if head.startswith(b"\x93NUMPY"):
         reader = io.BytesIO(head)
         try:
@@ -127,11 +130,11 @@ def _header(file: PinnedFile) -> tuple[int, str | None]:
 
 
 def file_stream(folder: Folder, names: list[str], dtype: str | None) -> Stream:
-    files, headers = [], []
-    for name, file in zip(names, folder.pin(names), strict=True):
-        if file is None:
-            raise TokenmillError(f"there is no file {folder.url}/{name}.")
-        size, stated = _header(file)
+    pinned = folder.pin(names)
+    if None in pinned:
+        raise TokenmillError(f"there is no file {folder.url}/{names[pinned.index(None)]}.")
+    files, headers = [file for file in pinned if file is not None], []
+    for file, (size, stated) in zip(files, each_file(_header, files, files), strict=True):
         if stated and dtype and stated != dtype:
             raise TokenmillError(f"{file.url} holds {stated} by its header, not {dtype}.")
         dtype = dtype or stated
@@ -142,7 +145,6 @@ def file_stream(folder: Folder, names: list[str], dtype: str | None) -> Stream:
             )
         if (file.size - size) % np.dtype(dtype).itemsize:
             raise TokenmillError(f"{file.url} has {file.size:,} bytes, which is no whole number of {dtype}.")
-        files.append(file)
         headers.append(size)
     return _stream(
         files[0].url if len(files) == 1 else folder.url, StoredArray(files, dtype, headers), folder

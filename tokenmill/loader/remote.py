@@ -12,6 +12,7 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError, TransientError, redact
 from tokenmill.loader.folder import Array, replaced
+from tokenmill.loader.prefetch import together
 
 T = TypeVar("T")
 log = logging.getLogger("tokenmill")
@@ -59,40 +60,11 @@ def _retrying(action: Callable[[], T], url: str, backoff: Sequence[float]) -> T 
     raise TransientError(f"reading {url}: {cause}, after {len(backoff) + 1} attempts. Check the connection.")
 
 
-def _together(action: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """Map on daemon threads. An executor's would hold up the process's exit for as long as they retry."""
-    if len(items) <= 1:
-        return [action(item) for item in items]
-    results: dict[int, T] = {}
-    errors: list[Exception] = []
-
-    def work(first: int) -> None:
-        try:
-            for index in range(first, len(items), REQUESTS):
-                if not errors:
-                    results[index] = action(items[index])
-        except Exception as error:
-            errors.append(error)
-
-    threads = [
-        threading.Thread(target=work, args=(i,), daemon=True) for i in range(min(REQUESTS, len(items)))
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
-    return [results[index] for index in range(len(items))]
-
-
 def _version(info: dict[str, Any]) -> tuple[int, str]:
     return info["size"], next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
 
 
 class RemoteFolder:
-    remote = True
-
     def __init__(self, url: str) -> None:
         self.url = url
         self._protocol = url.partition("://")[0].lower()
@@ -149,7 +121,7 @@ class RemoteFolder:
                 infos = [listed.get(name) for name in names]
             except TokenmillError as error:  # a policy may allow reading and not listing
                 log.debug("%s", error)
-        infos = infos or _together(lambda url: self.info(url, OPEN_BACKOFF), urls)
+        infos = infos or together(lambda url: self.info(url, OPEN_BACKOFF), urls, REQUESTS)
         return [RemoteFile(self, url, info) if info else None for url, info in zip(urls, infos, strict=True)]
 
     def cached(self, file: "RemoteFile", block: int) -> Array | None:
@@ -172,6 +144,8 @@ class RemoteFolder:
 
 
 class RemoteFile:
+    remote = True
+
     def __init__(self, folder: RemoteFolder, url: str, info: dict[str, Any]) -> None:
         if info["size"] is None:
             raise TokenmillError(f"{url}: the server does not tell the file's size. Download the build.")
@@ -205,7 +179,7 @@ class RemoteFile:
     def _fetch(self, spans: Sequence[tuple[int, int]]) -> list[Array]:
         """No byte is used until the file is seen to be the same version after that byte arrived."""
         try:
-            fetched = _together(self._request, spans)
+            fetched = together(self._request, spans, REQUESTS)
         except TransientError:
             raise
         except TokenmillError:
@@ -237,11 +211,11 @@ class RemoteFile:
 
     view = read
 
-    def gather(self, starts: Array, length: int) -> Array:
+    def gather(self, starts: Array, length: int, spread: int) -> Array:
         """Rows that lie close together come from whole blocks; a lone row gets a request of its own."""
         rows = np.empty((len(starts), length), np.uint8)
         blocks, block_of, counts = np.unique(starts // BLOCK_BYTES, return_inverse=True, return_counts=True)
-        compact = blocks[-1] - blocks[0] < CACHE_BLOCKS // 2  # the next rows will want the same blocks
+        compact = spread <= BLOCK_BYTES * CACHE_BLOCKS // 2  # the next rows will want the same blocks
         whole = [
             index
             for index, block in enumerate(blocks.tolist())

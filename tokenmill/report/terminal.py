@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from rich import box
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -31,3 +32,20 @@ def labelled(rows: Iterable[tuple[str, str]]) -> Table:
     for row in rows:
         result.add_row(*map(line, row))
     return result
+
+
+def message(lines: Iterable[str], remarks: Iterable[str], label: str = "warning") -> Group:
+    return Group(*map(line, lines), *(line(f"{label}: {remark}", "yellow") for remark in remarks))
+
+
+def show(renderable: RenderableType) -> None:
+    """Print to stdout. A pipe gets unbroken lines, so that a path in them can be searched for."""
+    console = Console(highlight=False)
+    if console.is_terminal:
+        console.print(renderable)
+        return
+    console.width = 100_000
+    with console.capture() as captured:
+        console.print(renderable)
+    text = "".join(each.rstrip(" ") + "\n" for each in captured.get().split("\n")[:-1])
+    console.file.write(text.encode(console.encoding, "backslashreplace").decode(console.encoding))

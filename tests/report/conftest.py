@@ -1,0 +1,3 @@
+from tests.report.builds import builds, ranged
+
+__all__ = ["builds", "ranged"]

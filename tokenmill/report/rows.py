@@ -1,0 +1,56 @@
+"""The rows of documents that are known by their byte in a JSONL input."""
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.loader.folder import Array
+from tokenmill.manifest import InputRecord, Manifest
+from tokenmill.sources.files import open_bytes, row_at
+from tokenmill.sources.units import InputFile
+from tokenmill.storage.location import Location
+from tokenmill.storage.retry import describe
+
+BLOCK_BYTES = 4 << 20
+
+
+class _Lines:
+    """Counts through an input once, however many documents ask; `row_at` would start again for each."""
+
+    def __init__(self, record: InputRecord) -> None:
+        row_at(record, 0)  # refuses an input that is gone or changed
+        self._file = InputFile(**record)
+        self._before = [0]  # the line feeds before each block
+
+    def rows(self, starts: Array) -> Array:
+        rows, blocks = np.empty(len(starts), np.int64), starts // BLOCK_BYTES
+        needed = sorted({*np.unique(blocks).tolist(), *range(len(self._before) - 1, blocks.max())})
+        spans = [(block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, self._file.size)) for block in needed]
+        with open_bytes(self._file, spans) as stored:
+            for block, (start, end) in zip(needed, spans, strict=True):
+                stored.seek(start)
+                feeds = start + np.flatnonzero(np.frombuffer(stored.read(end - start), np.uint8) == ord("\n"))
+                if block + 1 == len(self._before):
+                    self._before.append(self._before[block] + len(feeds))
+                chosen = blocks == block
+                rows[chosen] = self._before[block] + np.searchsorted(feeds, starts[chosen])
+        return rows
+
+
+class Rows:
+    def __init__(self, manifest: Manifest, *, remote: bool = True) -> None:
+        self._manifest, self._remote = manifest, remote
+        self._inputs: dict[tuple[str, str], _Lines] = {}
+
+    def at(self, source: str, file: str, starts: Array) -> Array:
+        """The row of the line at each byte. Raises TokenmillError if the input cannot be counted."""
+        try:
+            if (source, file) not in self._inputs:
+                record = next(
+                    each for each in self._manifest["sources"][source]["inputs"] if each["name"] == file
+                )
+                if not self._remote and not Location(record["url"]).is_local:
+                    raise TokenmillError(f"{file} is not on this machine.")
+                self._inputs[source, file] = _Lines(record)
+            return self._inputs[source, file].rows(starts)
+        except OSError as error:
+            raise TokenmillError(f"cannot read {file}: {describe(error)}.") from None

@@ -131,6 +131,7 @@ class Manifest(TypedDict):
     files: dict[str, StoredFile]  # every file of the build but the manifest, shards too
     recipe: dict[str, Any]
     recipe_folder: str
+    smoke: bool
     sources: dict[str, SourceRecord]
     duplicate_rate: float
     evaluations: list[EvaluationRecord]

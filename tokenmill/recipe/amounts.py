@@ -1,0 +1,72 @@
+"""Token counts and shares, as people type them."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from fractions import Fraction
+
+ALL = "all"
+MAX_COUNT = 10**18
+
+_POWERS = {"k": 3, "m": 6, "b": 9, "g": 9, "t": 12, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_COUNT = re.compile(
+    r"(?P<whole>[0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}(?:[, '][0-9]{3})+)?(?P<fraction>\.[0-9]+)?"
+    rf"(?P<exponent>e\+?[0-9]{{1,2}})? ?(?P<suffix>{'|'.join(_POWERS)})?(?: tokens)?"
+)
+_SHARE = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,12})?|\.[0-9]{1,12}) ?%")
+
+
+def parse_count(value: object) -> int:
+    """Read 710M, 1.5b, 200k, 2_000_000, 2,000,000 or 7.1e8, exactly."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = " ".join(str(value).lower().split())
+    match = _COUNT.fullmatch(text) if len(text) < 60 else None
+    if not match or not (match["whole"] or match["fraction"]):
+        raise ValueError(f'"{value}" is not a count. Write it like 710M, 1.5b, 200k or 2_000_000.')
+    number = Fraction(re.sub(r"\D", "", match["whole"] or "0") + (match["fraction"] or ""))
+    number *= 10 ** (int((match["exponent"] or "e0")[1:]) + _POWERS.get(match["suffix"], 0))
+    if match["fraction"] and not (match["exponent"] or match["suffix"]):
+        if 0 < number < 1:
+            raise ValueError(f"{value} is not a count of tokens. For a share, write {percent(number)}.")
+        if number.denominator > 1 or len(match["fraction"]) == 4:  # 2.000 is two thousand in many countries
+            raise ValueError(f"{value} is not a whole count. Write it like 2000, 2k or 1.5M.")
+    if number.denominator > 1:
+        raise ValueError(f"{value} is not a whole count.")
+    if number > MAX_COUNT:
+        raise ValueError(f"{value} is above the limit of 10^18.")
+    return int(number)
+
+
+def parse_amount(value: object) -> int | str:
+    """A count as an integer, or a share as text such as `12.5%`."""
+    text = str(value).strip()
+    if not text.endswith("%"):
+        return parse_count(value)
+    if not (match := _SHARE.fullmatch(text)) or Fraction(match[1]) > 100:
+        raise ValueError(f'"{value}" is not a share. Write it like 10% or 0.5%, up to 100%.')
+    return percent(Fraction(match[1]) / 100) if Fraction(match[1]) else 0
+
+
+def is_share(amount: object) -> bool:
+    return isinstance(amount, str) and amount.endswith("%")
+
+
+def share_of(amount: object) -> Fraction:
+    """The share that `amount` stands for; 0 when it is a count."""
+    return Fraction(str(amount)[:-1]) / 100 if is_share(amount) else Fraction(0)
+
+
+def percent(share: Fraction) -> str:
+    return f"{(Decimal(100 * share.numerator) / share.denominator).normalize():f}%"
+
+
+def apportion(total: int, weights: Mapping[str, int | Fraction]) -> dict[str, int]:
+    """Whole numbers in proportion to `weights` that add up to `total`. Scaling the weights changes nothing."""
+    whole = sum(weights.values()) or 1
+    exact = {name: Fraction(total * weight, whole) for name, weight in weights.items()}
+    counts = {name: int(value) for name, value in exact.items()}
+    by_remainder = sorted(exact, key=lambda name: counts[name] - exact[name])
+    for name in by_remainder[: total - sum(counts.values())]:
+        counts[name] += 1
+    return counts

@@ -1,0 +1,79 @@
+"""Mistakes that lie between keys, each of which is valid alone."""
+
+from collections.abc import Iterator
+
+from tokenmill.errors import suggest
+from tokenmill.recipe.amounts import ALL, is_share, percent, share_of
+from tokenmill.recipe.curriculum import stage_name
+from tokenmill.recipe.model import Input, Recipe, Stage
+
+
+def conflicts(recipe: Recipe) -> list[str]:
+    return [*_sources(recipe), *_stages(recipe), *_holdouts(recipe)]
+
+
+def _input(given: Input, label: str) -> Iterator[str]:
+    if bool(given.hub) == bool(given.path):
+        yield f"{label} needs either hub (a dataset's name) or path (files), and not both."
+    elif given.path and (given.config or given.revision):
+        yield f"{label}: config and revision apply to a hub dataset, not to a path. Remove them."
+
+
+def _sources(recipe: Recipe) -> Iterator[str]:
+    if not recipe.sources:
+        yield "sources is empty. Add one, as in web: {path: data/}."
+    for name, source in recipe.sources.items():
+        yield from _input(source, f'source "{name}"')
+        if source.max_length is not None and source.min_length > source.max_length:
+            yield f'source "{name}": min_length is above max_length, so no document can pass.'
+        if recipe.stages and source.tokens is not None:
+            yield f'source "{name}": with stages, budgets stand in each stage\'s mix. Remove its tokens.'
+    for index, evaluation in enumerate(recipe.decontaminate):
+        yield from _input(evaluation, f"decontaminate[{index}]")
+
+
+def _stages(recipe: Recipe) -> Iterator[str]:
+    names: set[str] = set()
+    spent: set[str] = set()
+    for index, stage in enumerate(recipe.stages):
+        name = stage_name(stage, index)
+        if name in names:
+            yield f'two stages are called "{name}". Rename one.'
+        names.add(name)
+        for source, amount in stage.mix.items():
+            if source not in recipe.sources:
+                yield f'stage "{name}" mixes "{source}", which is not a source. {suggest(source, recipe.sources)}'
+            if amount and source in spent:
+                yield f'stage "{name}" mixes "{source}", but an earlier stage takes all of it. Give that a count.'
+            if amount == ALL:
+                spent.add(source)
+        if problem := _mix(stage):
+            yield f'stage "{name}": {problem}'
+
+
+def _mix(stage: Stage) -> str | None:
+    amounts = [amount for amount in stage.mix.values() if amount]
+    if not amounts:
+        return "its mix is empty. Give a source some tokens."
+    if any(map(is_share, amounts)):
+        if not all(map(is_share, amounts)):
+            return "its mix has both shares and counts. Use one kind."
+        if (total := sum(map(share_of, amounts), share_of(0))) != 1:
+            return f"its shares add up to {percent(total)}, not 100%."
+        return None if stage.tokens else "a mix of shares needs the stage's tokens, as in tokens: 100M."
+    counted = sum(amount for amount in amounts if isinstance(amount, int))
+    if stage.tokens is not None and (ALL in amounts or counted != stage.tokens):
+        return (
+            f"its counts add up to {counted:,}, not its {stage.tokens:,} tokens. "
+            "Remove tokens, or write shares such as 30%."
+        )
+    return None
+
+
+def _holdouts(recipe: Recipe) -> Iterator[str]:
+    for key, amount in (("validation", recipe.validation), ("test", recipe.test)):
+        for source in amount if isinstance(amount, dict) else ():
+            if source not in recipe.sources:
+                yield f'{key} names "{source}", which is not a source. {suggest(source, recipe.sources)}'
+    if (held := share_of(recipe.validation) + share_of(recipe.test)) >= 1:
+        yield f"validation and test add up to {percent(held)}, which leaves nothing to train on."

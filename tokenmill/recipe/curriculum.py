@@ -1,0 +1,94 @@
+"""What a recipe asks for, in tokens: the stages, and what is held out of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from tokenmill.recipe.amounts import ALL, apportion, is_share, share_of
+from tokenmill.recipe.model import Recipe, Stage
+
+DEFAULT_VALIDATION = "0.5%"
+SMOKE_TOKENS = 200_000
+SMOKE_HELD_TOKENS = 10_000
+
+
+@dataclass(frozen=True)
+class Ask:
+    tokens: int | None  # None: all that is left
+    at_most: bool = False  # fewer will do
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    name: str
+    asks: dict[str, Ask]  # in the order of the recipe's sources
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    stages: list[StagePlan]
+    held: dict[str, int | str | dict[str, int]]  # "val" and "test", where the build has them
+
+    def budget(self, source: str) -> int | None:
+        """The training tokens asked of a source; None stands for all."""
+        asked = [stage.asks[source].tokens for stage in self.stages if source in stage.asks]
+        return None if None in asked else sum(tokens or 0 for tokens in asked)
+
+    def share(self, split: str) -> Fraction:
+        return share_of(self.held.get(split))
+
+    def counts(self, split: str, weights: Mapping[str, int]) -> dict[str, int]:
+        """The tokens that `split` takes from the head of each source. `weights` divide a single count."""
+        amount = self.held.get(split, 0)
+        if isinstance(amount, dict):
+            return amount
+        return apportion(amount, weights) if isinstance(amount, int) and amount else {}
+
+    def uses(self, source: str) -> bool:
+        named = any(isinstance(amount, dict) and amount.get(source) for amount in self.held.values())
+        return named or self.budget(source) != 0
+
+
+def stage_name(stage: Stage, index: int) -> str:
+    return stage.name or f"stage-{index + 1}"
+
+
+def _stage(stage: Stage, index: int, sources: list[str]) -> StagePlan:
+    mix: Mapping[str, int | str] = {name: stage.mix[name] for name in sources if stage.mix.get(name)}
+    if any(map(is_share, mix.values())):
+        mix = apportion(stage.tokens or 0, {name: share_of(share) for name, share in mix.items()})
+    asks = {name: Ask(None if amount == ALL else int(amount)) for name, amount in mix.items() if amount}
+    return StagePlan(stage_name(stage, index), asks)
+
+
+def curriculum_of(recipe: Recipe) -> Curriculum:
+    stages = [_stage(stage, index, list(recipe.sources)) for index, stage in enumerate(recipe.stages)] or [
+        StagePlan(name, {name: Ask(source.tokens)}) for name, source in recipe.sources.items()
+    ]
+    own_split = any(source.validation_split for source in recipe.sources.values())
+    validation = (0 if own_split else DEFAULT_VALIDATION) if recipe.validation is None else recipe.validation
+    held = {}
+    for split, amount in (("val", validation), ("test", recipe.test)):
+        if any(amount.values() if isinstance(amount, dict) else [amount]) or (split == "val" and own_split):
+            held[split] = amount
+    return Curriculum(stages, held)
+
+
+def scaled_for_smoke(full: Curriculum) -> Curriculum:
+    """About `SMOKE_TOKENS` of each source, divided among its stages as its budget is."""
+
+    def scaled(source: str, ask: Ask) -> Ask:
+        asked = sum(
+            stage.asks[source].tokens or SMOKE_TOKENS for stage in full.stages if source in stage.asks
+        )
+        tokens = (ask.tokens or SMOKE_TOKENS) * min(SMOKE_TOKENS, asked) // asked
+        return Ask(max(tokens, 1), at_most=ask.tokens is None)
+
+    held = dict(full.held)
+    for split, amount in full.held.items():
+        if isinstance(amount, dict):
+            held[split] = {source: min(tokens, SMOKE_HELD_TOKENS) for source, tokens in amount.items()}
+        elif isinstance(amount, int):
+            held[split] = min(amount, SMOKE_HELD_TOKENS)
+    stages = [replace(s, asks={name: scaled(name, ask) for name, ask in s.asks.items()}) for s in full.stages]
+    return Curriculum(stages, held)

@@ -1,0 +1,106 @@
+"""YAML to plain values, with each key's line.
+
+Scalars stay text, for the recipe's types to read: YAML's own guesses would turn a source called `no` into
+False and a revision `0123` into 83.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from tokenmill.errors import TokenmillError
+
+MAX_RECIPE_BYTES = 4 << 20
+MAX_VALUES = 200_000
+MAX_DEPTH = 32
+
+Place = tuple[str | int, ...]
+
+
+@dataclass
+class Document:
+    name: str
+    data: Any = None
+    lines: dict[Place, int] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    _values: int = 0
+
+    def read(self, node: yaml.Node, place: Place) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES or len(place) > MAX_DEPTH:
+            raise TokenmillError(
+                f"{self.name}: with its aliases expanded, the recipe passes the limit of {MAX_VALUES:,} "
+                f"values or {MAX_DEPTH} levels. Use fewer aliases."
+            )
+        self.lines.setdefault(place, node.start_mark.line + 1)
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.read(item, (*place, index)) for index, item in enumerate(node.value)]
+        return self._mapping(node, place)
+
+    def _mapping(self, node: yaml.Node, place: Place) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        last, last_end = "", -1
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                self.problems.append(f"line {line}: a key must be a plain word.")
+            elif key.tag.endswith(":merge"):
+                for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if isinstance(inherited := self.read(each, (*place, "<<")), dict):
+                        merged = inherited | merged
+                    else:
+                        self.problems.append(f"line {line}: << takes an alias of a mapping.")
+            elif key.start_mark.index == last_end + 1 and _continues_count(key, value):
+                # Inside braces YAML cuts 2,000,000 at the commas.
+                own[last], last_end = f"{own[last]},{key.value}", key.end_mark.index
+            elif key.value in own:
+                first = self.lines[(*place, key.value)]
+                self.problems.append(
+                    f'line {line}: duplicate key "{key.value}", first on line {first}. Keep one.'
+                )
+            else:
+                self.lines[(*place, key.value)] = line
+                own[key.value] = self.read(value, (*place, key.value))
+                last, last_end = key.value, value.end_mark.index
+        return merged | own
+
+
+def _continues_count(key: yaml.Node, value: yaml.Node) -> bool:
+    return value.value == "" and key.start_mark.index > 0 and bool(re.fullmatch(r"\d[\d.]*\w?%?", key.value))
+
+
+def _check_depth(text: str, name: str) -> None:
+    """Composing recurses, so count the levels before it does."""
+    depth = 0
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise TokenmillError(f"{name}: the recipe is nested deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def parse_yaml(data: bytes, name: str) -> Document:
+    if len(data) > MAX_RECIPE_BYTES:
+        raise TokenmillError(
+            f"{name} is above the limit of {MAX_RECIPE_BYTES >> 20} MiB for a recipe. "
+            "Is it a data file? To name many files, use a folder or a glob."
+        )
+    try:
+        text = data.decode("utf-8-sig")
+        _check_depth(text, name)
+        root = yaml.compose(text, yaml.CSafeLoader)
+    except (UnicodeDecodeError, yaml.reader.ReaderError):
+        raise TokenmillError(f"{name} is not UTF-8 text. Save the recipe as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        raise TokenmillError(
+            f"{name}, line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}. Indent with "
+            "spaces, start a title or comment with #, and put quotes around a value with { } [ ] * or a colon."
+        ) from None
+    document = Document(name)
+    document.data = None if root is None else document.read(root, ())
+    return document

@@ -1,0 +1,176 @@
+"""Turn a reader's rows into documents: valid UTF-8 texts, with every other row counted under a reason."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.encoding.utf8 import text_buffer
+from tokenmill.sources.conditions import passes, scores
+from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, Reading, Rows, undecodable
+
+COLUMN_JOINER = b"\n\n"
+BAD_ROWS_LISTED = 1000
+
+
+class BadRow(NamedTuple):
+    file: int  # index in the unit
+    place: int
+    why: str
+
+
+@dataclass
+class Tally:
+    """The rows that gave no document, and those that needed a repair."""
+
+    dropped: Counter[str] = field(default_factory=Counter)
+    bad_rows: list[BadRow] = field(default_factory=list)
+    repaired: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.dropped += other.dropped
+        self.bad_rows += other.bad_rows[: BAD_ROWS_LISTED - len(self.bad_rows)]
+        self.repaired += other.repaired
+
+
+@dataclass(frozen=True)
+class Documents:
+    texts: pa.LargeBinaryArray
+    files: np.ndarray  # index in the unit
+    places: np.ndarray
+    scores: np.ndarray  # empty unless the reading asks for them
+    tally: Tally
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """In bytes, documents + 1 of them, from 0."""
+        return text_buffer(self.texts)[1]
+
+    @property
+    def text_bytes(self) -> int:
+        return int(self.offsets[-1])
+
+    def split(self, count: int) -> tuple["Documents", "Documents"]:
+        first = Documents(
+            self.texts[:count], self.files[:count], self.places[:count], self.scores[:count], self.tally
+        )
+        return first, Documents(
+            self.texts[count:], self.files[count:], self.places[count:], self.scores[count:], Tally()
+        )
+
+    @staticmethod
+    def none() -> "Documents":
+        return Documents(
+            pa.nulls(0, pa.large_binary()),
+            np.empty(0, np.uint32),
+            np.empty(0, np.int64),
+            np.empty(0),
+            Tally(),
+        )
+
+    @staticmethod
+    def joined(batches: Sequence["Documents"]) -> "Documents":
+        if len(batches) == 1:
+            return batches[0]
+        tally = Tally()
+        for batch in batches:
+            tally.add(batch.tally)
+        columns = (
+            np.concatenate([getattr(b, name) for b in batches]) for name in ("files", "places", "scores")
+        )
+        return Documents(pa.concat_arrays([batch.texts for batch in batches]), *columns, tally=tally)
+
+
+def _from_python(values: list[Any], bad: dict[int, str], repaired: set[int]) -> pa.LargeBinaryArray:
+    if set(map(type, values)) <= {str, bytes, type(None)}:
+        with suppress(UnicodeEncodeError):
+            return pa.array(values, pa.large_binary())
+    checked = []
+    for index, value in enumerate(values):
+        if isinstance(value, str):
+            # JSON can spell half a surrogate pair, which UTF-8 cannot hold.
+            checked.append(value.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+            if checked[-1] != value:
+                repaired.add(index)
+        else:
+            checked.append("")
+            if value is not None:
+                bad.setdefault(index, f"its text is not a string: {repr(value)[:40]}. Put it in quotes")
+    return pa.array(checked, pa.large_binary())
+
+
+def _decoded(texts: pa.Array, encoding: str, bad: dict[int, str]) -> pa.LargeBinaryArray:
+    """Arrow does not check a file's strings, and a binary column may hold anything."""
+    if texts.type not in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        encoding = "utf-8"
+    texts = texts.cast(pa.large_binary())
+    with suppress(pa.ArrowInvalid):
+        if encoding == "utf-8":
+            texts.cast(pa.large_string())
+            return texts
+    decoded = []
+    for index, value in enumerate(texts.to_pylist()):
+        try:
+            decoded.append(value and value.decode(encoding))
+        except UnicodeDecodeError:
+            decoded.append("")
+            bad.setdefault(index, undecodable(encoding))
+    return pa.array(decoded, pa.large_binary())
+
+
+def _joined_columns(columns: list[pa.LargeBinaryArray]) -> pa.LargeBinaryArray:
+    joined, empty = columns[0], pa.scalar(b"", pa.large_binary()) if len(columns) > 1 else None
+    for column in columns[1:]:
+        left, right = pc.fill_null(joined, empty), pc.fill_null(column, empty)
+        both = pc.and_(pc.not_equal(left, empty), pc.not_equal(right, empty))
+        joiner = pc.if_else(both, pa.scalar(COLUMN_JOINER, pa.large_binary()), empty)
+        joined = pc.binary_join_element_wise(left, right, joiner)
+    return joined
+
+
+def documents_of(rows: Rows, file: int, reading: Reading) -> Documents:
+    bad = dict(rows.bad)
+    repaired: set[int] = set()
+    texts = _joined_columns(
+        [
+            _from_python(column, bad, repaired)
+            if isinstance(column, list)
+            else _decoded(column, reading.encoding, bad)
+            for column in rows.texts
+        ]
+    )
+    sizes = np.diff(text_buffer(texts)[1])
+    if texts.null_count:
+        sizes[texts.is_null().to_numpy(zero_copy_only=False)] = 0
+    wanted = np.ones(len(texts), bool)
+    for comparison in reading.where if rows.values else ():
+        wanted &= passes(comparison, rows.values[comparison.column], bad)
+    bad |= dict.fromkeys(np.flatnonzero(wanted & (sizes > MAX_DOCUMENT_BYTES)).tolist(), TOO_LARGE)
+
+    good = np.ones(len(texts), bool)
+    good[list(bad)] = False
+    filled = good & (sizes > 0)
+    keep = filled & wanted
+    counts = Counter(
+        bad_row=len(bad), empty=int(good.sum() - filled.sum()), where=int(filled.sum() - keep.sum())
+    )
+    listed = [BadRow(file, int(rows.places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
+    tally = Tally(+counts, listed, sum(bool(keep[index]) for index in repaired))
+    kept_scores = (
+        scores(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
+    )
+    return Documents(
+        texts if keep.all() else texts.filter(keep),
+        np.full(int(keep.sum()), file, np.uint32),
+        rows.places[keep],
+        np.empty(0) if kept_scores is None else kept_scores,
+        tally,
+    )

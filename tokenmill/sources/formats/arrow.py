@@ -1,0 +1,49 @@
+"""Arrow IPC, as a file (Feather) or as a stream (`save_to_disk`)."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from tokenmill.sources.files import open_stream
+from tokenmill.sources.formats.columns import Columns
+from tokenmill.sources.rows import Reading, Rows
+from tokenmill.sources.units import InputFile
+
+_MAGIC = b"ARROW1"
+
+
+def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
+    with open_stream(file, [] if end == 0 else None) as stream:
+        if stream.peek(8).startswith(_MAGIC):
+            # Mapping would be simpler, but a file's resident pages count against the process.
+            indexed = pa.ipc.open_file(stream)
+            schema, batches = indexed.schema, map(indexed.get_batch, range(indexed.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(watched := _Watched(stream))
+            schema, batches = batches.schema, _to_the_end(batches, watched)
+        columns = Columns(schema, reading)
+        row = 0
+        for batch in batches if end != 0 else ():
+            batch.validate()
+            yield from columns.rows(batch, row)
+            row += batch.num_rows
+
+
+class _Watched:
+    """Arrow takes a stream that is cut between two batches for a whole one, so watch for the end marker."""
+
+    closed = False
+
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self._stream, self.ran_out = stream, False
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self.ran_out |= len(data) < size
+        return data
+
+
+def _to_the_end(batches: Iterator[pa.RecordBatch], watched: _Watched) -> Iterator[pa.RecordBatch]:
+    yield from batches
+    if watched.ran_out:
+        raise EOFError("the stream has no end marker")

@@ -1,0 +1,76 @@
+"""Parquet: only the needed columns, of the row groups that start within the unit."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import lru_cache
+from threading import Lock
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.sources.files import open_bytes
+from tokenmill.sources.formats.columns import Columns
+from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows
+from tokenmill.sources.units import InputFile
+from tokenmill.storage.location import Location
+
+FIRST_BATCH_ROWS = 8
+
+
+class _Footer:
+    """Fetched once, however many of the file's units ask at the same time."""
+
+    def __init__(self, file: InputFile) -> None:
+        self._file, self._lock, self._metadata = file, Lock(), None
+
+    def get(self) -> pq.FileMetaData:
+        with self._lock:
+            if self._metadata is None:
+                with open_bytes(self._file) as stored:
+                    self._metadata = pq.ParquetFile(stored).metadata
+        return self._metadata
+
+
+_footer = lru_cache(maxsize=64)(_Footer)
+
+
+def _extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
+
+
+def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
+    if file.compression:
+        raise ValueError("Parquet compresses itself, and cannot be read through another codec; unpack it")
+    metadata = _footer(file).get()
+    columns = Columns(metadata.schema.to_arrow_schema(), reading)
+    leaves = [
+        index for index in range(metadata.num_columns) if metadata.schema.column(index).path in columns.names
+    ]
+    first_rows, wanted, row = {}, [], 0
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        if group.num_rows and (end is None or start <= _extent(group.column(0))[0] < end):
+            first_rows[index] = row
+            wanted += [_extent(group.column(leaf)) for leaf in leaves]
+        row += group.num_rows
+    if not first_rows:
+        return
+    with nullcontext(file.url) if Location(file.url).is_local else open_bytes(file, wanted) as stored:
+        options = {"buffer_size": BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+        with pq.ParquetFile(stored, metadata=metadata, **options) as parquet:
+            yield from _batches(parquet, first_rows, columns)
+
+
+def _batches(parquet: pq.ParquetFile, first_rows: dict[int, int], columns: Columns) -> Iterator[Rows]:
+    """The batch size follows the rows seen so far: the footer does not say how far a dictionary unpacks."""
+    size = FIRST_BATCH_ROWS
+    for group, row in first_rows.items():
+        expected = row + parquet.metadata.row_group(group).num_rows
+        for batch in parquet.iter_batches(size, [group], columns.names, use_threads=False):
+            size = max(min(BATCH_BYTES * batch.num_rows // (batch.nbytes + 1), 8 * size, BATCH_ROWS), 1)
+            parquet.reader.set_batch_size(size)
+            yield from columns.rows(batch, row)
+            row += batch.num_rows
+        if row != expected:
+            raise pa.ArrowInvalid(f"row group {group} holds fewer rows than the footer says")

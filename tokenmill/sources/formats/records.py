@@ -1,0 +1,74 @@
+"""Pick the needed fields out of parsed JSON objects, nested fields included."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from tokenmill.sources.rows import Reading, Rows, choose_columns
+
+MAX_NESTING = 500
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
+_NAMED_LEVELS = 8
+
+Path = tuple[str, ...]
+
+
+def _leaves(record: dict[str, Any], prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for key, value in record.items():
+        yield (*prefix, key), value
+        if isinstance(value, dict) and len(prefix) < _NAMED_LEVELS:
+            yield from _leaves(value, (*prefix, key))
+
+
+def _look_up(value: Any, path: Path) -> Any:
+    for step in path:
+        if not isinstance(value, dict):
+            return None
+        spelled = step if step in value else next((key for key in value if key.lower() == step.lower()), step)
+        value = value.get(spelled)
+    return value
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(inner, dict | list)
+        ]
+        if not level:
+            return False
+    return True
+
+
+class Fields:
+    """Chosen from a file's first rows, so that all its units agree."""
+
+    def __init__(self, head: Iterable[dict[str, Any]], reading: Reading) -> None:
+        paths: dict[str, Path] = {}
+        text_names: dict[str, None] = {}
+        for record in head:
+            for path, value in _leaves(record):
+                paths[name := ".".join(path)] = path
+                if value is None or isinstance(value, str):
+                    text_names[name] = None
+        texts, values = choose_columns(reading, paths, text_names)
+        self._texts = [paths[name] for name in texts]
+        self._values = {wanted: paths[name] for wanted, name in values.items()}
+
+    @staticmethod
+    def _column(records: Sequence[dict[str, Any]], path: Path) -> list[Any]:
+        column = list(map(dict.get, records, repeat(path[0])))
+        if len(path) > 1 or None in column:
+            return [_look_up(record, path) for record in records]
+        return column
+
+    def rows(self, records: Sequence[dict[str, Any]], places: np.ndarray, bad: dict[int, str]) -> Rows:
+        texts = [self._column(records, path) for path in self._texts]
+        return Rows(
+            places, texts, {name: self._column(records, path) for name, path in self._values.items()}, bad
+        )

@@ -1,0 +1,52 @@
+"""Text and code: one document a file, or cut at a separator. Line ends are read as `\\n`."""
+
+import io
+from collections.abc import Iterator
+
+from tokenmill.sources.files import open_stream
+from tokenmill.sources.rows import (
+    BATCH_BYTES,
+    MAX_DOCUMENT_BYTES,
+    TOO_LARGE,
+    ColumnError,
+    Reading,
+    Rows,
+    batched,
+    undecodable,
+)
+from tokenmill.sources.units import InputFile
+
+
+def _pieces(text: io.TextIOWrapper, separator: str | None) -> Iterator[str]:
+    rest, row = "", 0
+    while block := text.read(max(BATCH_BYTES, len(rest))):
+        *whole, rest = (rest + block).split(separator) if separator else [rest + block]
+        yield from whole
+        row += len(whole)
+        if len(rest) > MAX_DOCUMENT_BYTES:
+            raise OverflowError(f"row {row}: {TOO_LARGE}, or set a separator that occurs in the file")
+    if not separator or rest.strip("\n"):
+        yield rest
+
+
+def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
+    if reading.values:
+        raise ColumnError(f'is plain text, and has no column "{reading.values[0]}" for where or order_by.')
+    if end == 0:
+        return
+    with open_stream(file) as stream:
+        text = io.TextIOWrapper(stream, reading.codec, errors="surrogateescape")
+        for places, pieces in batched((piece, len(piece)) for piece in _pieces(text, reading.separator)):
+            documents, bad = [], {}
+            for index, piece in enumerate(pieces):
+                try:
+                    # Blank lines between two separators are no document.
+                    documents.append(piece.encode() if not reading.separator or piece.strip("\n") else b"")
+                except UnicodeEncodeError:
+                    documents.append(b"")
+                    bad[index] = undecodable(reading.encoding)
+                if "\0" in piece and 3 * piece.count("\0") > len(piece) > 3:  # UTF-16 is valid UTF-8
+                    bad[index] = (
+                        "it is full of NUL bytes. Leave the file out, or set encoding, such as utf-16-le"
+                    )
+            yield Rows(places, [documents], bad=bad)

@@ -1,0 +1,124 @@
+"""What every format's reader is asked for, and what it gives back."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.errors import TokenmillError
+from tokenmill.recipe.model import Input
+from tokenmill.recipe.where import Comparison, parse_comparison
+
+#: Large enough that Python's share of the work vanishes, small enough to stay in the processor's cache.
+BATCH_BYTES = 1 << 20
+BATCH_ROWS = 1 << 14
+MAX_DOCUMENT_BYTES = 64 << 20
+TOO_LARGE = (
+    f"it is above the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. Cut it into shorter ones"
+)
+DEFAULT_TEXT = ("text", "content")
+
+
+class ColumnError(TokenmillError):
+    """The recipe names a column that the file cannot supply."""
+
+
+def undecodable(encoding: str) -> str:
+    return f"it is not valid {encoding.upper()}. Set encoding to the file's own, such as cp1252 or utf-16"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings that decide which texts a unit yields."""
+
+    text: tuple[str, ...] = ()
+    where: tuple[Comparison, ...] = ()
+    encoding: str = "utf-8"
+    separator: str | None = None
+    score: str | None = None  # a numeric column to bring along
+
+    @staticmethod
+    def of(given: Input) -> "Reading":
+        return Reading(
+            tuple(given.text), tuple(map(parse_comparison, given.where)), given.encoding, given.separator
+        )
+
+    @property
+    def values(self) -> list[str]:
+        """The columns needed besides the text."""
+        return list(
+            dict.fromkeys([each.column for each in self.where] + ([self.score] if self.score else []))
+        )
+
+    @property
+    def codec(self) -> str:
+        return "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+
+
+@dataclass
+class Rows:
+    """A batch. A place is a row number, or `~byte` for a line whose number is not known."""
+
+    places: np.ndarray
+    texts: list[pa.Array] | list[list[Any]]  # Arrow columns, or Python values that have yet to be checked
+    values: dict[str, Any] = field(default_factory=dict)
+    bad: dict[int, str] = field(default_factory=dict)  # why, by index in the batch
+
+
+def match_column(wanted: str, names: Collection[str]) -> str | None:
+    """Letter case and spaces round a name count only where they tell two columns apart."""
+    near = [name for name in names if name == wanted] or [
+        name for name in names if name.strip().casefold() == wanted.strip().casefold()
+    ]
+    if len(near) > 1:
+        raise ColumnError(
+            f'has {len(near)} columns called "{wanted}": {", ".join(near)}. Rename or name one.'
+        )
+    return near[0] if near else None
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(name[:40] for name in list(names)[:30]) or "none"
+
+
+def choose_columns(
+    reading: Reading, names: Collection[str], text_names: Collection[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The file's own names for the text columns, and for each of `reading.values`."""
+    texts = [match_column(wanted, names) for wanted in reading.text or DEFAULT_TEXT]
+    if not reading.text:
+        texts = [next(filter(None, texts), None)]
+    for wanted, name in zip(reading.text or DEFAULT_TEXT, texts, strict=False):
+        if name is None or name not in text_names:
+            lack = f'has no column "{wanted}"' if name is None else f'has no text in its column "{name}"'
+            likely = next((each for each in text_names if each.lower() in (*DEFAULT_TEXT, "body")), None)
+            fix = f"Set text: {likely}." if likely else "Set text to one of them."
+            raise ColumnError(f"{lack}. Its text columns: {_listed(text_names)}. {fix}")
+    values = {wanted: match_column(wanted, names) for wanted in reading.values}
+    for wanted, name in values.items():
+        if name is None:
+            raise ColumnError(
+                f'has no column "{wanted}" for where or order_by. Its columns: {_listed(names)}.'
+            )
+    return [str(name) for name in texts], {wanted: str(name) for wanted, name in values.items()}
+
+
+def batched(sized: Iterable[tuple[Any, int]]) -> Iterator[tuple[np.ndarray, Sequence[Any]]]:
+    """Batches of the items, with their row numbers. The rows before a fault are yielded before it is raised."""
+    items: list[Any] = []
+    first = size = 0
+    try:
+        for item, item_size in sized:
+            items.append(item)
+            size += item_size
+            if size >= BATCH_BYTES or len(items) == BATCH_ROWS:
+                yield np.arange(first, first + len(items)), items
+                first, items, size = first + len(items), [], 0
+    except Exception:
+        if items:
+            yield np.arange(first, first + len(items)), items
+        raise
+    if items:
+        yield np.arange(first, first + len(items)), items

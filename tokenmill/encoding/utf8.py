@@ -1,0 +1,23 @@
+"""Look at the characters beyond ASCII in a buffer of valid UTF-8, without making strings."""
+
+import numpy as np
+import pyarrow as pa
+
+
+def text_buffer(texts: pa.LargeBinaryArray) -> tuple[np.ndarray, np.ndarray]:
+    """All the texts' bytes, and the offsets into them, from 0. Nothing is copied but the offsets."""
+    if not len(texts) or texts.buffers()[2] is None:
+        return np.empty(0, np.uint8), np.zeros(len(texts) + 1, np.int64)
+    offsets = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, 8 * texts.offset)
+    return np.frombuffer(texts.buffers()[2], np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def code_points(data: np.ndarray, lowest_lead: int = 0xC0) -> tuple[np.ndarray, np.ndarray]:
+    """The position and code point of each character whose first byte is `lowest_lead` or above."""
+    at = np.flatnonzero(data >= lowest_lead)
+    lead = data[at]
+    points = (lead & 0x1F).astype(np.int32) << 6 | data[at + 1] & 0x3F
+    for size, first, bits in ((3, 0xE0, 0x1FFFF), (4, 0xF0, 0x1FFFFF)):
+        longer = np.flatnonzero(lead >= first)
+        points[longer] = (points[longer] << 6 | data[at[longer] + size - 1] & 0x3F) & bits
+    return at, points

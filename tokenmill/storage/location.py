@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import uuid
+
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import TokenmillError, redact
+from tokenmill.storage.owner import owner_name
 from tokenmill.storage.retry import retrying
 
 TEMPORARY_SUFFIX = ".tmp"
@@ -105,7 +106,7 @@ class Location:
             retrying(lambda: self.fs.pipe_file(self.path, data), f"writing {self}")
             return
         self.parent.make_folder()
-        aside = f"{self.url}.{uuid.uuid4().hex}{TEMPORARY_SUFFIX}"
+        aside = f"{self.url}.{owner_name()}{TEMPORARY_SUFFIX}"
         try:
             with open(aside, "wb") as file:
                 file.writelines(pieces)

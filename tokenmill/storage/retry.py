@@ -3,11 +3,11 @@
 import errno
 import logging
 import re
-import time
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any, TypeVar
 
+from tokenmill.concurrency import pause
 from tokenmill.errors import TokenmillError, TransientError, redact
 
 T = TypeVar("T")
@@ -102,5 +102,5 @@ def retrying(action: Callable[[], T], what: str) -> T:
         if wait is None:
             break
         log.warning("%s: %s. Retry %d in %g s.", redact(what), cause, attempt, wait)
-        time.sleep(wait)
+        pause(wait)
     raise TransientError(f"{what}: {cause}, after {attempt} attempts. Check the connection and run again.")

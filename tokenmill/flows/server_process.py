@@ -1,0 +1,41 @@
+"""The child process behind `LocalServer`. It ends when its standard input closes, however its parent ended."""
+
+import fcntl
+import os
+import sys
+import time
+from threading import Thread
+
+from tokenmill.storage.home import home
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(0)  # SQLite has committed every request that was answered
+
+
+def main(port: int, dashboard: bool) -> None:
+    Thread(target=_end_with_parent, daemon=True).start()
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    # Without `ephemeral`, it also serves the UI and runs the scheduler.
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(ephemeral=not dashboard), host="127.0.0.1", port=port, log_level="error")
+    )
+    # Two servers that migrate one database at once would both fail.
+    starting = open((home() / "server.lock").url, "w")  # noqa: SIM115
+    fcntl.flock(starting, fcntl.LOCK_EX)
+
+    def let_the_next_start() -> None:
+        while not server.started:
+            time.sleep(0.05)
+        starting.close()
+
+    Thread(target=let_the_next_start, daemon=True).start()
+    server.run()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2] == "1")

@@ -1,0 +1,64 @@
+"""Our own integer hash for every seeded choice. NumPy does not promise its random streams across versions."""
+
+import numpy as np
+
+#: A text's 128-bit hash.
+HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
+
+
+def scramble(values: np.ndarray, salt: int) -> np.ndarray:
+    """SplitMix64's finaliser: one-to-one on uint64, so distinct values never tie."""
+    mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def permutation(count: int, salt: int) -> np.ndarray:
+    """Each index rides in the low bits of its own key, since sorting values is far quicker than `argsort`."""
+    indices, mask = np.arange(count, dtype=np.uint64), np.uint64((1 << count.bit_length()) - 1)
+    keys = scramble(indices, salt) & ~mask | indices
+    keys.sort()
+    return (keys & mask).view(np.int64)
+
+
+def repeats(hashes: np.ndarray) -> np.ndarray:
+    """Which hashes equal an earlier one."""
+    repeated = np.zeros(len(hashes), bool)
+    highs = np.sort(hashes["high"])
+    suspects = np.flatnonzero(np.isin(hashes["high"], highs[1:][highs[1:] == highs[:-1]]))
+    order = suspects[np.lexsort((hashes["low"][suspects], hashes["high"][suspects]))]  # stable
+    repeated[order[1:][hashes[order[1:]] == hashes[order[:-1]]]] = True
+    return repeated
+
+
+class DistinctCounter:
+    """Estimates the share of repeated texts from the smallest hashes. Exact up to `KEPT` distinct texts."""
+
+    KEPT = 1 << 18  # a standard error of 0.2 points
+
+    def __init__(self) -> None:
+        self._smallest = np.empty(0, np.uint64)
+        self._seen = 0
+
+    def add(self, hashes: np.ndarray) -> None:
+        self._seen += len(hashes)
+        self._keep(hashes["low"])
+
+    def merge(self, other: "DistinctCounter") -> None:
+        self._seen += other._seen
+        self._keep(other._smallest)
+
+    def _keep(self, values: np.ndarray) -> None:
+        if len(self._smallest) == self.KEPT:
+            values = values[values < self._smallest[-1]]
+        if len(values):
+            merged = np.sort(np.concatenate([self._smallest, values]))
+            self._smallest = merged[np.append(True, merged[1:] != merged[:-1])][: self.KEPT].copy()
+
+    def duplicate_rate(self) -> float:
+        distinct = float(len(self._smallest))
+        if distinct == self.KEPT:
+            distinct = (self.KEPT - 1) * 2.0**64 / float(self._smallest[-1])
+        return round(max(1 - distinct / self._seen, 0.0), 4) if self._seen else 0.0

@@ -1,0 +1,65 @@
+"""The layout's tables. A record says where a run of tokens lies in the cache, and no token is in it."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+#: `length` tokens from `start` in a part.
+COPY = np.dtype([("part", "<u4"), ("start", "<u4"), ("length", "<u4")])
+#: A whole document: a copy, with the input file and the place in it.
+DOCUMENT = np.dtype([*COPY.descr, ("file", "<u4"), ("place", "<i8")])
+#: The part from which padding is copied.
+PADDING = 0xFFFFFFFF
+
+
+def token_count(records: np.ndarray) -> int:
+    return int(records["length"].sum(dtype=np.int64))
+
+
+def ends(records: np.ndarray) -> np.ndarray:
+    return np.cumsum(records["length"], dtype=np.int64)
+
+
+def joined(tables: list[np.ndarray]) -> np.ndarray:
+    """`np.concatenate` copies structured arrays field by field, several times slower than as raw bytes."""
+    dtype = tables[0].dtype
+    return np.concatenate([np.ascontiguousarray(table).view(np.uint8) for table in tables]).view(dtype)
+
+
+def copies_of(documents: np.ndarray) -> np.ndarray:
+    copies = np.empty(len(documents), COPY)
+    for name in COPY.names or ():
+        copies[name] = documents[name]
+    return copies
+
+
+def reaching(lengths: np.ndarray, tokens: int | None) -> int:
+    """How many documents it takes to reach `tokens`: all of them if they do not, or if it is None."""
+    if tokens is None:
+        return len(lengths)
+    return min(int(np.searchsorted(np.cumsum(lengths, dtype=np.int64), tokens)) + 1, len(lengths))
+
+
+def blocks(tables: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The same copies in blocks of exactly `size` tokens but for the last. A copy is cut at a block's edge."""
+    held = np.empty(0, COPY)
+    for table in tables:
+        held = joined([held, table])
+        stops = ends(held)
+        at, total = 0, int(stops[-1]) if len(held) else 0
+        while total - at >= size:
+            yield _between(held, stops, at, at + size)
+            at += size
+        held = _between(held, stops, at, total) if at < total else held[:0]
+    if len(held):
+        yield held
+
+
+def _between(copies: np.ndarray, stops: np.ndarray, start: int, end: int) -> np.ndarray:
+    first, last = np.searchsorted(stops, start, "right"), np.searchsorted(stops, end)
+    cut = copies[first : last + 1].copy()
+    skipped = start - (int(stops[first]) - int(cut["length"][0]))
+    cut["length"][-1] -= int(stops[last]) - end
+    cut["start"][0] += skipped
+    cut["length"][0] -= skipped
+    return cut

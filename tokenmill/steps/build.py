@@ -1,0 +1,236 @@
+"""One run of a plan: a step for each source, then the join. Both may be called again after a passing fault."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from threading import Event, Lock
+from typing import TYPE_CHECKING, Self
+
+from tokenmill.concurrency import STOP, cores
+from tokenmill.digest import digest
+from tokenmill.encoding.accelerator import accelerator_name
+from tokenmill.encoding.tokenizer import FILE as TOKENIZER_FILE
+from tokenmill.errors import TokenmillError
+from tokenmill.mixing.sieve import Sieve
+from tokenmill.report.html import render_report
+from tokenmill.sources.rows import Reading
+from tokenmill.sources.units import Unit
+from tokenmill.steps.evaluations import Evaluations, read_evaluations
+from tokenmill.steps.pack import pack_split
+from tokenmill.steps.plan import Plan
+from tokenmill.steps.record import make_manifest, take_samples
+from tokenmill.steps.select import Selection, select
+from tokenmill.steps.status import Progress, Result
+from tokenmill.steps.stream import Stream
+from tokenmill.steps.tokenize import UnitJob, is_accelerated
+from tokenmill.steps.workers import Workers
+from tokenmill.storage.location import Location
+from tokenmill.storage.parts import PartCache
+from tokenmill.storage.retry import describe
+from tokenmill.storage.spill import Spill
+from tokenmill.storage.writer import FileWriter
+
+if TYPE_CHECKING:
+    from tokenmill.steps.cluster import Cluster
+
+#: A step that fails for a passing reason is tried again after each of these pauses.
+RETRY_SECONDS = [2.0, 10.0]
+#: Units in flight beyond the cores, when they spend part of their time waiting for a network.
+WAITING_UNITS = 3
+
+
+class Build:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.stop = plan, Event()
+        self._threads = plan.options.workers or cores()
+        files = [inputs.units[0].files[0] for inputs in plan.sources.values() if inputs.units]
+        local = plan.cache.is_local and all(Location(file.url).is_local for file in files)
+        self._workers = Workers(self._threads + (0 if local else WAITING_UNITS))
+        self._cache, self._connecting = PartCache(plan.cache), Lock()
+        accelerator = accelerator_name() if plan.options.accelerator else None
+        self._distrust = self._cache.distrust_mark(plan.tokenizer.sha256, str(accelerator))
+        self._accelerate = plan.options.accelerator and self._distrust.size() is None
+        self.streams = {
+            name: self._stream(name, inputs.units, "units") for name, inputs in plan.sources.items()
+        }
+        self._validation_streams = {
+            name: self._stream(name, inputs.validation_units, "validation_units")
+            for name, inputs in plan.sources.items()
+            if inputs.validation_units
+        }
+        self._finished: set[str] = set()
+        self._packing: Progress | None = None
+
+    def _stream(self, name: str, units: list[Unit], kind: str) -> Stream:
+        plan, source = self.plan, self.plan.recipe.sources[name]
+        sieve = Sieve(plan.tokenizer.specials, source.min_length, source.max_length, seed=plan.recipe.seed)
+        if kind == "units":
+            sieve = replace(
+                sieve, val_share=plan.curriculum.share("val"), test_share=plan.curriculum.share("test")
+            )
+        settings = Reading.of(source), plan.tokenizer, self._cache, sieve, self._accelerate, self._threads
+        record = plan.loaded.pinned and plan.loaded.pinned["sources"][name]
+        pinned = (record, record[kind]) if record else None  # type: ignore[literal-required]
+        return Stream(name, source, [UnitJob(unit, *settings) for unit in units], self._workers, pinned)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop.set()
+        self._workers.close()
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        token = STOP.set(self.stop)
+        try:
+            self._connect()
+            yield
+        except OSError as error:
+            where = f" ({error.filename})" if error.filename else ""
+            raise TokenmillError(
+                f"{describe(error)}{where}. Check the output and the cache for space and access."
+            ) from None
+        finally:
+            STOP.reset(token)
+
+    def _connect(self) -> None:
+        with self._connecting:
+            if self.plan.options.dask and self._workers.cluster is None:
+                from tokenmill.steps.cluster import Cluster
+
+                streams = [stream for stream in self._all_streams() if not stream.source.local]
+                files = [stream.jobs[0].unit.files[0] for stream in streams if stream.jobs]
+                self._workers.cluster = Cluster(
+                    self.plan.options.dask, self.plan.tokenizer, self.plan.cache, files
+                )
+
+    def _all_streams(self) -> list[Stream]:
+        return [*self.streams.values(), *self._validation_streams.values()]
+
+    def need(self, name: str) -> int | None:
+        """The usable tokens that the layout is sure to need of a source. The join asks for any more."""
+        curriculum = self.plan.curriculum
+        if (budget := curriculum.budget(name)) is None:
+            return None
+        budgets = {source: curriculum.budget(source) for source in self.streams}
+        weights = {} if None in budgets.values() else {source: each or 0 for source, each in budgets.items()}
+        splits = ["test"] if name in self._validation_streams else ["val", "test"]
+        return budget + sum(curriculum.counts(split, weights).get(name, 0) for split in splits)
+
+    def _needs(self, name: str) -> list[tuple[Stream, int | None]]:
+        own = [(self._validation_streams[name], None)] if name in self._validation_streams else []
+        return [(self.streams[name], self.need(name)), *own]
+
+    def source_key(self, name: str) -> str:
+        """Equal when the source's step would name the same parts."""
+        needs = [
+            ([job.key for job in stream.jobs], repr(stream.jobs[:1] and stream.jobs[0].sieve), need)
+            for stream, need in self._needs(name)
+        ]
+        return digest(str(self.plan.cache), self._accelerate, needs)
+
+    def is_cached(self, name: str) -> bool:
+        """Whether receipts that still hold, and none made by this run, cover the source's need."""
+        with suppress(TokenmillError, OSError):
+            return all(
+                stream.fill_from_cache(need) and not stream.tokenized for stream, need in self._needs(name)
+            )
+        return False
+
+    def tokenize(self, name: str) -> list[str]:
+        """A source's step. Returns the keys of its parts' receipts."""
+        with self._step():
+            for stream, need in self._needs(name):
+                stream.fill(need)
+        self._finished.add(name)
+        return [entry.part.receipt.key for stream, _ in self._needs(name) for entry in stream.entries]
+
+    @cached_property
+    def _evaluations(self) -> Evaluations | None:
+        return read_evaluations(self.plan) if self.plan.evaluations else None
+
+    def _select(self, spill: Spill) -> Selection:
+        arguments = (
+            self.plan,
+            self.streams,
+            self._validation_streams,
+            self._evaluations,
+            spill,
+            self._workers.threads,
+        )
+        selection = select(*arguments)
+        if self._accelerate and any(stream.disagreed for stream in self._all_streams()):
+            # A spot check is a sample: one failure puts all the accelerator's parts in doubt.
+            self._distrust.write(b"")
+            self._accelerate = False
+            if any(is_accelerated(entry.part.receipt) for _, entry in selection.shared.parts):
+                for stream in self._all_streams():
+                    stream.without_accelerator()
+                return select(*arguments)
+        return selection
+
+    def _advance_packing(self, tokens: int) -> None:
+        assert self._packing
+        self._packing = self._packing._replace(tokens=self._packing.tokens + tokens)
+
+    def _packing_cluster(self, staging: Location) -> "Cluster | None":
+        cluster = self._workers.cluster
+        return cluster if cluster and self.plan.recipe.shard_tokens and cluster.sees(staging) else None
+
+    def join(self) -> Result:
+        """Lay out, pack and publish."""
+        plan = self.plan
+        with self._step(), ExitStack() as stack:
+            selection = self._select(stack.enter_context(closing(Spill())))
+            self._finished.update(self.streams)
+            self._packing = Progress(
+                "packing", 0, sum(ledger.delivered.total() for ledger in selection.ledgers.values()), False
+            )
+            staging = stack.enter_context(plan.output.staging())
+            cluster = self._packing_cluster(staging)
+            packed = {
+                split: pack_split(plan, selection, split, staging, cluster, self._advance_packing)
+                for split in selection.splits
+            }
+            disagreed = any(stream.disagreed for stream in self._all_streams())
+            manifest = make_manifest(plan, selection, packed, self._evaluations, disagreed)
+            if plan.loaded.pinned and manifest["id"] != plan.loaded.pinned["id"]:
+                raise TokenmillError(
+                    f"the pinned inputs now give the build {manifest['id']}, not {plan.loaded.pinned['id']}, so nothing "
+                    f"was published. It was made by tokenmill {plan.loaded.pinned['tokenmill']}: use that version."
+                )
+            staged = {name: at for split in packed.values() for name, (at, _) in split.files.items()}
+            report = render_report(manifest, take_samples(plan, selection)).encode(errors="backslashreplace")
+            for name, data in ((TOKENIZER_FILE, plan.tokenizer.data), ("report.html", report)):
+                with FileWriter(staging / name) as writer:
+                    writer.write(data)
+                staged[name], manifest["files"][name] = staging / name, writer.close()
+            folder = plan.output.publish(staged, manifest)
+        self._packing = self._packing._replace(done=True)
+        streams = self._all_streams()
+        return Result(
+            manifest,
+            str(folder),
+            sum(len(s.tokenized) for s in streams),
+            sum(s.cached for s in streams),
+            False,
+        )
+
+    def progress(self) -> list[Progress]:
+        rows = []
+        for name, stream in self.streams.items():
+            goal = self.need(name) or stream.estimated_total()
+            tokens = stream.tokens_so_far()
+            rows.append(
+                Progress(
+                    name,
+                    min(tokens, goal or tokens),
+                    goal,
+                    name in self._finished,
+                    len(stream.tokenized),
+                    stream.cached,
+                )
+            )
+        return [*rows, self._packing] if self._packing else rows

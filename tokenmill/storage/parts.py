@@ -1,0 +1,134 @@
+"""The cache of parts: tokenized units, each with a receipt that vouches for it.
+
+`KEY.part` holds the tokens, then the index: for each document its text's hash, its place, its length and its
+file, column after column. The index can be read without the tokens. `KEY.receipt` is the receipt, written last.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from tokenmill.digest import digest
+from tokenmill.mixing.hashing import HASH
+from tokenmill.storage.location import Location
+
+_COLUMNS = (HASH, np.dtype("<i8"), np.dtype("<u4"), np.dtype("<u4"))
+INDEX_BYTES = sum(column.itemsize for column in _COLUMNS)
+
+
+class DamagedPart(Exception):
+    """A part is missing or fails its checksum. The argument is its key."""
+
+
+class Index(NamedTuple):
+    hashes: np.ndarray
+    places: np.ndarray
+    lengths: np.ndarray
+    files: np.ndarray
+
+
+@dataclass(frozen=True)
+class Receipt:
+    key: str
+    documents: int
+    tokens: int
+    token_bytes: int
+    tokens_checksum: str
+    index_checksum: str
+    text_bytes: int
+    dropped: dict[str, int]
+    bad_rows: list[Any]  # file, place, why
+    repaired: int
+    last: bool  # of its unit
+    encoder: str
+
+
+def checksum(buffers: Sequence[Any]) -> str:
+    state = xxhash.xxh3_128()
+    for buffer in buffers:
+        state.update(buffer)
+    return state.hexdigest()
+
+
+@dataclass(frozen=True)
+class PartCache:
+    root: Location
+
+    def _at(self, key: str, suffix: str) -> Location:
+        return self.root / f"parts/{key[:2]}/{key}{suffix}"
+
+    def data(self, key: str) -> Location:
+        return self._at(key, ".part")
+
+    def _read_sealed(self, location: Location) -> bytes | None:
+        """What `_write_sealed` wrote, if it is there and whole."""
+        sealed = location.read_if_present() or b""
+        if sealed[:32] != checksum([location.name.encode(), sealed[33:]]).encode():
+            return None
+        with suppress(OSError):
+            if location.is_local:
+                os.utime(location.url)  # pruning goes by last use
+        return sealed[33:]
+
+    def _write_sealed(self, location: Location, data: bytes) -> None:
+        location.write(checksum([location.name.encode(), data]).encode(), b"\n", data)
+
+    def receipt(self, key: str) -> Receipt | None:
+        data = self._read_sealed(self._at(key, ".receipt"))
+        return Receipt(**json.loads(data)) if data else None
+
+    def write(self, key: str, tokens: list[np.ndarray], index: Index, **facts: Any) -> Receipt:
+        columns = [
+            np.ascontiguousarray(column, kind).view(np.uint8)
+            for column, kind in zip(index, _COLUMNS, strict=True)
+        ]
+        receipt = Receipt(
+            key=key,
+            documents=len(index.lengths),
+            tokens=sum(map(len, tokens)),
+            token_bytes=sum(each.nbytes for each in tokens),
+            tokens_checksum=checksum(tokens),
+            index_checksum=checksum(columns),
+            **facts,
+        )
+        self.data(key).write(*tokens, *columns)
+        self._write_sealed(self._at(key, ".receipt"), json.dumps(asdict(receipt)).encode())
+        return receipt
+
+    def index(self, receipt: Receipt) -> Index:
+        data, size = b"", INDEX_BYTES * receipt.documents
+        try:
+            data = (
+                self.data(receipt.key).read(receipt.token_bytes, receipt.token_bytes + size) if size else data
+            )
+        except OSError as error:  # a range past the end of a shortened object is an error on S3
+            raise DamagedPart(receipt.key) from error
+        if checksum([data]) != receipt.index_checksum:
+            raise DamagedPart(receipt.key)
+        starts = np.cumsum([0, *(column.itemsize * receipt.documents for column in _COLUMNS)]).tolist()
+        return Index(
+            *(
+                np.frombuffer(data, kind, receipt.documents, at)
+                for kind, at in zip(_COLUMNS, starts, strict=False)
+            )
+        )
+
+    def forget(self, key: str) -> None:
+        self._at(key, ".receipt").remove()
+        self.data(key).remove()
+
+    def sidecar(self, key: str) -> bytes | None:
+        return self._read_sealed(self._at(key, ".sidecar"))
+
+    def write_sidecar(self, key: str, data: bytes) -> None:
+        self._write_sealed(self._at(key, ".sidecar"), data)
+
+    def distrust_mark(self, tokenizer_sha256: str, accelerator: str) -> Location:
+        """Exists once this accelerator has failed a spot check on this tokenizer."""
+        return self.root / f"distrusted/{digest(tokenizer_sha256, accelerator)}"

@@ -94,7 +94,7 @@ def speed(build: Path, device: str) -> float:
     if device == "cpu":
         torch.set_num_threads(1)  # nanoGPT's best: its small copies lose by sharing them among threads
     loader = partial(Loader, build, batch_size=BATCH_SIZE, seq_len=SEQ_LEN, epochs=None, device=device)
-    cases = {
+    cases: dict[str, Callable[[], Any]] = {
         "nanoGPT get_batch": partial(nanogpt_batch, build / "train.bin", device),
         **{
             order: loader(order=order).get_batch
@@ -117,20 +117,19 @@ def speed(build: Path, device: str) -> float:
 def opening(folder: Path) -> float:
     """Print the time to open, resume at the middle and get a batch; return largest build / smallest."""
     print("open, resume at the middle, first batch (sparse files)")
-    medians = []
-    for tokens in (10**8, 10**9, 10**11):
-        build = write_build(folder / str(tokens), tokens, sparse=True)
-        loader = partial(Loader, build, batch_size=BATCH_SIZE, seq_len=SEQ_LEN)
-        state, times = loader().state_dict(batches=len(loader()) // 2), []
-        for _ in range(3 * ROUNDS):
+    sizes = (10**8, 10**9, 10**11)
+    builds = {tokens: write_build(folder / str(tokens), tokens, sparse=True) for tokens in sizes}
+    best = dict.fromkeys(sizes, float("inf"))
+    for _ in range(5 * ROUNDS):  # interleaved, and the best of each, since a busy machine adds whole ticks
+        for tokens, build in builds.items():
             started = time.perf_counter()
-            with loader() as resumed:
-                resumed.load_state_dict(state)
-                resumed.get_batch()
-                times.append(time.perf_counter() - started)
-        medians.append(statistics.median(times))
-        print(f"  {tokens:15,} tokens {1000 * medians[-1]:8.1f} ms")
-    return medians[-1] / medians[0]
+            with Loader(build, batch_size=BATCH_SIZE, seq_len=SEQ_LEN) as loader:
+                loader.load_state_dict(loader.state_dict(batches=len(loader) // 2))
+                loader.get_batch()
+                best[tokens] = min(best[tokens], time.perf_counter() - started)
+    for tokens, seconds in best.items():
+        print(f"  {tokens:15,} tokens {1000 * seconds:8.1f} ms")
+    return best[sizes[-1]] / best[sizes[0]]
 
 
 def peak_mb() -> float:

@@ -12,6 +12,7 @@ import os
 import sys
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -88,7 +89,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     torch.manual_seed(0)
     model = GPT(loader.vocab_size, args.seq_len).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
-    parts = {"loader": loader, "model": model, "optimizer": optimizer}
+    parts: dict[str, Any] = {"loader": loader, "model": model, "optimizer": optimizer}
     if args.checkpoint.exists():
         state = load_state(args.checkpoint)
         for name, part in parts.items():
@@ -114,17 +115,17 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     except TokenmillError as error:
         say(f"no validation loss: {error}")
     else:
-        say(f"validation loss {validation_loss(model, validation, most=20):.3f}")
+        say(f"validation loss {validation_loss(model, validation, most=10):.3f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("build", nargs="?", default="tokenmill-demo/out", help="a build's folder or URL")
     parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint.safetensors"))
-    parser.add_argument("--steps", type=int, default=100, help="stop at this step, or at the data's end")
+    parser.add_argument("--steps", type=int, default=60, help="stop at this step, or at the data's end")
     parser.add_argument("--save-every", type=int, default=50, help="steps between checkpoints")
     parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--batch-size", type=int, default=8, help="windows for each process")
+    parser.add_argument("--batch-size", type=int, default=4, help="windows for each process")
     parser.add_argument("--seq-len", type=int, default=64)
     parser.add_argument("--learning-rate", type=float, default=3e-3)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")

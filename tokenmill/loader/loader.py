@@ -22,7 +22,7 @@ from tokenmill.loader.resume import make_state, read_state
 from tokenmill.loader.schedule import Schedule
 
 #: Batches are read in groups of about this many tokens, and this many groups ahead.
-GROUP_TOKENS = 1 << 20
+GROUP_TOKENS = 1 << 21
 GROUPS_AHEAD = 2
 
 

@@ -61,9 +61,7 @@ def test_trace_a_step(built):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     documents = json.loads(run("trace", built, "--step", 150, *flags, "--json"))["documents"]
     x, y = list(Loader(built.path, **options))[150]
-    tokens = [
-        built.encode(built.text(d["source"], d["file"], d["row"]))[d["start"] : d["end"]] for d in documents
-    ]
+    tokens = [built.encode(built.text(d["source"], d["file"], d["row"]))[d["start"] : d["end"]] for d in documents]
     assert np.concatenate(tokens).tolist() == np.hstack([x[:, :1], y]).ravel().tolist()
     assert "sequence 1 of the batch" in run("trace", built, "--step", 150, *flags)
 
@@ -78,9 +76,7 @@ def test_trace_prints_no_control_character_and_tells_padding(tmp_path):
 
 
 def test_export(built, tmp_path):
-    assert "02-anneal/train.idx" in run(
-        "export", built, "--format", "megatron", "--to", tmp_path, "--per-stage"
-    )
+    assert "02-anneal/train.idx" in run("export", built, "--format", "megatron", "--to", tmp_path, "--per-stage")
     stages = [np.fromfile(path, "<u2") for path in sorted(tmp_path.glob("*/train.bin"))]
     assert np.concatenate(stages).tolist() == built.tokens().tolist()
 

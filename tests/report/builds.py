@@ -73,9 +73,7 @@ class Built:
     def text(self, source, file, row):
         """Straight from the input."""
         if (source, file) not in self._rows:
-            (url,) = [
-                each["url"] for each in self.manifest["sources"][source]["inputs"] if each["name"] == file
-            ]
+            (url,) = [each["url"] for each in self.manifest["sources"][source]["inputs"] if each["name"] == file]
             if url.endswith(".parquet"):
                 self._rows[source, file] = pq.read_table(url)["text"].to_pylist()
             else:

@@ -28,9 +28,7 @@ def test_a_new_last_stage_parts_inside_it(tmp_path, monkeypatch, shard_tokens):
     monkeypatch.setattr(module, "COMPARE_TOKENS", 100)
     options = {"validation": {"web": 500}, "test": 0, "shard_tokens": shard_tokens}
     a = build(tmp_path, "a", **options)
-    b = build(
-        tmp_path, "b", stages=[STAGES[0], {"name": "anneal", "mix": {"web": 4000, "code": 1000}}], **options
-    )
+    b = build(tmp_path, "b", stages=[STAGES[0], {"name": "anneal", "mix": {"web": 4000, "code": 1000}}], **options)
     position = first_mismatch(a.tokens(), b.tokens())
     assert position >= a.manifest["splits"]["train"]["spans"][0]["end"]
     shown = printed(diff(str(a), str(b)))

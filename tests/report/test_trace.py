@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 import tokenmill
-from tests.report.builds import ROW, texts, write_jsonl
+from tests.report.builds import ROW, build, printed, texts, write_jsonl
 from tokenmill import TokenmillError
 from tokenmill.loader import Loader
 from tokenmill.manifest import PIECE
+from tokenmill.report.excerpts import as_text
 
 
 def rebuilt(built, documents):
@@ -59,6 +60,14 @@ def test_tokens_at_the_edges_of_documents_and_stages(builds):
     assert (before.stage, before.end, before.excerpt) == ("main", before.length, "<|endoftext|>")
     assert (after.stage, after.start, after.document) == ("anneal", 0, anneal["first_document"])
     assert after.text == built.text(after.source, after.file, after.row)
+
+
+def test_a_token_is_shown_in_its_context(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["é" * 1000 + "mill" + "z" * 1000])
+    documents = tokenmill.trace(build(tmp_path, sources={"a": {"path": path}}).path, token=2001)
+    assert (documents[0].character, documents[0].excerpt) == (1001, "i")
+    shown = "".join(printed(as_text(documents, one_token=True, full=False)).split())
+    assert shown.endswith("…" + "é" * 398 + "m▶ill" + "z" * 396 + "…")
 
 
 def test_a_window_holds_its_last_target(builds):

@@ -205,9 +205,7 @@ def test_a_training_document_planted_in_val_fails(tmp_path, small_blocks, packin
 
 def test_equal_tokens_of_different_texts_are_a_warning(tmp_path, gpt2):
     with open(gpt2) as file:
-        (tmp_path / "lower.json").write_text(
-            json.dumps(json.load(file) | {"normalizer": {"type": "Lowercase"}})
-        )
+        (tmp_path / "lower.json").write_text(json.dumps(json.load(file) | {"normalizer": {"type": "Lowercase"}}))
     path = write_jsonl(tmp_path / "a.jsonl", ["The Mill", "the mill", "a river"])
     tokenizer = {"path": str(tmp_path / "lower.json"), "eos": "<|endoftext|>"}
     built = build(tmp_path, tokenizer=tokenizer, sources={"a": {"path": path}}, validation=1, shuffle=False)

@@ -54,9 +54,7 @@ def trace(
     build: Build,
     token: Annotated[int | None, Option(help="A token's position, from 0.")] = None,
     window: Annotated[int | None, Option(help="A window's number, from 0. Needs --seq-len.")] = None,
-    step: Annotated[
-        int | None, Option(help="A batch's number, from 0. Needs --batch-size, --seq-len.")
-    ] = None,
+    step: Annotated[int | None, Option(help="A batch's number, from 0. Needs --batch-size, --seq-len.")] = None,
     batch_size: Annotated[int | None, Option(help="Sequences in a batch, per rank.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in a sequence.")] = None,
     split: Split = "train",
@@ -66,9 +64,7 @@ def trace(
         str | None,
         Option(help="curriculum (default), sequential, shuffled or random.", rich_help_panel=_LOADER),
     ] = None,
-    seed: Annotated[
-        int | None, Option(help="The loader's seed; 0 by default.", rich_help_panel=_LOADER)
-    ] = None,
+    seed: Annotated[int | None, Option(help="The loader's seed; 0 by default.", rich_help_panel=_LOADER)] = None,
     rank: Annotated[int | None, Option(help="0 by default.", rich_help_panel=_LOADER)] = None,
     world_size: Annotated[int | None, Option(help="1 by default.", rich_help_panel=_LOADER)] = None,
     epochs: Annotated[int | None, Option(help="1 by default.", rich_help_panel=_LOADER)] = None,

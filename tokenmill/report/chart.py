@@ -14,6 +14,7 @@ PALETTE = (
 OTHERS = "#9aa3ad"
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 960, 60, 930, 68, 328
+_LINE = 17
 _LETTER = 7.4  # a generous width of one character, since the font is the viewer's
 
 
@@ -78,9 +79,12 @@ def _stage(span: Span, scale: float, palette: dict[str, str]) -> Iterator[str]:
             f'<rect x="{left:.2f}" y="{top:.2f}" width="{width:.2f}" height="{height:.2f}" '
             f'fill="{colour}"><title>{tip}</title></rect>'
         )
-        fitting = [label for label in (f"{name} {share}", share) if len(label) * _LETTER + 8 <= width]
-        if fitting and height >= 17:
-            yield _text(left + width / 2, top + height / 2 + 4.5, fitting[0], style='fill="#fff"')
+        for lines in ([f"{name} {share}"], [name, share], [share]):
+            if max(map(len, lines)) * _LETTER + 8 <= width and _LINE * len(lines) <= height:
+                for number, label in enumerate(lines):
+                    y = top + (height - _LINE * len(lines)) / 2 + _LINE * number + 13
+                    yield _text(left + width / 2, y, label, style='fill="#fff"')
+                break
     if span["start"] and width >= 8:
         yield _rule(left, _TOP, left, _BOTTOM, "#fff", 2)
     if (room := int(width / _LETTER)) >= min(len(span["name"]), 4):

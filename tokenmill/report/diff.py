@@ -25,8 +25,7 @@ _ABSENT = "not set"
 def diff(path_a: str, path_b: str) -> RenderableType:
     with open_build(path_a) as a, open_build(path_b) as b:
         parts: list[RenderableType] = [
-            line(f"{label}  {redact(build.url)}  {build.manifest['id']}")
-            for label, build in (("A", a), ("B", b))
+            line(f"{label}  {redact(build.url)}  {build.manifest['id']}") for label, build in (("A", a), ("B", b))
         ]
         sections = {
             "recipe": list(_recipe(a.manifest["recipe"], b.manifest["recipe"], "")),

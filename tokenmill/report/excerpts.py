@@ -13,7 +13,7 @@ from tokenmill.report.text import clipped, place, printable
 from tokenmill.report.trace import TracedDocument
 
 EXCERPT_CHARACTERS = 400
-TOKEN_CHARACTERS = 2000
+CONTEXT_CHARACTERS = 400
 
 
 def as_json(documents: list[TracedDocument], *, one_token: bool) -> str:
@@ -34,6 +34,12 @@ def quoted(document: TracedDocument, detail: str, text: str) -> Iterator[Rendera
     yield Padding(Text(printable(text)), (0, 0, 1, 4), expand=False)
 
 
+def _around(document: TracedDocument) -> str:
+    """The text on both sides of a token, which a mark stands before."""
+    before, after = document.text[: document.character], document.text[document.character :]
+    return clipped(before[::-1], CONTEXT_CHARACTERS)[::-1] + "▶" + clipped(after, CONTEXT_CHARACTERS)
+
+
 def as_text(documents: list[TracedDocument], *, one_token: bool, full: bool) -> RenderableType:
     if not documents:
         return line("There is only padding here, which belongs to no document.")
@@ -46,11 +52,10 @@ def as_text(documents: list[TracedDocument], *, one_token: bool, full: bool) -> 
         if one_token:
             token = json.dumps(document.excerpt, ensure_ascii=False)
             detail = f"token {document.start} of its {document.length} is {token}"
-            text = clipped(document.text, TOKEN_CHARACTERS)
+            text = _around(document)
         else:
             detail = (
-                f"tokens {document.start} to {document.end} of its {document.length}, "
-                f"at position {document.position}"
+                f"tokens {document.start} to {document.end} of its {document.length}, at position {document.position}"
             )
             text = clipped(document.excerpt, EXCERPT_CHARACTERS)
         parts += quoted(document, detail, document.text if full else text)

@@ -37,6 +37,8 @@ def tokenizer(manifest: Manifest) -> str:
 
 def overview(manifest: Manifest) -> Iterator[tuple[str, str]]:
     """Labelled lines on the build as a whole."""
+    if manifest["smoke"]:
+        yield "smoke", "a trial of the recipe at small budgets, not for training"
     yield "tokenizer", tokenizer(manifest)
     yield "encoder", f"{', '.join(manifest['tokenizer']['encoders'])}; stored as {manifest['dtype']}"
     if manifest["recipe"].get("dedup"):

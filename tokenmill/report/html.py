@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import StrictUndefined, Template
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from tokenmill.manifest import Manifest
 from tokenmill.report import chart, facts
@@ -53,9 +53,7 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
         by_source=_by_source(manifest, labels),
         by_stage=_by_stage(manifest, labels),
         drops=_drops(manifest, labels, reasons),
-        reasons=" ".join(
-            f"{key}: {meaning}." for key, meaning in facts.DROP_REASONS.items() if key in reasons
-        ),
+        reasons=" ".join(f"{key}: {meaning}." for key, meaning in facts.DROP_REASONS.items() if key in reasons),
         notices=islice(facts.notices(manifest), LISTED_ROWS),
         plotted="each source" if len(palette) == len(sources) else "the largest sources",
         histograms=_histograms(manifest, labels, palette),
@@ -67,14 +65,13 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
     return printable(page)
 
 
-def _table(
-    headers: Sequence[str], rows: Iterable[Sequence[str]], *, names: int = 1, total: int = 0
-) -> Markup:
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, names: int = 1, total: int = 0) -> Markup:
     """The first `names` columns hold words, and the rest figures. `total` counts the rows left off too."""
     cells = ['<td class="left">'] * names + ["<td>"] * (len(headers) - names)
-    row = Markup("<tr>" + "%s".join(cells) + "%s")
-    lines = [Markup(str(row).replace("<td", "<th")) % tuple(headers), *(row % tuple(each) for each in rows)]
-    table = Markup('<div class="wide"><table>\n%s\n</table></div>') % Markup("\n").join(lines)
+    row = "<tr>" + "{}".join(cells) + "{}"
+    lines = [row.replace("<td", "<th").format(*map(escape, headers))]
+    lines += [row.format(*map(escape, each)) for each in rows]
+    table = Markup("\n".join(['<div class="wide"><table>', *lines, "</table></div>"]))
     if (more := total - len(lines) + 1) > 0:
         table += Markup('<p class="note">manifest.json has %s.</p>') % plural(more, "more row")
     return table

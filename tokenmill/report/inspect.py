@@ -34,7 +34,7 @@ def inspect(path: str, split: str = "train", samples: int = 1) -> RenderableType
         ]
         blocks = [labelled(heading), summary(manifest), _stages(manifest), _inputs(manifest)]
         parts: list[RenderableType] = [Group(block, "") for block in blocks]
-        if starts := [reader.position_of(document) for document in _sampled(reader, samples)]:
+        if starts := reader.positions(list(_sampled(reader, samples))):
             for document in documents_at(reader, [(start, start + 1) for start in starts], count_rows=False):
                 detail = f"{plural(document.length, 'token')} from position {document.position}"
                 parts += quoted(document, detail, clipped(document.text, EXCERPT_CHARACTERS))

@@ -38,9 +38,7 @@ class Provenance:
         with self._reading():
             self._parquet = pq.ParquetFile(_Seekable(self._file), pre_buffer=False)
         metadata = self._parquet.metadata
-        self._edges = np.cumsum(
-            [0, *(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))]
-        )
+        self._edges = np.cumsum([0, *(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))])
 
     def __len__(self) -> int:
         return int(self._edges[-1])

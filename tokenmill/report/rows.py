@@ -45,9 +45,7 @@ class Rows:
         """The row of the line at each byte. Raises TokenmillError if the input cannot be counted."""
         try:
             if (source, file) not in self._inputs:
-                record = next(
-                    each for each in self._manifest["sources"][source]["inputs"] if each["name"] == file
-                )
+                record = next(each for each in self._manifest["sources"][source]["inputs"] if each["name"] == file)
                 if not self._remote and not Location(record["url"]).is_local:
                     raise TokenmillError(f"{file} is not on this machine.")
                 self._inputs[source, file] = _Lines(record)

@@ -1,7 +1,7 @@
 """From token positions to documents and back, in a plain or a packed split."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from tokenmill.manifest import PIECE
 
 #: Entries of an index that are in memory at a time.
 INDEX_BLOCK = 1 << 16
+TOKEN_BLOCK = 1 << 20
 
 
 def ranges(start: int, end: int, step: int) -> Iterator[tuple[int, int]]:
@@ -50,6 +51,9 @@ class Pieces:
     @staticmethod
     def of(records: Array) -> "Pieces":
         return Pieces(*(records[name].astype(np.int64) for name, _ in PIECE))
+
+    def __getitem__(self, chosen: slice) -> "Pieces":
+        return Pieces(self.position[chosen], self.document[chosen], self.start[chosen], self.length[chosen])
 
     def within(self, start: int, end: int) -> "Pieces":
         low = np.maximum(self.position, start)
@@ -99,38 +103,49 @@ class SplitReader:
 
     def _whole(self, first: int, last: int) -> Pieces:
         offsets = self.offsets.read(first, last + 1).astype(np.int64)
-        return Pieces(
-            offsets[:-1], np.arange(first, last), np.zeros(last - first, np.int64), np.diff(offsets)
-        )
+        return Pieces(offsets[:-1], np.arange(first, last), np.zeros(last - first, np.int64), np.diff(offsets))
 
     def ordered_pieces(self, low: int, high: int) -> Pieces:
         """Entries `low` to `high` of a packed split's pieces, in the order of their documents."""
         return Pieces.of(take(self.pieces, self.piece_order.read(low, high).astype(np.int64)))
 
-    def first_piece(self, document: int) -> int:
-        """Where a document starts in that order."""
-        every = range(len(self.pieces))
-        return bisect_left(every, document, document, key=lambda i: self.ordered_pieces(i, i + 1).document[0])
+    def _ordered(self, entries: Array) -> Pieces:
+        return Pieces.of(take(self.pieces, take(self.piece_order, entries).astype(np.int64)))
+
+    def _first_entries(self, documents: Array) -> Array:
+        """Where each document starts in that order, by one binary search for them all."""
+        low, high = documents.copy(), documents + len(self.pieces) - self.record["documents"]
+        while (unsettled := np.flatnonzero(low < high)).size:
+            middle = (low[unsettled] + high[unsettled]) // 2
+            before = self._ordered(middle).document < documents[unsettled]
+            low[unsettled[before]], high[unsettled[~before]] = middle[before] + 1, middle[~before]
+        return low
+
+    def positions(self, documents: Sequence[int]) -> list[int]:
+        """Where each document's first token lies."""
+        numbers = np.array(documents, np.int64)
+        return (
+            self._ordered(self._first_entries(numbers)).position if self.packed else take(self.offsets, numbers)
+        ).tolist()
 
     def gather(self, pieces: Pieces) -> Array:
-        """The tokens of these pieces, end to end."""
-        starts, ends = pieces.position, pieces.position + pieces.length
-        low, high = int(starts.min()), int(ends.max())
-        if high - low <= 4 * pieces.length.sum():
-            return self.tokens.read(low, high)[runs(starts - low, pieces.length)]
-        return np.concatenate([self.tokens.read(*edges) for edges in zip(starts, ends, strict=True)])
+        """The tokens of these pieces, end to end, with one read for each block in which any starts."""
+        result = np.empty(pieces.length.sum(), self.tokens.dtype)
+        targets, blocks = np.cumsum(pieces.length) - pieces.length, pieces.position // TOKEN_BLOCK
+        for block in np.unique(blocks):
+            chosen = blocks == block
+            starts, lengths = pieces.position[chosen], pieces.length[chosen]
+            held = self.tokens.read(starts.min(), (starts + lengths).max())
+            result[runs(targets[chosen], lengths)] = held[runs(starts - starts.min(), lengths)]
+        return result
 
-    def document(self, document: int) -> Array:
-        """A document's tokens, with its BOS and EOS."""
+    def documents(self, documents: Sequence[int]) -> list[Array]:
+        """The tokens of a few documents, with their BOS and EOS."""
+        numbers = np.array(documents, np.int64)
+        lengths = self.lengths(numbers)
         if self.packed:
-            return self.gather(
-                self.ordered_pieces(self.first_piece(document), self.first_piece(document + 1))
-            )
-        return self.tokens.read(self.offset(document), self.offset(document + 1))
-
-    def position_of(self, document: int) -> int:
-        """Where a document's first token lies."""
-        if not self.packed:
-            return self.offset(document)
-        first = self.first_piece(document)
-        return int(self.ordered_pieces(first, first + 1).position[0])
+            firsts = self._first_entries(numbers)
+            pieces = self._ordered(runs(firsts, self._first_entries(numbers + 1) - firsts))
+        else:
+            pieces = Pieces(take(self.offsets, numbers).astype(np.int64), numbers, 0 * numbers, lengths)
+        return np.split(self.gather(pieces), np.cumsum(lengths))[:-1]

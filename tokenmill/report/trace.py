@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,6 +34,7 @@ class TracedDocument:
     length: int
     text: str  # the whole document, decoded, without BOS and EOS
     excerpt: str  # tokens `start` to `end`, decoded
+    character: int  # where the excerpt starts in `text`, give or take a character that two tokens share
     note: str | None
 
 
@@ -119,9 +119,7 @@ def documents_at(
     hits = [
         (sequence, *piece)
         for sequence, stretch in enumerate(stretches)
-        for piece in zip(
-            *(column.tolist() for column in vars(split.pieces_at(*stretch)).values()), strict=True
-        )
+        for piece in zip(*(column.tolist() for column in vars(split.pieces_at(*stretch)).values()), strict=True)
     ]
     origins = Provenance(split.build, split.name).origins([document for _, _, document, _, _ in hits])
     if count_rows:
@@ -129,15 +127,11 @@ def documents_at(
     codec = TextCodec(split.build.read("tokenizer.json"))
     has_bos = split.build.manifest["special_ids"]["bos"] is not None
     spans = split.record["spans"]
-
-    @cache
-    def decoded(document: int) -> tuple[int, str]:
-        tokens = split.document(document)
-        return len(tokens), codec.decode(tokens[int(has_bos) : -1])
-
+    stored = dict(zip(origins, split.documents(list(origins)), strict=True))
+    texts = {document: codec.decode(tokens[int(has_bos) : -1]) for document, tokens in stored.items()}
     found = []
     for sequence, position, document, start, length in hits:
-        origin, (whole, text) = origins[document], decoded(document)
+        origin, tokens = origins[document], stored[document]
         span = spans[bisect_right(spans, position, key=lambda span: span["end"])]
         found.append(
             TracedDocument(
@@ -151,9 +145,10 @@ def documents_at(
                 position=position,
                 start=start,
                 end=start + length,
-                length=whole,
-                text=text,
-                excerpt=codec.decode(split.tokens.read(position, position + length)),
+                length=len(tokens),
+                text=texts[document],
+                excerpt=codec.decode(tokens[start : start + length]),
+                character=len(codec.decode(tokens[int(has_bos) : start])),
                 note=origin.get("note"),
             )
         )

@@ -37,14 +37,10 @@ def verify(path: str) -> Verified:
         if fault := next(_misshapen(manifest, Manifest, ""), None) or next(_inconsistent(manifest), None):
             raise TokenmillError(f"{build.url}: {MANIFEST} is damaged ({fault}). Build its recipe again.")
         shards = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
-        faults = in_parallel(
-            lambda name: _file_problem(build, name, name not in shards), manifest["files"], 4
-        )
+        faults = in_parallel(lambda name: _file_problem(build, name, name not in shards), manifest["files"], 4)
         problems = {name: fault for name, fault in zip(manifest["files"], faults, strict=True) if fault}
 
-        filled = {
-            name: split["documents"] for name, split in manifest["splits"].items() if split["documents"]
-        }
+        filled = {name: split["documents"] for name, split in manifest["splits"].items() if split["documents"]}
         buckets = 1 + sum(filled.values()) // overlap.BUCKET_DOCUMENTS
         compared = filled if len(filled) > 1 else {}
         hashes = {name: overlap.DocumentHashes(Path(scratch), name, buckets) for name in compared}
@@ -121,13 +117,13 @@ def _split_problems(
 ) -> Iterator[tuple[str, str]]:
     """Problems by file. Every shard gets its checksum; its tokens are judged only against sound indices."""
     split = None
-    if damaged.isdisjoint(
-        f"{name}.{x}" for x in ("offsets.bin", "docs.parquet", "pieces.bin", "piece_order.bin")
-    ):
+    if damaged.isdisjoint(f"{name}.{x}" for x in ("offsets.bin", "docs.parquet", "pieces.bin", "piece_order.bin")):
         split = SplitReader(build, name)
         if problem := index_problem(split):
             split = None
             yield name, problem
+    if damaged.isdisjoint(shard["file"] for shard in build.split(name)["shards"]):
+        build.tokens(name)  # pins the shards with one listing, and not with requests for each
     end = 0
     for shard in build.split(name)["shards"]:
         position, end, problem = end, end + shard["tokens"], None
@@ -161,7 +157,9 @@ def _tokens_problem(
 def _shared_documents(build: BuildFiles, hashes: list[overlap.DocumentHashes]) -> Iterator[str]:
     for one, other, documents, (here, there) in overlap.overlaps(hashes):
         # Two equal 64-bit hashes are not proof among billions of documents.
-        if np.array_equal(SplitReader(build, one).document(here), SplitReader(build, other).document(there)):
+        (left,) = SplitReader(build, one).documents([here])
+        (right,) = SplitReader(build, other).documents([there])
+        if np.array_equal(left, right):
             yield (
                 f"{one} and {other} overlap in {plural(documents, 'document')}: "
                 f"document {here} of {one} has the same tokens as document {there} of {other}."

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.report.builds import build, write_jsonl
 from tokenmill import TokenmillError
 from tokenmill.loader import TokenStore
-from tokenmill.report import checksums
+from tokenmill.report import checksums, splits
 from tokenmill.storage.exports import llmc, portions
 from tokenmill.storage.exports.export import export
 
@@ -25,6 +25,7 @@ E = 50256
 def small_blocks(monkeypatch):
     monkeypatch.setattr(checksums, "READ_BYTES", 1000)
     monkeypatch.setattr(portions, "INDEX_BLOCK", 37)
+    monkeypatch.setattr(splits, "TOKEN_BLOCK", 300)
     monkeypatch.setattr(portions, "UNPACK_TOKENS", 500)
 
 
@@ -60,6 +61,12 @@ def test_megatron_bytes(two, tmp_path):
 def test_llmc_bytes(two, tmp_path):
     shard = struct.pack("<3i1012x5H", 20240520, 1, 5, E, 64, E, 31373, 995)
     assert exported(two, "llmc", tmp_path) == {f"{two.manifest['name']}_train_000001.bin": shard}
+
+
+def test_llmc_s_glob_for_val_matches_no_training_shard(two, tmp_path):
+    built = two.copy(tmp_path)
+    built.rewrite(built.manifest | {"name": "my_val_run"})
+    assert list(exported(built, "llmc", tmp_path / "to")) == ["my-val-run_train_000001.bin"]
 
 
 def test_nanotron_bytes(two, tmp_path):
@@ -153,9 +160,7 @@ def test_tokenstore_refuses_ids_past_uint16(tmp_path, gpt2):
     settings["model"]["vocab"] |= {f"<{i}>": i for i in range(50257, 65537)}
     (tmp_path / "large.json").write_text(json.dumps(settings))
     tokenizer = {"path": str(tmp_path / "large.json"), "eos": "<|endoftext|>"}
-    built = build(
-        tmp_path, tokenizer=tokenizer, sources={"a": {"path": write_jsonl(tmp_path / "a.jsonl", ["a"])}}
-    )
+    built = build(tmp_path, tokenizer=tokenizer, sources={"a": {"path": write_jsonl(tmp_path / "a.jsonl", ["a"])}})
     with pytest.raises(TokenmillError, match="holds uint16"):
         export(str(built), "tokenstore", str(tmp_path / "to"))
 

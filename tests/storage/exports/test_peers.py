@@ -64,9 +64,7 @@ def test_datatrove(written):
             return_positions=True,
         )
         items = [dataset[i] for i in range(len(dataset))]
-        assert [t for item in items for t in item["input_ids"].tolist()] == in_whole_sequences(
-            chain(*documents)
-        )
+        assert [t for item in items for t in item["input_ids"].tolist()] == in_whole_sequences(chain(*documents))
         # Its positions come from our index, and start again at each document and each sequence.
         places = in_whole_sequences(place for document in documents for place in range(len(document)))
         expected = [min(place, i % SEQUENCE) for i, place in enumerate(places)]

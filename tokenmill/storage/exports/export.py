@@ -67,9 +67,7 @@ def export(path: str, format_name: str, to: str, *, per_stage: bool = False) -> 
 def _check_folder(target: Target, names: str, prefixes: Iterable[str]) -> None:
     folder = target.folder
     if folder.is_http:
-        raise TokenmillError(
-            f"cannot write to {folder}: HTTP is read-only. Export to disk or object storage."
-        )
+        raise TokenmillError(f"cannot write to {folder}: HTTP is read-only. Export to disk or object storage.")
     present = sorted(folder.children())
     if LATEST in present or (MANIFEST in present and f'"{FORMAT}"'.encode() in (folder / MANIFEST).read()):
         raise TokenmillError(f"{folder} holds a build. Export to a folder of its own.")

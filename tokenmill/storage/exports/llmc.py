@@ -23,12 +23,13 @@ def write(folder: Folder, portions: list[Portion]) -> None:
     for portion in portions:
         manifest, split = portion.split.build.manifest, portion.split.name
         dtype = np.dtype(manifest["dtype"]).newbyteorder("<")
+        prefix = file_name(manifest["name"]).replace("_", "-")  # or `*_val_*` could match training shards
         # Moving the last EOS to the front puts one before each document.
         stream = TokenStream(chain([np.array([manifest["special_ids"]["eos"]], dtype)], portion.chunks()))
         for number, tokens in enumerate(shard_sizes(portion.tokens), 1 if split == "train" else 0):
             header = np.zeros(256, "<i4")
             header[:3] = (*_MAGIC_AND_VERSION[manifest["dtype"]], tokens)
-            name = f"{file_name(manifest['name'])}_{split}_{number:06}.bin"
+            name = f"{prefix}_{split}_{number:06}.bin"
             with folder.create(name, header.nbytes + tokens * dtype.itemsize) as file:
                 for chunk in chain([header], stream.take(tokens)):
                     file.write(chunk)

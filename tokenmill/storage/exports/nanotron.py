@@ -55,6 +55,4 @@ def _tokenizer(top: Folder, build: BuildFiles) -> str:
 
 def _special_tokens(build: BuildFiles, tokenizer_json: bytes) -> dict[str, str]:
     added = {token["id"]: token["content"] for token in json.loads(tokenizer_json).get("added_tokens", [])}
-    return {
-        f"{name}_token": added[id_] for name, id_ in build.manifest["special_ids"].items() if id_ in added
-    }
+    return {f"{name}_token": added[id_] for name, id_ in build.manifest["special_ids"].items() if id_ in added}

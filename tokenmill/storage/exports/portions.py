@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.loader.files import BuildFiles
 from tokenmill.loader.folder import Array
 from tokenmill.report.checksums import check_file, shard_chunks
-from tokenmill.report.splits import INDEX_BLOCK, Pieces, SplitReader, ranges
+from tokenmill.report.splits import INDEX_BLOCK, SplitReader, ranges
 
 UNPACK_TOKENS = 1 << 22
 
@@ -61,6 +61,7 @@ def portions_by_folder(build: BuildFiles, per_stage: bool) -> dict[str, list[Por
     folders: dict[str, list[Portion]] = {}
     for name, record in build.manifest["splits"].items():
         split = SplitReader(build, name)
+        build.tokens(name)  # pins the shards together, and finds a missing one before anything is copied
         stream = TokenStream(_unpacked(split) if split.packed else _stored(split))
         stretches = {"": (0, record["documents"])}
         if per_stage and name == "train":
@@ -89,4 +90,4 @@ def _unpacked(split: SplitReader) -> Iterator[Array]:
         pieces = split.ordered_pieces(low, high)
         cuts = np.flatnonzero(np.diff(np.cumsum(pieces.length) // UNPACK_TOKENS)) + 1
         for start, end in pairwise([0, *cuts, high - low]):
-            yield split.gather(Pieces(*(column[start:end] for column in vars(pieces).values())))
+            yield split.gather(pieces[start:end])

@@ -21,13 +21,9 @@ def write(folder: Folder, portions: list[Portion]) -> None:
         )
     eos, bos = special_ids["eos"], special_ids["bos"]
     if bos is None:
-        folder.note(
-            f"A token store needs a BOS and the build has none, so documents start with the EOS, {eos}."
-        )
+        folder.note(f"A token store needs a BOS and the build has none, so documents start with the EOS, {eos}.")
     if build.manifest["packing"]:
-        folder.note(
-            "A token store holds whole documents, so the rows were unpacked and the padding left out."
-        )
+        folder.note("A token store holds whole documents, so the rows were unpacked and the padding left out.")
     splits = {}
     for portion in portions:
         name = "validation" if portion.split.name == "val" else portion.split.name

@@ -14,9 +14,7 @@ from tokenmill.steps.status import Progress, Result
 Watcher = Callable[[Callable[[], list[Progress]]], AbstractContextManager[object]]
 
 
-def run(
-    recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lambda poll: nullcontext()
-) -> Result:
+def run(recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lambda poll: nullcontext()) -> Result:
     """A mistake in the recipe, or a build that is up to date, is answered before Prefect or NumPy is imported."""
     if options.workers is not None and options.workers < 1:
         raise TokenmillError(f"workers is {options.workers}. Give 1 or more.")

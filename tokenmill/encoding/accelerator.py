@@ -159,9 +159,7 @@ class Accelerator:
         if all(map(np.array_equal, ours, theirs)):
             return []
         return [
-            index
-            for index in range(len(texts))
-            if not np.array_equal(ours.document(index), theirs.document(index))
+            index for index in range(len(texts)) if not np.array_equal(ours.document(index), theirs.document(index))
         ]
 
     def _try_characters(self, points: np.ndarray) -> None:
@@ -174,9 +172,7 @@ class Accelerator:
         at, points = code_points(data, self._lowest_lead)
         if len(unseen := np.unique(points[self._verdicts[points] == _UNSEEN])):
             self._try_characters(unseen)
-        return np.unique(
-            np.searchsorted(offsets, at[self._verdicts[points] == _DISPUTED], "right") - 1
-        ).tolist()
+        return np.unique(np.searchsorted(offsets, at[self._verdicts[points] == _DISPUTED], "right") - 1).tolist()
 
     def encode(self, texts: pa.LargeBinaryArray, as_bytes: list[bytes]) -> Encoded:
         encoded = self._encode(as_bytes)

@@ -59,9 +59,7 @@ class Encoder:
             try:
                 encoded = self._reference.encode(list(map(bytes.decode, as_bytes)))
             except Exception as error:  # the library raises bare Exception
-                raise TokenmillError(
-                    f"the tokenizer {self._tokenizer.name} cannot encode a text: {error}"
-                ) from None
+                raise TokenmillError(f"the tokenizer {self._tokenizer.name} cannot encode a text: {error}") from None
         lengths = (np.diff(encoded.offsets) + self._tokenizer.specials).astype(np.uint32)
         return Batch(self._with_specials(encoded), lengths, hashes)
 
@@ -83,12 +81,8 @@ class Encoder:
         bos, eos = ([] if id_ is None else [id_] for id_ in (self._tokenizer.bos, self._tokenizer.eos))
         before, after = (_constant(np.array(ids, dtype)) for ids in (bos, eos))
         # The documents are the separators: BOS, document, EOS.
-        joined = pc.binary_join_element_wise(
-            before, after, pa.Array.from_buffers(pa.large_binary(), count, buffers)
-        )
-        return np.frombuffer(
-            joined.buffers()[2] or b"", dtype, len(encoded.tokens) + count * self._tokenizer.specials
-        )
+        joined = pc.binary_join_element_wise(before, after, pa.Array.from_buffers(pa.large_binary(), count, buffers))
+        return np.frombuffer(joined.buffers()[2] or b"", dtype, len(encoded.tokens) + count * self._tokenizer.specials)
 
 
 def _constant(tokens: np.ndarray) -> pa.Scalar:

@@ -27,9 +27,7 @@ class Needles:
         lengths = np.minimum(sizes, ngram)
         counts = np.where(checked, sizes - lengths + 1, 0)
         item = np.repeat(np.arange(len(sizes)), counts)
-        self._firsts = (
-            self._words.firsts[item] + np.arange(len(item)) - np.repeat(np.cumsum(counts) - counts, counts)
-        )
+        self._firsts = self._words.firsts[item] + np.arange(len(item)) - np.repeat(np.cumsum(counts) - counts, counts)
         self._lengths, self.sets = lengths[item], sets[item]
 
         sums = self._words.running_sums()

@@ -24,9 +24,7 @@ class Encoded(NamedTuple):
     @staticmethod
     def of(documents: Sequence[np.ndarray], dtype: str) -> "Encoded":
         offsets = np.cumsum([0, *map(len, documents)])
-        return Encoded(
-            np.concatenate([np.empty(0, dtype), *documents], dtype=dtype, casting="unsafe"), offsets
-        )
+        return Encoded(np.concatenate([np.empty(0, dtype), *documents], dtype=dtype, casting="unsafe"), offsets)
 
 
 def plain_definition(tokenizer: Tokenizer) -> dict[str, Any]:

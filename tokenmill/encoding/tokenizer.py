@@ -16,9 +16,7 @@ BYTES = "bytes"
 FILE = "tokenizer.json"
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
-_PLAUSIBLE_EOS = re.compile(
-    r"[\W_]*(eos|eot(_id)?|end[\W_▁]?of[\W_▁]?\w+|(im_)?end|sep)[\W_]*|</s>", re.IGNORECASE
-)
+_PLAUSIBLE_EOS = re.compile(r"[\W_]*(eos|eot(_id)?|end[\W_▁]?of[\W_▁]?\w+|(im_)?end|sep)[\W_]*|</s>", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -99,9 +97,7 @@ def _configured_eos(beside: Location) -> str | None:
         try:
             token = json.loads((beside.parent / name).read_if_present() or b"{}").get("eos_token")
         except ValueError as error:
-            raise TokenmillError(
-                f"{beside.parent / name} is not valid JSON: {error}. Fix it, or set eos."
-            ) from None
+            raise TokenmillError(f"{beside.parent / name} is not valid JSON: {error}. Fix it, or set eos.") from None
         if token:
             return token["content"] if isinstance(token, dict) else token
     return None
@@ -125,9 +121,7 @@ def _special_id(key: str, token: int | str, ids: dict[str, int], specials: list[
     return ids[str(token)]
 
 
-def _only_plausible_eos(
-    name: str, definition: dict[str, Any], ids: dict[str, int], specials: list[str]
-) -> str:
+def _only_plausible_eos(name: str, definition: dict[str, Any], ids: dict[str, int], specials: list[str]) -> str:
     added = [token["content"] for token in definition.get("added_tokens") or []]
     known = [token for token in ("<|endoftext|>", "</s>", "<eos>", "<|eos|>") if token in ids]
     candidates = list(dict.fromkeys([token for token in added if _PLAUSIBLE_EOS.fullmatch(token)] + known))
@@ -153,17 +147,13 @@ def resolve_tokenizer(choice: TokenizerChoice, folder: str, data: bytes | None =
         except TokenmillError:
             raise
         except Exception as error:
-            raise TokenmillError(
-                f"cannot read the tokenizer {location}: {describe(error)}. Check its path."
-            ) from None
+            raise TokenmillError(f"cannot read the tokenizer {location}: {describe(error)}. Check its path.") from None
     try:
         definition = json.loads(data)
         ids = token_ids(definition)
         vocab_size = max(max(ids.values()) + 1, len(definition["model"]["vocab"]))
     except (ValueError, KeyError, TypeError):
-        raise TokenmillError(
-            f"{location or name} is not a tokenizer.json of the `tokenizers` library."
-        ) from None
+        raise TokenmillError(f"{location or name} is not a tokenizer.json of the `tokenizers` library.") from None
     specials = [token["content"] for token in definition.get("added_tokens") or [] if token.get("special")]
     eos = choice.eos
     if eos is None:

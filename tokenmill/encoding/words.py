@@ -6,6 +6,7 @@ left out, and every other character separates words.
 
 import unicodedata
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -81,9 +82,7 @@ def words_of(texts: pa.LargeBinaryArray) -> Words:
     _fold_beyond_ascii(data)
     mark, padding = bytes([_TEXT_END]), b" " * 8
     view, edges = data.data, offsets.tolist()
-    marked = mark.join(
-        [b" ", *(view[start:end] for start, end in zip(edges, edges[1:], strict=False)), padding]
-    )
+    marked = mark.join([b" ", *(view[start:end] for start, end in pairwise(edges)), padding])
     folded = marked.translate(_TABLE, _DELETED)
     as_array = np.frombuffer(folded, np.uint8)
     in_word = as_array > _SPACE

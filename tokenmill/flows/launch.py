@@ -7,11 +7,32 @@ from typing import Any
 
 from tokenmill.concurrency import Threads
 from tokenmill.errors import TokenmillError
+from tokenmill.flows.notices import Notices
 from tokenmill.flows.server import LocalServer, api_url, dashboard_port, keep_prefect_private
 from tokenmill.steps.build import Build
 from tokenmill.steps.direct import SOURCES_AT_ONCE
 from tokenmill.steps.status import Result
 from tokenmill.storage.retry import describe
+
+
+def check_server() -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise TokenmillError(
+                f"cannot reach the Prefect server at {client.api_url}: {describe(error)}. "
+                "Start it, unset PREFECT_API_URL, or pass --direct."
+            )
+
+
+def _send_what_is_queued() -> None:
+    """Prefect would do this at exit, when our server is gone."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    for worker in (APILogWorker, EventsWorker):
+        worker.drain_all(timeout=1)
 
 
 @contextmanager
@@ -20,11 +41,9 @@ def _connected() -> Iterator[None]:
     keep_prefect_private()
     with ExitStack() as stack:
         port = None if os.environ.get("PREFECT_API_URL") else dashboard_port()
-        own = (
-            None if port or os.environ.get("PREFECT_API_URL") else stack.enter_context(closing(LocalServer()))
-        )
+        own = None if port or os.environ.get("PREFECT_API_URL") else stack.enter_context(closing(LocalServer()))
 
-        from prefect import get_client, settings
+        from prefect import settings
 
         import tokenmill.flows.build  # noqa: F401  # while the server starts
 
@@ -34,12 +53,9 @@ def _connected() -> Iterator[None]:
                 own.wait_until_ready()
             updates = {settings.PREFECT_API_URL: own.url if own else api_url(port or 0)}
         stack.enter_context(settings.temporary_settings(updates))
-        with get_client(sync_client=True) as client:
-            if error := client.api_healthcheck():
-                raise TokenmillError(
-                    f"cannot reach the Prefect server at {client.api_url}: {describe(error)}. "
-                    "Start it, unset PREFECT_API_URL, or pass --direct."
-                )
+        check_server()
+        if own:
+            stack.callback(_send_what_is_queued)
         yield
 
 
@@ -47,13 +63,15 @@ def run_with_prefect(build: Build) -> Result:
     def head_start(name: str) -> None:
         """The source's task takes over from here, and meets any fault again."""
         with suppress(Exception):
+            build.is_cached(name)
             build.tokenize(name)
 
-    threads = Threads(SOURCES_AT_ONCE, "tokenmill-source")
-    for name in build.streams:
-        threads.submit(head_start, name)
-    threads.shutdown(wait=False)
-    with _connected():
-        from tokenmill.flows.build import run_prepared
+    with Notices() as notices:
+        threads = Threads(SOURCES_AT_ONCE, "tokenmill-source")
+        for name in build.streams:
+            threads.submit(head_start, name)
+        threads.shutdown(wait=False)
+        with _connected():
+            from tokenmill.flows.build import run_prepared
 
-        return run_prepared(build)
+            return run_prepared(build, notices)

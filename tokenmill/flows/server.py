@@ -19,6 +19,7 @@ from tokenmill.storage.owner import owner_is_dead, owner_name
 HOST = "127.0.0.1"
 #: A first start makes the database, and with no bytecode cached the imports alone can take a minute.
 START_SECONDS = 300
+DASHBOARD_PORT = 4200
 _DASHBOARD = "dashboard.json"
 
 
@@ -61,22 +62,25 @@ def announced(port: int) -> Iterator[None]:
         (home() / _DASHBOARD).remove()
 
 
-def _claim_port(port: int) -> int:
+def _claim_port(port: int | None) -> int:
+    if port is None:
+        with suppress(TokenmillError):
+            return _claim_port(DASHBOARD_PORT)
+        return _claim_port(0)
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((HOST, port))
         except (OSError, OverflowError) as error:
-            raise TokenmillError(
-                f"cannot listen on port {port}: {error}. Choose another with --port."
-            ) from None
+            raise TokenmillError(f"cannot listen on port {port}: {error}. Choose another with --port.") from None
         return int(probe.getsockname()[1])
 
 
 class LocalServer:
     """Prefect's server in a child process, on the user's own Prefect database. It never outlives this process."""
 
-    def __init__(self, port: int = 0, dashboard: bool = False) -> None:
+    def __init__(self, port: int | None = 0, dashboard: bool = False) -> None:
+        """A port of 0 is any free one. None is Prefect's usual one if that is free."""
         keep_prefect_private()
         self.port = _claim_port(port)
         self.url = api_url(self.port)
@@ -101,9 +105,7 @@ class LocalServer:
     def failure(self) -> TokenmillError:
         self._log.seek(0)
         last = self._log.read().decode(errors="replace").strip().splitlines()[-1:] or ["it gave no reason"]
-        return TokenmillError(
-            f"Prefect's server is not running: {last[0]}. To build without Prefect, pass --direct."
-        )
+        return TokenmillError(f"Prefect's server is not running: {last[0]}. To build without Prefect, pass --direct.")
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_SECONDS

@@ -28,9 +28,7 @@ def windows(tables: Iterable[np.ndarray], row_tokens: int) -> Iterator[np.ndarra
     for table in tables:
         held.append(table)
         tokens, documents = tokens + token_count(table), documents + len(table)
-        while documents > 1 and (
-            tokens >= 2 * size or (documents >= 2 * WINDOW_DOCUMENTS and tokens >= size // 16)
-        ):
+        while documents > 1 and (tokens >= 2 * size or (documents >= 2 * WINDOW_DOCUMENTS and tokens >= size // 16)):
             rest = joined(held)
             count = reaching(rest["length"], min(size, tokens // 2))
             yield rest[:count]
@@ -45,7 +43,8 @@ def _best_fit_decreasing(lengths: np.ndarray, row_tokens: int) -> tuple[np.ndarr
     sizes, counts = np.unique(-lengths, return_counts=True)
     open_rows: dict[int, list[int]] = {}  # by the room left
     rooms: list[int] = []  # the keys of `open_rows`, sorted
-    rows, runs, founders, placed = [], [], [], 0
+    founders: list[int] = []
+    rows, runs, placed = [], [], 0
     for size, left in zip((-sizes).tolist(), counts.tolist(), strict=True):
         while left:
             tightest = bisect_left(rooms, size)

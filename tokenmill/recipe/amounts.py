@@ -63,7 +63,8 @@ def percent(share: Fraction) -> str:
 
 def apportion(total: int, weights: Mapping[str, int | Fraction]) -> dict[str, int]:
     """Whole numbers in proportion to `weights` that add up to `total`. Scaling the weights changes nothing."""
-    whole = sum(weights.values()) or 1
+    if not (whole := sum(weights.values())):
+        return {}
     exact = {name: Fraction(total * weight, whole) for name, weight in weights.items()}
     counts = {name: int(value) for name, value in exact.items()}
     by_remainder = sorted(exact, key=lambda name: counts[name] - exact[name])

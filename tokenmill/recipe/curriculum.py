@@ -78,9 +78,7 @@ def scaled_for_smoke(full: Curriculum) -> Curriculum:
     """About `SMOKE_TOKENS` of each source, divided among its stages as its budget is."""
 
     def scaled(source: str, ask: Ask) -> Ask:
-        asked = sum(
-            stage.asks[source].tokens or SMOKE_TOKENS for stage in full.stages if source in stage.asks
-        )
+        asked = sum(stage.asks[source].tokens or SMOKE_TOKENS for stage in full.stages if source in stage.asks)
         tokens = (ask.tokens or SMOKE_TOKENS) * min(SMOKE_TOKENS, asked) // asked
         return Ask(max(tokens, 1), at_most=ask.tokens is None)
 

@@ -65,14 +65,12 @@ def load_recipe(given: RecipeLike) -> Loaded:
 def _plain(value: Any) -> Any:
     """A copy that may be pruned. A key left empty takes its default."""
     if isinstance(value, Mapping):
-        return {
-            str(key): _plain(item) for key, item in value.items() if item is not None or _needs_value(key)
-        }
+        return {str(key): _plain(item) for key, item in value.items() if item is not None or _needs_value(key)}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _needs_value(key: object) -> bool:
-    return not any(key in model.model_fields for model in (Recipe, *_SECTIONS.values()))
+    return key not in Recipe.model_fields and not any(key in model.model_fields for model in _SECTIONS.values())
 
 
 def _validated(document: Document, name: str, folder: str) -> Loaded:

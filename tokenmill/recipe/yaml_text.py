@@ -60,9 +60,7 @@ class Document:
                 own[last], last_end = f"{own[last]},{key.value}", key.end_mark.index
             elif key.value in own:
                 first = self.lines[(*place, key.value)]
-                self.problems.append(
-                    f'line {line}: duplicate key "{key.value}", first on line {first}. Keep one.'
-                )
+                self.problems.append(f'line {line}: duplicate key "{key.value}", first on line {first}. Keep one.')
             else:
                 self.lines[(*place, key.value)] = line
                 own[key.value] = self.read(value, (*place, key.value))

@@ -21,11 +21,7 @@ def describe_places(places: Sequence[tuple[InputFile, int]]) -> list[str]:
     def describe(file: InputFile, place: int) -> str:
         if (row := rows.get((file, place), place)) < 0:
             return f"{file.name}, byte {~place}"
-        return (
-            f"{file.name}, line {row + 1} (row {row})"
-            if file.format == "jsonl"
-            else f"{file.name}, row {row}"
-        )
+        return f"{file.name}, line {row + 1} (row {row})" if file.format == "jsonl" else f"{file.name}, row {row}"
 
     return [describe(file, place) for file, place in places]
 

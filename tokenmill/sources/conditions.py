@@ -55,9 +55,7 @@ def typed(column: Any, name: str, like: Value, bad: dict[int, str]) -> pa.Array:
             values.append(None if value is None else convert(value))
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
             values.append(None)
-            bad.setdefault(
-                index, f"its {name}, {repr(value)[:40]}, is not {noun}. Fix the value or the recipe"
-            )
+            bad.setdefault(index, f"its {name}, {repr(value)[:40]}, is not {noun}. Fix the value or the recipe")
     return pa.array(values, kind)
 
 

@@ -59,9 +59,7 @@ class Documents:
         return int(self.offsets[-1])
 
     def split(self, count: int) -> tuple["Documents", "Documents"]:
-        first = Documents(
-            self.texts[:count], self.files[:count], self.places[:count], self.scores[:count], self.tally
-        )
+        first = Documents(self.texts[:count], self.files[:count], self.places[:count], self.scores[:count], self.tally)
         return first, Documents(
             self.texts[count:], self.files[count:], self.places[count:], self.scores[count:], Tally()
         )
@@ -83,10 +81,13 @@ class Documents:
         tally = Tally()
         for batch in batches:
             tally.add(batch.tally)
-        columns = (
-            np.concatenate([getattr(b, name) for b in batches]) for name in ("files", "places", "scores")
+        return Documents(
+            pa.concat_arrays([batch.texts for batch in batches]),
+            np.concatenate([batch.files for batch in batches]),
+            np.concatenate([batch.places for batch in batches]),
+            np.concatenate([batch.scores for batch in batches]),
+            tally,
         )
-        return Documents(pa.concat_arrays([batch.texts for batch in batches]), *columns, tally=tally)
 
 
 def _from_python(values: list[Any], bad: dict[int, str], repaired: set[int]) -> pa.LargeBinaryArray:
@@ -141,9 +142,7 @@ def documents_of(rows: Rows, file: int, reading: Reading) -> Documents:
     repaired: set[int] = set()
     texts = _joined_columns(
         [
-            _from_python(column, bad, repaired)
-            if isinstance(column, list)
-            else _decoded(column, reading.encoding, bad)
+            _from_python(column, bad, repaired) if isinstance(column, list) else _decoded(column, reading.encoding, bad)
             for column in rows.texts
         ]
     )
@@ -159,14 +158,10 @@ def documents_of(rows: Rows, file: int, reading: Reading) -> Documents:
     good[list(bad)] = False
     filled = good & (sizes > 0)
     keep = filled & wanted
-    counts = Counter(
-        bad_row=len(bad), empty=int(good.sum() - filled.sum()), where=int(filled.sum() - keep.sum())
-    )
+    counts = Counter(bad_row=len(bad), empty=int(good.sum() - filled.sum()), where=int(filled.sum() - keep.sum()))
     listed = [BadRow(file, int(rows.places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
     tally = Tally(+counts, listed, sum(bool(keep[index]) for index in repaired))
-    kept_scores = (
-        scores(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
-    )
+    kept_scores = scores(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
     return Documents(
         texts if keep.all() else texts.filter(keep),
         np.full(int(keep.sum()), file, np.uint32),

@@ -4,6 +4,7 @@ import io
 import lzma
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from tempfile import TemporaryFile
 from typing import IO, Any, cast
@@ -20,6 +21,9 @@ from tokenmill.storage.location import Location
 from tokenmill.storage.retry import retrying
 
 Ranges = Iterable[tuple[int, int]]
+
+#: Collects the stored files behind the streams opened in this context, for an estimate to ask how far they are.
+OPENED: ContextVar[list[IO[bytes]] | None] = ContextVar("opened", default=None)
 
 
 class InputChanged(TokenmillError):
@@ -78,6 +82,8 @@ def open_bytes(file: InputFile, wanted: Ranges = ()) -> IO[bytes]:
 def open_stream(file: InputFile, wanted: Ranges | None = None) -> Iterator[io.BufferedReader]:
     """The file's content, decompressed. Every codec used here raises when its input ends early."""
     with open_bytes(file, [(0, file.size)] if wanted is None else wanted) as stored:
+        if (opened := OPENED.get()) is not None:
+            opened.append(stored)
         stream: Any = stored
         if file.compression and not file.size and not file.identity.startswith(UNKNOWN):
             raise EOFError("it is empty")

@@ -34,7 +34,7 @@ def parse_pinned(url: str) -> tuple[str, str, str]:
 def fetch(url: str, start: int, end: int) -> bytes:
     """One request, where the Hub's own file system would first ask about the repository and the file."""
     from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     repo, commit, path = parse_pinned(url)
     reply = get_session().get(
@@ -67,15 +67,11 @@ def _builder(repo: str, commit: str, config: str | None) -> Any:
 
         datasets.disable_progress_bars()
     try:
-        return retrying(
-            lambda: datasets.load_dataset_builder(repo, config, revision=commit), f"opening {repo}"
-        )
+        return retrying(lambda: datasets.load_dataset_builder(repo, config, revision=commit), f"opening {repo}")
     except ValueError:
         names = datasets.get_dataset_config_names(repo, revision=commit)
         if config is None and len(names) > 1:
-            raise TokenmillError(
-                f"{repo} has several configs. Set config to one of: {', '.join(names)}."
-            ) from None
+            raise TokenmillError(f"{repo} has several configs. Set config to one of: {', '.join(names)}.") from None
         if config is not None and config not in names:
             raise TokenmillError(f'{repo} has no config "{config}". {suggest(config, names)}') from None
         raise
@@ -95,9 +91,7 @@ def _blobs(repo: str, commit: str, paths: list[str]) -> dict[str, Any]:
 
     folder = commonpath([dirname(path) for path in paths]) or None
     tree = retrying(
-        lambda: list(
-            HfApi().list_repo_tree(repo, folder, recursive=True, revision=commit, repo_type="dataset")
-        ),
+        lambda: list(HfApi().list_repo_tree(repo, folder, recursive=True, revision=commit, repo_type="dataset")),
         f"listing {repo}",
     )
     return {entry.path: entry for entry in tree}
@@ -118,9 +112,7 @@ def _files(repo: str, commit: str, config: str | None, split: str) -> Iterator[I
     blobs = _blobs(repo, commit, paths)
     for path, (kind, compression) in zip(paths, kinds, strict=True):
         blob = blobs[path]
-        yield InputFile(
-            f"{repo}/{path}", pinned + quote(path), blob.size, blob.blob_id, path, str(kind), compression
-        )
+        yield InputFile(f"{repo}/{path}", pinned + quote(path), blob.size, blob.blob_id, path, str(kind), compression)
 
 
 def list_hub(given: Input, splits: list[str], cache: Location) -> Listing:

@@ -31,9 +31,7 @@ class Listing:
 
 def _hidden(path: str) -> bool:
     *_, name = steps = path.split("/")
-    in_hiding = any(
-        step.startswith(".") or step in ("__pycache__", "__MACOSX", "_temporary") for step in steps
-    )
+    in_hiding = any(step.startswith(".") or step in ("__pycache__", "__MACOSX", "_temporary") for step in steps)
     return in_hiding or not name or bool(_MARKERS.fullmatch(name.lower()))
 
 
@@ -106,9 +104,7 @@ def _saved_dataset_extras(root: Location, found: Found, split: str) -> set[str]:
         if name == "dataset_dict.json":
             splits = json.loads((root / path).read())["splits"]
             if split not in splits:
-                raise TokenmillError(
-                    f'{root} has no split "{split}". Set split to one of: {", ".join(splits)}.'
-                )
+                raise TokenmillError(f'{root} has no split "{split}". Set split to one of: {", ".join(splits)}.')
             extras |= {p for p in found if p.startswith(prefix) and not p.startswith(f"{prefix}{split}/")}
         elif name == "state.json" and prefix + "dataset_info.json" in found:
             rows = {prefix + each["filename"] for each in json.loads((root / path).read())["_data_files"]}
@@ -123,9 +119,7 @@ def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) 
     if single:
         kind, compression = kind_of(root.name)
         if not (kind := given.format or kind):
-            raise TokenmillError(
-                f"the name {root} does not tell its format. Set format, as in format: jsonl."
-            )
+            raise TokenmillError(f"the name {root} does not tell its format. Set format, as in format: jsonl.")
         return Listing([InputFile(shown, root.url, *found[""], root.name, kind, compression)])
 
     ours = tuple(place.url[len(root.url) + 1 :] for place in avoid if place.url.startswith(root.url + "/"))
@@ -145,9 +139,7 @@ def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) 
         else:
             listing.files.append(InputFile(name, (root / path).url, *found[path], path, kind, compression))
     if not listing.files:
-        hint = (
-            f"To read files such as {listing.left_out[0]}, set format." if listing.left_out else "Check path."
-        )
+        hint = f"To read files such as {listing.left_out[0]}, set format." if listing.left_out else "Check path."
         raise TokenmillError(f"no files to read in {Location.of(typed, folder)}. {hint}")
     return listing
 

@@ -1,7 +1,7 @@
 """Read a unit as batches of documents, and say which file is at fault when that fails."""
 
 import lzma
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from importlib import import_module
 
@@ -83,7 +83,7 @@ def _group_documents(unit: Unit, reading: Reading) -> Iterator[Documents]:
             yield from rest
 
 
-def read_unit(unit: Unit, reading: Reading) -> Iterator[Documents]:
+def read_unit(unit: Unit, reading: Reading) -> Generator[Documents, None, None]:
     """The unit's documents in file order. Where one batch ends and the next begins is not fixed."""
     if len(unit.files) == 1:
         yield from _file_documents(unit, 0, reading)

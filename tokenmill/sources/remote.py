@@ -22,17 +22,13 @@ def merged_blocks(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
             merged[-1] = merged[-1][0], max(end, merged[-1][1])
         else:
             merged.append((start, end))
-    return [
-        (at, min(at + BLOCK_BYTES, end)) for start, end in merged for at in range(start, end, BLOCK_BYTES)
-    ]
+    return [(at, min(at + BLOCK_BYTES, end)) for start, end in merged for at in range(start, end, BLOCK_BYTES)]
 
 
 class RemoteFile(io.RawIOBase):
     """`wanted` names the ranges that will be read. Other reads work too, a request each."""
 
-    def __init__(
-        self, fetch: Callable[[int, int], bytes], size: int, wanted: Iterable[tuple[int, int]]
-    ) -> None:
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int, wanted: Iterable[tuple[int, int]]) -> None:
         self._fetch, self._size = fetch, size
         self._blocks = merged_blocks((start, min(end, size)) for start, end in wanted)
         self._held: dict[tuple[int, int], Future[bytes]] = {}  # least recently used first
@@ -40,7 +36,8 @@ class RemoteFile(io.RawIOBase):
         self._position = 0
 
     def _request(self, block: tuple[int, int]) -> Future[bytes]:
-        self._held[block] = self._held.pop(block, None) or self._threads.submit(self._fetch, *block)
+        known = block in self._held
+        self._held[block] = self._held.pop(block) if known else self._threads.submit(self._fetch, *block)
         if len(self._held) > BLOCKS_HELD:
             del self._held[next(iter(self._held))]
         return self._held[block]

@@ -15,9 +15,7 @@ from tokenmill.recipe.where import Comparison, parse_comparison
 BATCH_BYTES = 1 << 20
 BATCH_ROWS = 1 << 14
 MAX_DOCUMENT_BYTES = 64 << 20
-TOO_LARGE = (
-    f"it is above the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. Cut it into shorter ones"
-)
+TOO_LARGE = f"it is above the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. Cut it into shorter ones"
 DEFAULT_TEXT = ("text", "content")
 
 
@@ -41,16 +39,12 @@ class Reading:
 
     @staticmethod
     def of(given: Input) -> "Reading":
-        return Reading(
-            tuple(given.text), tuple(map(parse_comparison, given.where)), given.encoding, given.separator
-        )
+        return Reading(tuple(given.text), tuple(map(parse_comparison, given.where)), given.encoding, given.separator)
 
     @property
     def values(self) -> list[str]:
         """The columns needed besides the text."""
-        return list(
-            dict.fromkeys([each.column for each in self.where] + ([self.score] if self.score else []))
-        )
+        return list(dict.fromkeys([each.column for each in self.where] + ([self.score] if self.score else [])))
 
     @property
     def codec(self) -> str:
@@ -73,9 +67,7 @@ def match_column(wanted: str, names: Collection[str]) -> str | None:
         name for name in names if name.strip().casefold() == wanted.strip().casefold()
     ]
     if len(near) > 1:
-        raise ColumnError(
-            f'has {len(near)} columns called "{wanted}": {", ".join(near)}. Rename or name one.'
-        )
+        raise ColumnError(f'has {len(near)} columns called "{wanted}": {", ".join(near)}. Rename or name one.')
     return near[0] if near else None
 
 
@@ -99,9 +91,7 @@ def choose_columns(
     values = {wanted: match_column(wanted, names) for wanted in reading.values}
     for wanted, name in values.items():
         if name is None:
-            raise ColumnError(
-                f'has no column "{wanted}" for where or order_by. Its columns: {_listed(names)}.'
-            )
+            raise ColumnError(f'has no column "{wanted}" for where or order_by. Its columns: {_listed(names)}.')
     return [str(name) for name in texts], {wanted: str(name) for wanted, name in values.items()}
 
 

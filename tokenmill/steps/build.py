@@ -29,6 +29,7 @@ from tokenmill.storage.location import Location
 from tokenmill.storage.parts import PartCache
 from tokenmill.storage.retry import describe
 from tokenmill.storage.spill import Spill
+from tokenmill.storage.staging import staging_folder
 from tokenmill.storage.writer import FileWriter
 
 if TYPE_CHECKING:
@@ -51,24 +52,23 @@ class Build:
         accelerator = accelerator_name() if plan.options.accelerator else None
         self._distrust = self._cache.distrust_mark(plan.tokenizer.sha256, str(accelerator))
         self._accelerate = plan.options.accelerator and self._distrust.size() is None
-        self.streams = {
-            name: self._stream(name, inputs.units, "units") for name, inputs in plan.sources.items()
-        }
+        self.streams = {name: self._stream(name, inputs.units, "units") for name, inputs in plan.sources.items()}
         self._validation_streams = {
             name: self._stream(name, inputs.validation_units, "validation_units")
             for name, inputs in plan.sources.items()
             if inputs.validation_units
         }
         self._finished: set[str] = set()
-        self._packing: Progress | None = None
+        self._cached: dict[str, bool] = {}
+        self._asking = {name: Lock() for name in self.streams}
+        self._packing = Progress("packing", 0, None, False)
+        self.result: Result | None = None
 
     def _stream(self, name: str, units: list[Unit], kind: str) -> Stream:
         plan, source = self.plan, self.plan.recipe.sources[name]
         sieve = Sieve(plan.tokenizer.specials, source.min_length, source.max_length, seed=plan.recipe.seed)
         if kind == "units":
-            sieve = replace(
-                sieve, val_share=plan.curriculum.share("val"), test_share=plan.curriculum.share("test")
-            )
+            sieve = replace(sieve, val_share=plan.curriculum.share("val"), test_share=plan.curriculum.share("test"))
         settings = Reading.of(source), plan.tokenizer, self._cache, sieve, self._accelerate, self._threads
         record = plan.loaded.pinned and plan.loaded.pinned["sources"][name]
         pinned = (record, record[kind]) if record else None  # type: ignore[literal-required]
@@ -102,50 +102,52 @@ class Build:
 
                 streams = [stream for stream in self._all_streams() if not stream.source.local]
                 files = [stream.jobs[0].unit.files[0] for stream in streams if stream.jobs]
-                self._workers.cluster = Cluster(
-                    self.plan.options.dask, self.plan.tokenizer, self.plan.cache, files
-                )
+                self._workers.cluster = Cluster(self.plan.options.dask, self.plan.tokenizer, self.plan.cache, files)
 
     def _all_streams(self) -> list[Stream]:
         return [*self.streams.values(), *self._validation_streams.values()]
 
-    def need(self, name: str) -> int | None:
-        """The usable tokens that the layout is sure to need of a source. The join asks for any more."""
+    @cached_property
+    def needs(self) -> dict[str, int | None]:
+        """The usable tokens that the layout is sure to need of each source. The join asks for any more."""
         curriculum = self.plan.curriculum
-        if (budget := curriculum.budget(name)) is None:
-            return None
-        budgets = {source: curriculum.budget(source) for source in self.streams}
-        weights = {} if None in budgets.values() else {source: each or 0 for source, each in budgets.items()}
-        splits = ["test"] if name in self._validation_streams else ["val", "test"]
-        return budget + sum(curriculum.counts(split, weights).get(name, 0) for split in splits)
+        budgets = {name: curriculum.budget(name) for name in self.streams}
+        weights = {} if None in budgets.values() else {name: budget or 0 for name, budget in budgets.items()}
+        val, test = (curriculum.counts(split, weights) for split in ("val", "test"))
+        val = {name: tokens for name, tokens in val.items() if name not in self._validation_streams}
+        return {
+            name: None if budget is None else budget + val.get(name, 0) + test.get(name, 0)
+            for name, budget in budgets.items()
+        }
 
-    def _needs(self, name: str) -> list[tuple[Stream, int | None]]:
+    def _streams_of(self, name: str) -> list[tuple[Stream, int | None]]:
         own = [(self._validation_streams[name], None)] if name in self._validation_streams else []
-        return [(self.streams[name], self.need(name)), *own]
+        return [(self.streams[name], self.needs[name]), *own]
 
     def source_key(self, name: str) -> str:
         """Equal when the source's step would name the same parts."""
         needs = [
             ([job.key for job in stream.jobs], repr(stream.jobs[:1] and stream.jobs[0].sieve), need)
-            for stream, need in self._needs(name)
+            for stream, need in self._streams_of(name)
         ]
         return digest(str(self.plan.cache), self._accelerate, needs)
 
     def is_cached(self, name: str) -> bool:
-        """Whether receipts that still hold, and none made by this run, cover the source's need."""
-        with suppress(TokenmillError, OSError):
-            return all(
-                stream.fill_from_cache(need) and not stream.tokenized for stream, need in self._needs(name)
-            )
-        return False
+        """Whether receipts that still held covered the source's need, when this was first asked."""
+        with self._asking[name]:
+            if name not in self._cached:
+                self._cached[name] = False
+                with suppress(TokenmillError, OSError):
+                    self._cached[name] = all(stream.fill_from_cache(need) for stream, need in self._streams_of(name))
+            return self._cached[name]
 
     def tokenize(self, name: str) -> list[str]:
         """A source's step. Returns the keys of its parts' receipts."""
         with self._step():
-            for stream, need in self._needs(name):
+            for stream, need in self._streams_of(name):
                 stream.fill(need)
         self._finished.add(name)
-        return [entry.part.receipt.key for stream, _ in self._needs(name) for entry in stream.entries]
+        return [entry.part.receipt.key for stream, _ in self._streams_of(name) for entry in stream.entries]
 
     @cached_property
     def _evaluations(self) -> Evaluations | None:
@@ -172,7 +174,6 @@ class Build:
         return selection
 
     def _advance_packing(self, tokens: int) -> None:
-        assert self._packing
         self._packing = self._packing._replace(tokens=self._packing.tokens + tokens)
 
     def _packing_cluster(self, staging: Location) -> "Cluster | None":
@@ -188,7 +189,7 @@ class Build:
             self._packing = Progress(
                 "packing", 0, sum(ledger.delivered.total() for ledger in selection.ledgers.values()), False
             )
-            staging = stack.enter_context(plan.output.staging())
+            staging = stack.enter_context(staging_folder(plan.output.root))
             cluster = self._packing_cluster(staging)
             packed = {
                 split: pack_split(plan, selection, split, staging, cluster, self._advance_packing)
@@ -198,8 +199,8 @@ class Build:
             manifest = make_manifest(plan, selection, packed, self._evaluations, disagreed)
             if plan.loaded.pinned and manifest["id"] != plan.loaded.pinned["id"]:
                 raise TokenmillError(
-                    f"the pinned inputs now give the build {manifest['id']}, not {plan.loaded.pinned['id']}, so nothing "
-                    f"was published. It was made by tokenmill {plan.loaded.pinned['tokenmill']}: use that version."
+                    f"the pinned inputs now give the build {manifest['id']}, not {plan.loaded.pinned['id']}, so "
+                    f"nothing was published. Use tokenmill {plan.loaded.pinned['tokenmill']}, which made it."
                 )
             staged = {name: at for split in packed.values() for name, (at, _) in split.files.items()}
             report = render_report(manifest, take_samples(plan, selection)).encode(errors="backslashreplace")
@@ -210,27 +211,18 @@ class Build:
             folder = plan.output.publish(staged, manifest)
         self._packing = self._packing._replace(done=True)
         streams = self._all_streams()
-        return Result(
-            manifest,
-            str(folder),
-            sum(len(s.tokenized) for s in streams),
-            sum(s.cached for s in streams),
-            False,
-        )
+        tokenized, cached = sum(len(s.tokenized) for s in streams), sum(s.cached for s in streams)
+        self.result = Result(manifest, str(folder), tokenized, cached, up_to_date=False)
+        return self.result
+
+    def source_progress(self, name: str) -> Progress:
+        stream = self.streams[name]
+        goal, tokens = self.needs[name] or stream.estimated_total(), stream.tokens_so_far()
+        done = name in self._finished
+        return Progress(name, min(tokens, goal or tokens), goal, done, len(stream.tokenized), stream.cached)
+
+    def packing_progress(self) -> Progress:
+        return self._packing
 
     def progress(self) -> list[Progress]:
-        rows = []
-        for name, stream in self.streams.items():
-            goal = self.need(name) or stream.estimated_total()
-            tokens = stream.tokens_so_far()
-            rows.append(
-                Progress(
-                    name,
-                    min(tokens, goal or tokens),
-                    goal,
-                    name in self._finished,
-                    len(stream.tokenized),
-                    stream.cached,
-                )
-            )
-        return [*rows, self._packing] if self._packing else rows
+        return [*map(self.source_progress, self.streams), *([self._packing] if self._packing.goal else [])]

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -25,9 +25,7 @@ from tokenmill.storage.retry import describe
 try:
     import distributed
 except ImportError:
-    raise TokenmillError(
-        "--dask needs Dask. Install tokenmill with its dask extra: pip install '.[dask]'."
-    ) from None
+    raise TokenmillError("--dask needs Dask. Install tokenmill with its dask extra: pip install '.[dask]'.") from None
 
 T = TypeVar("T")
 log = logging.getLogger("tokenmill")
@@ -78,32 +76,26 @@ class _Shared(distributed.WorkerPlugin):  # type: ignore[misc]
 
 
 def _on_worker(shared: str, function: Callable[..., T], *arguments: Any) -> T:
-    worker = distributed.get_worker()
+    worker: Any = distributed.get_worker()
     if version() != worker.plugins[shared].version:
-        raise TokenmillError(
-            f"the Dask worker {worker.address} has {version()}. Install the same on every machine."
-        )
+        raise TokenmillError(f"the Dask worker {worker.address} has {version()}. Install the same on every machine.")
     return function(*arguments)
 
 
 def _tokenize(shared: str, job: UnitJob, need: int | None, at_least: int) -> Outcome:
-    worker = distributed.get_worker()
+    worker: Any = distributed.get_worker()
     job = replace(job, tokenizer=worker.plugins[shared].tokenizer, threads=worker.state.nthreads)
     return tokenize_unit(job, need, at_least)
 
 
 class Cluster:
-    def __init__(
-        self, address: str, tokenizer: Tokenizer, cache: Location, files: Sequence[InputFile]
-    ) -> None:
+    def __init__(self, address: str, tokenizer: Tokenizer, cache: Location, files: Sequence[InputFile]) -> None:
         """Checks that every worker has this tokenmill, and reaches the cache and `files`."""
         self._name = f"tokenmill-{uuid.uuid4().hex}"
         try:
             self._client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
-            raise TokenmillError(
-                f"cannot reach the Dask scheduler at {address}: {describe(error)}."
-            ) from None
+            raise TokenmillError(f"cannot reach the Dask scheduler at {address}: {describe(error)}.") from None
         try:
             self._check(address, cache, files)
             self._client.register_plugin(_Shared(tokenizer), name=self._name)
@@ -123,31 +115,19 @@ class Cluster:
         probe = cache / probe_name()
         probe.write(b"tokenmill")
         try:
-            futures = (
-                {
-                    worker: self._client.submit(
-                        _problems_here, version(), probe, files, workers=[worker], pure=False
-                    )
-                    for worker in self._client.nthreads()
-                }
-                if not (missing := self._without_tokenmill())
-                else {}
-            )
-            found = {worker: future.result() for worker, future in futures.items()} | missing
+            found = self._without_tokenmill() or self._client.run(_problems_here, version(), probe, files)
         finally:
             probe.remove()
         problems = [f"the worker {worker} {problem}" for worker, each in found.items() for problem in each]
         raise_together(problems, f"the Dask cluster at {address}")
 
-    def _without_tokenmill(self) -> Mapping[str, list[str]]:
-        """Asked with the standard library alone: a task that a worker cannot import never reports back."""
+    def _without_tokenmill(self) -> dict[str, list[str]]:
+        """Asked with the standard library alone: such a worker could not even unpack our question."""
         from importlib.util import find_spec
 
         found = self._client.run(find_spec, "tokenmill")
         return {
-            worker: ["does not have tokenmill. Install it there."]
-            for worker, spec in found.items()
-            if spec is None
+            worker: ["does not have tokenmill. Install it there."] for worker, spec in found.items() if spec is None
         }
 
     def sees(self, folder: Location) -> bool:
@@ -168,9 +148,7 @@ class Cluster:
                 return
             error = TransientError("Dask cancelled a task") if done.cancelled() else done.exception()
             if isinstance(error, distributed.KilledWorker | distributed.CancelledError | OSError):
-                error = TransientError(
-                    f"the Dask cluster lost a task: {describe(error)}. Check its workers' memory."
-                )
+                error = TransientError(f"the Dask cluster lost a task: {describe(error)}. Check its workers' memory.")
             if error is None:
                 outer.set_result(done.result())
             else:

@@ -87,21 +87,15 @@ class Cursor:
         if (entry := self.stream.entry(self.opened, shortfall)) is None:
             return False
         shared, index, unit = self._shared, self.stream.index(entry), entry.job.unit
-        numbers = [
-            shared.files.setdefault((self.stream.name, file), len(shared.files)) for file in unit.files
-        ]
+        numbers = [shared.files.setdefault((self.stream.name, file), len(shared.files)) for file in unit.files]
         documents = np.empty(len(index.lengths), DOCUMENT)
         documents["part"], documents["length"] = len(shared.parts), index.lengths
         documents["start"] = np.cumsum(index.lengths, dtype=np.uint32) - index.lengths
         documents["file"], documents["place"] = np.array(numbers, np.uint32)[index.files], index.places
-        scores, needles = (each and each.of(self.opened) for each in (self._scores, self._needles))
-        self._rest = _Rest(
-            documents, scores, index.hashes, entry.job.sieve.fates(index.lengths, index.hashes), needles
-        )  # type: ignore[arg-type]
+        scores, needles = (each.of(self.opened) if each else None for each in (self._scores, self._needles))
+        self._rest = _Rest(documents, scores, index.hashes, entry.job.sieve.fates(index.lengths, index.hashes), needles)  # type: ignore[arg-type]
         if shared.seed is not None:
-            self._rest = self._rest.rows(
-                permutation(len(documents), salt(unit.salt(shared.seed), entry.part.number))
-            )
+            self._rest = self._rest.rows(permutation(len(documents), salt(unit.salt(shared.seed), entry.part.number)))
         shared.parts.append((self.stream, entry))
         self._ledger.open(entry)
         self.opened += 1
@@ -178,9 +172,7 @@ class Cursor:
             self._shared.contaminated[number] += len(own)
             examples = self._shared.examples.setdefault(number, [])
             first = own[: EXAMPLES - len(examples)]
-            examples += zip(
-                taken.documents["file"][first].tolist(), taken.needles[first].tolist(), strict=True
-            )
+            examples += zip(taken.documents["file"][first].tolist(), taken.needles[first].tolist(), strict=True)
 
     def _take_repeat(self, need: int) -> Pick:
         """Later epochs hold the first one's documents, in another order."""
@@ -188,9 +180,7 @@ class Cursor:
         epoch = 1 + (self._repeated - bool(len(self._rest.documents))) // count
         if not len(self._rest.documents):
             number = self._repeated % count
-            pick = self._first_epoch[
-                number if seed is None else permutation(count, salt(seed, epoch))[number]
-            ]
+            pick = self._first_epoch[number if seed is None else permutation(count, salt(seed, epoch))[number]]
             self._rest = _Rest(spill.get(pick.documents), pick.scores and spill.get(pick.scores))  # type: ignore[arg-type]
             if seed is not None:
                 self._rest = self._rest.rows(permutation(pick.documents.count, salt(seed, epoch, number)))

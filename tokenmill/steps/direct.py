@@ -37,9 +37,7 @@ def raise_failures(errors: list[BaseException]) -> None:
 
 def run_direct(build: Build) -> Result:
     with Threads(SOURCES_AT_ONCE, "tokenmill-source") as threads:
-        futures = [
-            threads.submit(_with_retries, partial(build.tokenize, name), build) for name in build.streams
-        ]
+        futures = [threads.submit(_with_retries, partial(build.tokenize, name), build) for name in build.streams]
         wait(futures)
     raise_failures([error for future in futures if (error := future.exception())])
     return _with_retries(build.join, build)

@@ -73,6 +73,4 @@ def read_evaluations(plan: Plan) -> Evaluations:
     needles = Needles(pa.concat_arrays(sets), owners, [record["ngram"] for record in records])
     for record, too_short in zip(records, needles.too_short, strict=True):
         record["too_short"] = too_short
-    return Evaluations(
-        needles, records, digest(MIN_WORDS, [(each["digest"], each["ngram"]) for each in records])
-    )
+    return Evaluations(needles, records, digest(MIN_WORDS, [(each["digest"], each["ngram"]) for each in records]))

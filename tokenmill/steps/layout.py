@@ -27,10 +27,7 @@ def _windows(picks: Sequence[Pick], share: float) -> Iterator[list[Pick]]:
     most_tokens = max(share * WINDOW_TOKENS, MIN_WINDOW_TOKENS)
     for _, group in groupby(picks, lambda pick: pick.epoch):
         epoch = list(group)
-        loads = [
-            max(pick.tokens / most_tokens, pick.documents.count / (share * WINDOW_DOCUMENTS))
-            for pick in epoch
-        ]
+        loads = [max(pick.tokens / most_tokens, pick.documents.count / (share * WINDOW_DOCUMENTS)) for pick in epoch]
         ends = np.cumsum(loads)
         numbers = ((ends - np.array(loads) / 2) * np.ceil(ends[-1]) / ends[-1]).astype(int)
         for _, window in groupby(zip(numbers.tolist(), epoch, strict=True), lambda pair: pair[0]):
@@ -66,7 +63,5 @@ def lay_out(choice: Choice, split: str, number: int, recipe: Recipe, spill: Spil
     return interleave(strands)
 
 
-def _signed(
-    keyed: Iterator[tuple[np.ndarray, np.ndarray]], sign: float
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _signed(keyed: Iterator[tuple[np.ndarray, np.ndarray]], sign: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     return ((sign * keys, documents) for keys, documents in keyed)

@@ -59,19 +59,17 @@ class _Spans:
             if row:
                 packed = pack_rows(documents, row)
                 self.tables.add_pieces(packed, position)
-                boundaries.update(packed.pieces.view(np.uint8))
+                boundaries.update(packed.pieces.view(np.uint8).data)
                 stops = unpadded + ends(documents)
                 self.cut += int((documents["length"] > row).sum())
-                self.cut_by_concatenation += int(
-                    ((stops - documents["length"]) // row != (stops - 1) // row).sum()
-                )
+                self.cut_by_concatenation += int(((stops - documents["length"]) // row != (stops - 1) // row).sum())
                 copies, position, unpadded = (
                     packed.copies,
                     position + token_count(packed.copies),
                     int(stops[-1]),
                 )
             else:
-                boundaries.update(np.ascontiguousarray(documents["length"]))
+                boundaries.update(documents["length"].tobytes())
             self.tables.add_documents(documents)
             yield copies
 
@@ -127,9 +125,7 @@ def _write_on_cluster(
         for block in own:
             numbers, inverse = np.unique(block.copies["part"], return_inverse=True)
             wanted.update(
-                dict(
-                    zip(numbers.tolist(), map(int, np.bincount(inverse, block.copies["length"])), strict=True)
-                )
+                dict(zip(numbers.tolist(), map(int, np.bincount(inverse, block.copies["length"])), strict=True))
             )
         del wanted[PADDING]
         return cluster.submit(write_shards, task, own, {n: parts[n][1].part.receipt for n in wanted}, wanted)
@@ -173,9 +169,7 @@ def pack_split(
     if row and shard_tokens:
         shard_tokens = max(shard_tokens // row, 1) * row
     wanted: Counter[int] = Counter()
-    for pick in (
-        pick for choice in selection.splits[split] for picks in choice.picks.values() for pick in picks
-    ):
+    for pick in (pick for choice in selection.splits[split] for picks in choice.picks.values() for pick in picks):
         wanted[pick.part] += pick.tokens
     tokenizer = plan.tokenizer
     job = ShardJob(

@@ -19,9 +19,7 @@ def tokenizer(loaded: Loaded) -> Tokenizer:
     """The build's own copy if it is there and whole, or else the one that the recipe names."""
     assert loaded.pinned and loaded.pinned_at
     record, special = loaded.pinned["tokenizer"], loaded.pinned["special_ids"]
-    choice = TokenizerChoice(
-        path=record["name"], revision=record["revision"], eos=special["eos"], bos=special["bos"]
-    )
+    choice = TokenizerChoice(path=record["name"], revision=record["revision"], eos=special["eos"], bos=special["bos"])
     copy = (loaded.pinned_at / FILE).read_if_present() or b""
     whole = hashlib.sha256(copy).hexdigest() == record["sha256"]
     resolved = resolve_tokenizer(choice, loaded.folder, copy if whole else None)
@@ -40,13 +38,9 @@ def _as_it_is_now(record: InputRecord) -> InputFile:
     try:
         size, identity = look_up(Location(file.url)) or (None, "")
     except FileNotFoundError:
-        raise TokenmillError(
-            f"{Location(file.url)} is gone. Put it back, or build from the recipe."
-        ) from None
+        raise TokenmillError(f"{Location(file.url)} is gone. Put it back, or build from the recipe.") from None
     if size != file.size:
-        raise TokenmillError(
-            f"{file.name} has changed since the build. Put it back, or build from the recipe."
-        )
+        raise TokenmillError(f"{file.name} has changed since the build. Put it back, or build from the recipe.")
     return replace(file, identity=identity)
 
 
@@ -57,9 +51,6 @@ def inputs(loaded: Loaded, source: str) -> tuple[list[Unit], list[Unit], list[st
     files = in_parallel(_as_it_is_now, record["inputs"])
 
     def units(records: list[UnitRecord]) -> list[Unit]:
-        return [
-            Unit(tuple(files[index] for index in unit["inputs"]), unit["start"], unit["end"])
-            for unit in records
-        ]
+        return [Unit(tuple(files[index] for index in unit["inputs"]), unit["start"], unit["end"]) for unit in records]
 
     return units(record["units"]), units(record["validation_units"]), record["left_out"], record["revision"]

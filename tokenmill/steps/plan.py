@@ -96,15 +96,11 @@ def attempt(label: str, action: Callable[[], T], problems: list[str]) -> T | Non
         problems.append(f"{label}: {error}")
     except Exception as error:  # storage and Hub clients raise many kinds
         where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
-        problems.append(
-            f"{label}: {describe(error)}{where}. Check the name, and the credentials in the environment."
-        )
+        problems.append(f"{label}: {describe(error)}{where}. Check the name, and the credentials in the environment.")
     return None
 
 
-def _list(
-    given: Input, splits: Sequence[str], loaded: Loaded, cache: Location, output: Output | None
-) -> Inputs:
+def _list(given: Input, splits: Sequence[str], loaded: Loaded, cache: Location, output: Output | None) -> Inputs:
     """`splits` are the source's own validation splits: names on the Hub, or else paths."""
 
     def units(listing: Listing) -> list[Unit]:
@@ -114,20 +110,14 @@ def _list(
     ours = [cache, *([output.root] if output else [])]
     if given.hub:
         main = list_hub(given, [given.split or "train"], cache)
-        held = (
-            list_hub(given.model_copy(update={"revision": main.revision}), [*splits], cache)
-            if splits
-            else Listing()
-        )
+        held = list_hub(given.model_copy(update={"revision": main.revision}), [*splits], cache) if splits else Listing()
     else:
         main, held = (
             list_paths(given.path, given, loaded.folder, ours),
             list_paths(splits, given, loaded.folder, ours),
         )
     if given.separator and not any(file.format == "text" for file in main.files):
-        raise TokenmillError(
-            "separator cuts text files, and none of its files is one. Remove it, or set format: text."
-        )
+        raise TokenmillError("separator cuts text files, and none of its files is one. Remove it, or set format: text.")
     return Inputs(units(main), units(held), main.left_out + held.left_out, main.revision)
 
 
@@ -142,9 +132,7 @@ def _output(loaded: Loaded, options: Options) -> Output:
 
 def _tokenizer(loaded: Loaded) -> Tokenizer:
     recipe = loaded.recipe
-    tokenizer = (
-        pinned.tokenizer(loaded) if loaded.pinned else resolve_tokenizer(recipe.tokenizer, loaded.folder)
-    )
+    tokenizer = pinned.tokenizer(loaded) if loaded.pinned else resolve_tokenizer(recipe.tokenizer, loaded.folder)
     if recipe.dtype == "uint16" and tokenizer.dtype != "uint16":
         raise TokenmillError(
             f"its ids reach {tokenizer.vocab_size - 1:,}, and dtype: uint16 holds only up to 65,535. Set dtype: auto."
@@ -155,11 +143,7 @@ def _tokenizer(loaded: Loaded) -> Tokenizer:
 def _fingerprint(recipe: Recipe, smoke: bool, tokenizer: Tokenizer, inputs: Sequence[Inputs]) -> str:
     settings = redact(recipe.model_dump_json(exclude={"output", "cache"}, exclude_defaults=True))
     files = [
-        [
-            (redact(file.url), file.identity)
-            for unit in each.units + each.validation_units
-            for file in unit.files
-        ]
+        [(redact(file.url), file.identity) for unit in each.units + each.validation_units for file in unit.files]
         for each in inputs
     ]
     left_out = [each.left_out for each in inputs]
@@ -189,11 +173,7 @@ def make_plan(
     smoke = loaded.pinned["smoke"] if loaded.pinned else options.smoke
     curriculum = curriculum_of(recipe if not problems else recipe.model_copy(update={"stages": []}))
     curriculum = scaled_for_smoke(curriculum) if smoke else curriculum
-    cache = (
-        Location.of(options.cache)
-        if options.cache
-        else Location.of(recipe.cache or home().url, loaded.folder)
-    )
+    cache = Location.of(options.cache) if options.cache else Location.of(recipe.cache or home().url, loaded.folder)
     output = attempt("output", lambda: _output(loaded, options), problems)
     tokenizer = attempt("tokenizer", lambda: _tokenizer(loaded), problems)
 
@@ -208,11 +188,7 @@ def make_plan(
         return attempt(label, lambda: _list(given, splits, loaded, cache, output), found), found
 
     entries: list[tuple[str, str | int, Input]] = [
-        *(
-            (f'source "{name}"', name, source)
-            for name, source in recipe.sources.items()
-            if curriculum.uses(name)
-        ),
+        *((f'source "{name}"', name, source) for name, source in recipe.sources.items() if curriculum.uses(name)),
         *((f"decontaminate[{index}]", index, each) for index, each in enumerate(recipe.decontaminate)),
     ]
     entries = [entry for entry in entries if bool(entry[2].hub) != bool(entry[2].path)]

@@ -45,9 +45,7 @@ def probe_name() -> str:
 
 def _check_writable(folder: Location) -> None:
     if folder.is_http:
-        raise TokenmillError(
-            f"cannot write to {folder} over HTTP. Name a folder, or a URL such as s3://bucket/out."
-        )
+        raise TokenmillError(f"cannot write to {folder} over HTTP. Name a folder, or a URL such as s3://bucket/out.")
     probe, existed = folder / probe_name(), not folder.is_local or folder.size() is not None
     try:
         probe.write(b"tokenmill")
@@ -59,13 +57,15 @@ def _check_writable(folder: Location) -> None:
             rmdir(folder.url)
 
 
+def _check_output(output: Output) -> None:
+    _check_writable(output.root)
+    if not output.pattern:
+        output.refuse_foreign_files(output.root)
+
+
 def storage_problems(output: Output | None, cache: Location) -> list[str]:
     problems: list[str] = []
     attempt("cache", lambda: _check_writable(cache), problems)
-    if (
-        output
-        and attempt("output", lambda: _check_writable(output.root) or True, problems)
-        and not output.pattern
-    ):  # type: ignore[func-returns-value]
-        attempt("output", lambda: output.refuse_foreign_files(output.root), problems)
+    if output is not None:
+        attempt("output", lambda: _check_output(output), problems)
     return problems

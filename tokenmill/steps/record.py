@@ -38,9 +38,7 @@ SAMPLE_TOKENS = 200
 
 def _units(cursor: Cursor | None, numbers: dict[InputFile, int]) -> list[UnitRecord]:
     records = []
-    for _, group in groupby(
-        cursor.stream.entries[: cursor.opened] if cursor else [], lambda entry: entry.unit
-    ):
+    for _, group in groupby(cursor.stream.entries[: cursor.opened] if cursor else [], lambda entry: entry.unit):
         entries = list(group)
         unit = entries[0].job.unit
         inputs = [numbers.setdefault(file, len(numbers)) for file in unit.files]
@@ -104,7 +102,7 @@ def _evaluations(selection: Selection, evaluations: Evaluations) -> Iterator[Eva
 
 def _warnings(plan: Plan, manifest: Manifest, disagreed: bool) -> Iterator[str]:
     if disagreed:
-        yield "gigatoken failed a spot check, so its parts were made again with tokenizers. It stays off for this tokenizer."
+        yield "gigatoken failed a spot check, so tokenizers made its parts again. It stays off for this tokenizer."
     for name in plan.recipe.sources:
         if (source := manifest["sources"].get(name)) is None:
             yield f'source "{name}" is in no stage, so it was not read.'
@@ -136,10 +134,7 @@ def make_manifest(
 ) -> Manifest:
     tokenizer = plan.tokenizer
     special_ids = {"eos": tokenizer.eos, "bos": tokenizer.bos}
-    spans = {
-        name: [(span["end"], span["hash"]) for span in split.record["spans"]]
-        for name, split in packed.items()
-    }
+    spans = {name: [(span["end"], span["hash"]) for span in split.record["spans"]] for name, split in packed.items()}
     everything = DistinctCounter()
     for ledger in selection.ledgers.values():
         everything.merge(ledger.distinct)
@@ -195,9 +190,7 @@ def take_samples(plan: Plan, selection: Selection) -> list[Sample]:
             first, last = start + tokenizer.specials - 1, start + min(length - 1, SAMPLE_TOKENS)
             with suppress(OSError):  # pruned since it was packed
                 data = entry.job.cache.data(entry.part.receipt.key).read(first * width, last * width)
-                text = codec.decode(np.frombuffer(data, tokenizer.dtype).tolist()) + "…" * (
-                    length - 1 > SAMPLE_TOKENS
-                )
+                text = codec.decode(np.frombuffer(data, tokenizer.dtype).tolist()) + "…" * (length - 1 > SAMPLE_TOKENS)
                 row, byte = (place, None) if place >= 0 else (None, ~place)
                 samples.append(Sample(source=name, file=files[file][1].name, row=row, byte=byte, text=text))
     return samples

@@ -50,9 +50,7 @@ def _cursor(
         scores = Sidecars(stream, Kind(f"score {column}", "<f8", lambda batch: batch.scores, column), threads)
     if evaluations:
         find = evaluations.needles.find
-        needles = Sidecars(
-            stream, Kind(f"overlap {evaluations.key}", "<i4", lambda batch: find(batch.texts)), threads
-        )
+        needles = Sidecars(stream, Kind(f"overlap {evaluations.key}", "<i4", lambda batch: find(batch.texts)), threads)
     return Cursor(stream, shared, ledger, scores, needles)
 
 
@@ -72,11 +70,7 @@ def _refuse_unusable(name: str, ledger: Ledger) -> None:
 def _ran_dry(name: str, asked: int, lack: int, repeats_left: int, ledger: Ledger) -> TokenmillError:
     _refuse_unusable(name, ledger)
     has = ledger.first_epoch_tokens
-    fix = (
-        f", or allow repeats with max_epochs: {math.ceil((ledger.delivered['train'] + lack) / has)}"
-        if has
-        else ""
-    )
+    fix = f", or allow repeats with max_epochs: {math.ceil((ledger.delivered['train'] + lack) / has)}" if has else ""
     return TokenmillError(
         f'source "{name}" runs dry: it has {has:,} training tokens, and of the {asked:,} asked it is '
         f"{lack - repeats_left:,} short. Ask for fewer{fix}."
@@ -124,13 +118,9 @@ def select(
         evaluations.needles.sets if evaluations else np.empty(0, np.int64),
     )
     ledgers = {name: Ledger() for name in streams}
-    cursors = {
-        name: _cursor(stream, shared, ledgers[name], evaluations, threads) for name, stream in streams.items()
-    }
+    cursors = {name: _cursor(stream, shared, ledgers[name], evaluations, threads) for name, stream in streams.items()}
     own = {name: Cursor(stream, shared, ledgers[name]) for name, stream in validation_streams.items()}
-    counts = {
-        fate: curriculum.counts(SPLITS[fate], _weights(plan, streams)) for fate in (Fate.VAL, Fate.TEST)
-    }
+    counts = {fate: curriculum.counts(SPLITS[fate], _weights(plan, streams)) for fate in (Fate.VAL, Fate.TEST)}
 
     held: dict[Fate, dict[str, list[Pick]]] = {Fate.VAL: {}, Fate.TEST: {}}
     for name, cursor in own.items():
@@ -151,9 +141,7 @@ def select(
     for name, ledger in ledgers.items():
         _refuse_unusable(name, ledger)
     if not any(ledger.delivered["train"] for ledger in ledgers.values()):
-        raise TokenmillError(
-            "no document is left to train on. Lower validation and test, or check decontaminate."
-        )
+        raise TokenmillError("no document is left to train on. Lower validation and test, or check decontaminate.")
     for fate, picks in held.items():
         if SPLITS[fate] in curriculum.held:
             splits[SPLITS[fate]] = [

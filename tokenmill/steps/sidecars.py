@@ -34,18 +34,14 @@ class Sidecars:
     def _make(self, entries: Sequence[Entry]) -> None:
         """For consecutive parts of one unit."""
         job, kind = entries[0].job, self._kind
-        missing = {
-            entry.part.number: entry for entry in entries if job.cache.sidecar(self._key(entry)) is None
-        }
+        missing = {entry.part.number: entry for entry in entries if job.cache.sidecar(self._key(entry)) is None}
         if not missing:
             return
 
         def evaluate(piece: Slice) -> tuple[Slice, np.ndarray]:
             return piece, kind.values(piece.documents).astype(kind.dtype)
 
-        pieces = (
-            p for p in unit_slices(job.unit, replace(job.reading, score=kind.score)) if p.part in missing
-        )
+        pieces = (p for p in unit_slices(job.unit, replace(job.reading, score=kind.score)) if p.part in missing)
         held = []
         with closing(ordered_map(batch_threads(job.threads), evaluate, pieces, job.threads + 2)) as evaluated:
             for piece, values in evaluated:
@@ -66,9 +62,7 @@ class Sidecars:
         entries = self._stream.entries
         try:
             if number >= self._ready:
-                units = [
-                    list(parts) for _, parts in groupby(entries[self._ready :], lambda entry: entry.unit)
-                ]
+                units = [list(parts) for _, parts in groupby(entries[self._ready :], lambda entry: entry.unit)]
                 list(ordered_map(self._threads, self._make, units, 64))
                 self._ready = len(entries)
             for _ in range(3):
@@ -77,6 +71,4 @@ class Sidecars:
                 self._make([entries[number]])  # it was pruned
         except TokenmillError as error:
             raise type(error)(f'source "{self._stream.name}": {error}') from None
-        raise TransientError(
-            f"files keep vanishing from {entries[number].job.cache.root}. Run the build again."
-        )
+        raise TransientError(f"files keep vanishing from {entries[number].job.cache.root}. Run the build again.")

@@ -25,9 +25,7 @@ class Result:
 
     @staticmethod
     def unchanged(output: str, manifest: Manifest) -> "Result":
-        units = sum(
-            len(source["units"]) + len(source["validation_units"]) for source in manifest["sources"].values()
-        )
+        units = sum(len(source["units"]) + len(source["validation_units"]) for source in manifest["sources"].values())
         return Result(manifest, output, 0, units, True)
 
     def as_json(self) -> dict[str, Any]:

@@ -89,9 +89,7 @@ class Stream:
         return self.exhausted or (need is not None and self.usable >= need)
 
     def _take_known(self, need: int | None) -> None:
-        while not self._satisfied(need) and self._part < len(
-            (known := self._known.get(self._unit, Outcome())).parts
-        ):
+        while not self._satisfied(need) and self._part < len((known := self._known.get(self._unit, Outcome())).parts):
             entry = Entry(self._unit, self.jobs[self._unit], known.parts[self._part])
             self._accept(entry)
             self.entries.append(entry)
@@ -152,11 +150,7 @@ class Stream:
 
     def _launch(self, need: int | None, abandon: Event) -> None:
         """Start the next unit, and those after it that the estimate says will be needed."""
-        rate = (
-            1.1 * self._seen_tokens / self._seen_bytes
-            if self._seen_tokens and self._seen_bytes
-            else FIRST_GUESS
-        )
+        rate = 1.1 * self._seen_tokens / self._seen_bytes if self._seen_tokens and self._seen_bytes else FIRST_GUESS
         slots = self._workers.slots(self.source.local)
         if not self._running or self._running[0].unit != self._unit:
             self._running.appendleft(self._start(self._unit, need, abandon))
@@ -194,10 +188,7 @@ class Stream:
 
     def _accept(self, entry: Entry) -> None:
         receipt, files = entry.part.receipt, entry.job.unit.files
-        if (
-            self._pinned
-            and [receipt.index_checksum] != self._pinned[1][entry.unit]["parts"][entry.part.number :][:1]
-        ):
+        if self._pinned and [receipt.index_checksum] != self._pinned[1][entry.unit]["parts"][entry.part.number :][:1]:
             before = {record["url"]: record["identity"] for record in self._pinned[0]["inputs"]}
             names = [file.name for file in files if before.get(file.url) != file.identity] or [files[0].name]
             raise TokenmillError(
@@ -221,9 +212,7 @@ class Stream:
         try:
             return entry.job.cache.index(entry.part.receipt)
         except DamagedPart:
-            raise TransientError(
-                f"a part in {entry.job.cache.root} went missing twice. Run the build again."
-            ) from None
+            raise TransientError(f"a part in {entry.job.cache.root} went missing twice. Run the build again.") from None
 
     def repair(self, entry: Entry) -> None:
         """Make a damaged or pruned part again. The layout already counts on its exact contents."""

@@ -104,9 +104,7 @@ def cached_parts(job: UnitJob) -> Outcome:
             index = job.cache.index(receipt)
         except DamagedPart:
             break
-        outcome.parts.append(
-            Part(receipt, len(outcome.parts), job.sieve.usable(index.lengths, index.hashes), False)
-        )
+        outcome.parts.append(Part(receipt, len(outcome.parts), job.sieve.usable(index.lengths, index.hashes), False))
     return outcome
 
 
@@ -144,9 +142,7 @@ def batch_threads(count: int) -> Threads:
 os.register_at_fork(after_in_child=batch_threads.cache_clear)  # threads do not survive a fork
 
 
-def _make_parts(
-    job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[int], None]
-) -> Iterator[Part]:
+def _make_parts(job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[int], None]) -> Iterator[Part]:
     from tokenmill.encoding.encoder import Batch, encoder_for
 
     def encode(piece: Slice) -> tuple[Slice, Batch]:
@@ -161,9 +157,7 @@ def _make_parts(
         for piece, batch in encoded:
             documents = piece.documents
             tokens.append(batch.tokens)
-            columns.append(
-                Index(np.frombuffer(batch.hashes, HASH), documents.places, batch.lengths, documents.files)
-            )
+            columns.append(Index(np.frombuffer(batch.hashes, HASH), documents.places, batch.lengths, documents.files))
             tally.add(documents.tally)
             text_bytes += documents.text_bytes
             advance(len(batch.tokens))

@@ -62,9 +62,7 @@ class PartPool:
 
         self._scratch.make_folder()
         with Threads(4) as threads:
-            self._copy_of(part).write(
-                *ordered_map(threads, fetch, range(0, receipt.token_bytes, DOWNLOAD_BYTES), 4)
-            )
+            self._copy_of(part).write(*ordered_map(threads, fetch, range(0, receipt.token_bytes, DOWNLOAD_BYTES), 4))
 
     def _map(self, part: int) -> np.ndarray:
         receipt = self._receipts[part]

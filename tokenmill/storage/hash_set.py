@@ -24,8 +24,8 @@ def _found(run: Run, high: np.ndarray, low: np.ndarray) -> np.ndarray:
     return found
 
 
-def _sorted(high: np.ndarray, low: np.ndarray, kind: str = "quicksort") -> Run:
-    order = np.argsort(high, kind=kind)  # type: ignore[call-overload]
+def _sorted(high: np.ndarray, low: np.ndarray, stable: bool = False) -> Run:
+    order = np.argsort(high, stable=stable)
     return high[order], low[order]
 
 
@@ -50,7 +50,7 @@ class HashSet:
         run = _sorted(hashes["high"], hashes["low"])
         while self._in_memory and len(self._in_memory[-1][0]) <= 2 * len(run[0]):
             high, low = map(np.concatenate, zip(self._in_memory.pop(), run, strict=True))
-            run = _sorted(high, low, "stable")  # which merges two sorted runs in one pass
+            run = _sorted(high, low, stable=True)  # which merges two sorted runs in one pass
         if len(run[0]) < RUN_HASHES:
             self._in_memory.append(run)
             return

@@ -9,3 +9,8 @@ from tokenmill.storage.location import Location
 
 def home() -> Location:
     return Location.of(os.environ.get("TOKENMILL_HOME") or platformdirs.user_cache_dir("tokenmill"))
+
+
+def scratch_folder() -> Location:
+    """Its entries are named by `owner_name`."""
+    return home() / "scratch"

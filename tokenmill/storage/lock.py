@@ -14,8 +14,8 @@ from threading import Event, Thread
 
 from tokenmill.concurrency import pause
 from tokenmill.errors import TransientError
-from tokenmill.storage.owner import owner_is_dead, owner_name
 from tokenmill.storage.location import Location
+from tokenmill.storage.owner import owner_is_dead, owner_name
 
 PREFIX = ".lock-"
 LEASE_SECONDS = 30.0
@@ -39,7 +39,7 @@ def locked(folder: Location) -> Iterator[Callable[[], None]]:
     """Yields a check to call before each change: it raises once the lease may have lapsed."""
     claim = folder / (PREFIX + owner_name())
     seen: dict[str, tuple[int, float]] = {}
-    released = Event()
+    released, renewed = Event(), 0.0
 
     def renew() -> None:
         nonlocal renewed

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -11,12 +11,11 @@ from typing import Any
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.manifest import FORMAT, FORMAT_VERSION, LATEST, MANIFEST, Manifest, parse_manifest
-from tokenmill.storage.owner import owner_is_dead, owner_name
 from tokenmill.storage.location import TEMPORARY_SUFFIX, Location
 from tokenmill.storage.lock import PREFIX as LOCK_PREFIX
 from tokenmill.storage.lock import locked
+from tokenmill.storage.owner import owner_is_dead
 
-STAGING_PREFIX = ".staging-"
 _PLACEHOLDER = re.compile(r"\{(date|id)\}")
 _BUILD_FILE = re.compile(
     r"(train|val|test)(-\d+\.bin|\.(bin|offsets\.bin|docs\.parquet|pieces\.bin|piece_order\.bin))"
@@ -46,9 +45,7 @@ class Output:
     @staticmethod
     def of(typed: str, folder: str, overwrite: bool, smoke: bool) -> "Output":
         if unknown := re.search(r"\{[^}]*\}", _PLACEHOLDER.sub("", typed)):
-            raise TokenmillError(
-                f"output has the placeholder {unknown[0]}; there are only {{date}} and {{id}}."
-            )
+            raise TokenmillError(f"output has the placeholder {unknown[0]}; there are only {{date}} and {{id}}.")
         steps = typed.rstrip("/").split("/")
         fixed = next((index for index, step in enumerate(steps) if _PLACEHOLDER.search(step)), len(steps))
         root = Location.of("/".join(steps[:fixed]) or ("/" if fixed else "."), folder)
@@ -78,27 +75,15 @@ class Output:
         return None
 
     def refuse_foreign_files(self, folder: Location) -> None:
-        present = set(filter(_BUILD_FILE.fullmatch, folder.children()))
-        if not self.overwrite and (foreign := sorted(present - _owned(folder))):
-            # A build that is being published removes files before it stops listing them.
-            if foreign := [name for name in foreign if name in folder.children()]:
-                raise TokenmillError(
-                    f"{folder} holds {', '.join(foreign[:5])}, which no tokenmill build wrote. "
-                    "Choose another output, or pass --overwrite to replace them."
-                )
+        def foreign() -> set[str]:
+            return set(filter(_BUILD_FILE.fullmatch, folder.children())) - _owned(folder)
 
-    @contextmanager
-    def staging(self) -> Iterator[Location]:
-        """A folder beside the build to write in. It goes afterwards, as do those of killed builds."""
-        for name in self.root.children():
-            if name.startswith(STAGING_PREFIX) and owner_is_dead(name):
-                (self.root / name).remove_folder()
-        folder = self.root / (STAGING_PREFIX + owner_name())
-        try:
-            yield folder
-        finally:
-            with suppress(Exception):  # the next build tries again
-                folder.remove_folder()
+        # Asked twice, since another build may publish between the listing and the manifest.
+        if not self.overwrite and foreign() and (names := sorted(foreign())):
+            raise TokenmillError(
+                f"{folder} holds {', '.join(names[:5])}, which no tokenmill build wrote. "
+                "Choose another output, or pass --overwrite to replace them."
+            )
 
     def publish(self, staged: Mapping[str, Location], manifest: Manifest) -> Location:
         """A failure before the mark leaves the earlier build whole. After it, readers refuse until a rerun."""
@@ -109,9 +94,7 @@ class Output:
             present = folder.children()
             replaced = set(filter(_BUILD_FILE.fullmatch, present)) if self.overwrite else _owned(folder)
             stale = replaced - {MANIFEST, *staged}
-            stale |= {
-                name for name in present if name.startswith((MANIFEST, LOCK_PREFIX)) and _is_abandoned(name)
-            }
+            stale |= {name for name in present if name.startswith((MANIFEST, LOCK_PREFIX)) and _is_abandoned(name)}
             mark = {"format": FORMAT, "format_version": FORMAT_VERSION, "status": "publishing"}
 
             def swap(name: str) -> None:

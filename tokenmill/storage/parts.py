@@ -85,8 +85,7 @@ class PartCache:
 
     def write(self, key: str, tokens: list[np.ndarray], index: Index, **facts: Any) -> Receipt:
         columns = [
-            np.ascontiguousarray(column, kind).view(np.uint8)
-            for column, kind in zip(index, _COLUMNS, strict=True)
+            np.ascontiguousarray(column, kind).view(np.uint8) for column, kind in zip(index, _COLUMNS, strict=True)
         ]
         receipt = Receipt(
             key=key,
@@ -104,19 +103,14 @@ class PartCache:
     def index(self, receipt: Receipt) -> Index:
         data, size = b"", INDEX_BYTES * receipt.documents
         try:
-            data = (
-                self.data(receipt.key).read(receipt.token_bytes, receipt.token_bytes + size) if size else data
-            )
+            data = self.data(receipt.key).read(receipt.token_bytes, receipt.token_bytes + size) if size else data
         except OSError as error:  # a range past the end of a shortened object is an error on S3
             raise DamagedPart(receipt.key) from error
         if checksum([data]) != receipt.index_checksum:
             raise DamagedPart(receipt.key)
         starts = np.cumsum([0, *(column.itemsize * receipt.documents for column in _COLUMNS)]).tolist()
         return Index(
-            *(
-                np.frombuffer(data, kind, receipt.documents, at)
-                for kind, at in zip(_COLUMNS, starts, strict=False)
-            )
+            *(np.frombuffer(data, kind, receipt.documents, at) for kind, at in zip(_COLUMNS, starts, strict=False))
         )
 
     def forget(self, key: str) -> None:

@@ -12,7 +12,7 @@ import xxhash
 from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.manifest import StoredFile
 from tokenmill.storage.gather import PartPool, gather
-from tokenmill.storage.home import home
+from tokenmill.storage.home import scratch_folder
 from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
 from tokenmill.storage.parts import PartCache, Receipt
@@ -21,7 +21,6 @@ from tokenmill.storage.writer import FileWriter
 #: A span is hashed in blocks of this many tokens from its start, so its hash does not depend on the shards.
 #: Changing it changes every build's id.
 BLOCK_TOKENS = 1 << 20
-SCRATCH = "scratch"
 
 
 class Block(NamedTuple):
@@ -50,9 +49,7 @@ class ShardJob:
 @dataclass
 class Written:
     files: dict[str, tuple[Location, StoredFile]] = field(default_factory=dict)
-    block_hashes: list[tuple[int, bytes]] = field(
-        default_factory=list
-    )  # with the span, for blocks that start here
+    block_hashes: list[tuple[int, bytes]] = field(default_factory=list)  # with the span, for blocks that start here
 
 
 class _Shards:
@@ -95,7 +92,7 @@ def write_shards(
 ) -> Written:
     """Without `repair`, a damaged part raises DamagedPart."""
     scratch, eos, written = (
-        home() / f"{SCRATCH}/{owner_name()}",
+        scratch_folder() / owner_name(),
         np.array([job.eos], job.part_dtype),
         Written(),
     )
@@ -103,7 +100,7 @@ def write_shards(
     def fill(block: Block) -> tuple[Block, np.ndarray, bytes]:
         tokens = gather(pool, block.copies, eos).astype(job.dtype, copy=False)
         state = xxhash.xxh3_128()
-        state.update(tokens)
+        state.update(tokens.data)
         return block, tokens, state.digest()
 
     with ExitStack() as cleanup:
@@ -114,9 +111,7 @@ def write_shards(
         for block, tokens, block_hash in ordered_map(threads, fill, blocks, 6):
             if block.position >= job.start:
                 written.block_hashes.append((block.span, block_hash))
-            own = tokens[
-                max(job.start - block.position, 0) : None if job.end is None else job.end - block.position
-            ]
+            own = tokens[max(job.start - block.position, 0) : None if job.end is None else job.end - block.position]
             shards.write(own)
             advance(len(own))
         shards.close()

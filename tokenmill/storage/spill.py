@@ -72,8 +72,6 @@ def sorted_by_key(keyed: Iterable[tuple[np.ndarray, np.ndarray]], spill: Spill) 
             for run, keys in heads.items()
         }
         table = joined([spill.get(runs[run][1], at[run], at[run] + count) for run, count in counts.items()])
-        yield table.take(
-            np.argsort(np.concatenate([heads[run][:n] for run, n in counts.items()]), kind="stable")
-        )
+        yield table.take(np.argsort(np.concatenate([heads[run][:n] for run, n in counts.items()]), kind="stable"))
         for run, count in counts.items():
             at[run] += count

@@ -21,18 +21,14 @@ _SCHEMA = pa.schema([("source", _NAME), ("file", _NAME), ("row", pa.int64()), ("
 def _numbers(values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
     """From buffers, here and below: `pa.array` imports pandas, which takes longer than a small build."""
     bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
-    return pa.Array.from_buffers(
-        pa.from_numpy_dtype(values.dtype), len(values), [bitmap, pa.py_buffer(values)]
-    )
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [bitmap, pa.py_buffer(values)])
 
 
 def _names(indices: np.ndarray, names: list[str]) -> pa.Array:
     encoded = [name.encode(errors="backslashreplace") for name in names]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    return pa.DictionaryArray.from_arrays(
-        _numbers(indices), pa.Array.from_buffers(pa.string(), len(names), buffers)
-    )
+    return pa.DictionaryArray.from_arrays(_numbers(indices), pa.Array.from_buffers(pa.string(), len(names), buffers))
 
 
 class SplitTables:

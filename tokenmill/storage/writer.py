@@ -40,9 +40,7 @@ class _S3Upload:
     def _call(self, method: str, **arguments: Any) -> Any:
         fs = self._location.fs
         bucket, key, _ = fs.split_path(self._location.path)
-        return retrying(
-            lambda: fs.call_s3(method, Bucket=bucket, Key=key, **arguments), f"writing {self._location}"
-        )
+        return retrying(lambda: fs.call_s3(method, Bucket=bucket, Key=key, **arguments), f"writing {self._location}")
 
     def _send(self, number: int, body: bytes) -> dict[str, Any]:
         reply = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=body)

@@ -14,13 +14,13 @@ _MAGIC = b"ARROW1"
 
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
     with open_stream(file, [] if end == 0 else None) as stream:
+        batches: Iterator[pa.RecordBatch]
         if stream.peek(8).startswith(_MAGIC):
-            # Mapping would be simpler, but a file's resident pages count against the process.
             indexed = pa.ipc.open_file(stream)
             schema, batches = indexed.schema, map(indexed.get_batch, range(indexed.num_record_batches))
         else:
-            batches = pa.ipc.open_stream(watched := _Watched(stream))
-            schema, batches = batches.schema, _to_the_end(batches, watched)
+            reader = pa.ipc.open_stream(watched := _Watched(stream))
+            schema, batches = reader.schema, _to_the_end(reader, watched)
         columns = Columns(schema, reading)
         row = 0
         for batch in batches if end != 0 else ():

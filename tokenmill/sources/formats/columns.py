@@ -36,9 +36,7 @@ class Columns:
         leaves = list(_leaves(schema))
         self._paths = {".".join(path): path for path, _ in leaves}
         text_names = [".".join(path) for path, kind in leaves if kind in _TEXT_TYPES or kind == pa.null()]
-        self._texts, self._values = choose_columns(
-            reading, [".".join(path) for path, _ in leaves], text_names
-        )
+        self._texts, self._values = choose_columns(reading, [".".join(path) for path, _ in leaves], text_names)
         self.names = list(dict.fromkeys([*self._texts, *self._values.values()]))
 
     def _column(self, batch: pa.RecordBatch, name: str) -> pa.Array:

@@ -54,9 +54,7 @@ def _find_header(lines: list[str], first_choice: str, reading: Reading) -> _Head
     if not naming:
         return max(splits[: 3 * len(delimiters)], key=lambda split: split.named)
     first = naming[0]
-    if (
-        first.named == 1 and len(first.names) > 1
-    ):  # a title that happens to be "Text", padded with empty cells
+    if first.named == 1 and len(first.names) > 1:  # a title that happens to be "Text", padded with empty cells
         return next((split for split in naming if split.named > 1), first)
     return first
 
@@ -86,13 +84,9 @@ def _records(lines: Iterator[str], header: _Header, source: _Lines) -> Iterator[
         except csv.Error as error:
             if "field limit" in str(error):
                 raise OverflowError(f"line {line}: {TOO_LARGE}") from None
-            why = (
-                "a quoted cell is not closed properly. Put the cell in quotes and double the quotes inside it"
-            )
+            why = "a quoted cell is not closed properly. Put the cell in quotes and double the quotes inside it"
             if "end of data" in str(error) or header.line + reader.line_num + 1 > line:
-                raise ValueError(
-                    f"line {line}: {why}"
-                ) from None  # the rows that it swallowed cannot be told apart
+                raise ValueError(f"line {line}: {why}") from None  # the rows that it swallowed cannot be told apart
             yield f"on line {line}, {why}", 0
             continue
         if cells is None:
@@ -122,10 +116,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
         if _ESCAPED.search(head[header.line]) or "\0" in head[header.line]:
             raise ColumnError(f"has a header that cannot be read: {undecodable(reading.encoding)}.")
         texts, values = choose_columns(reading, header.names, header.names)
-        at = {
-            name: header.names.index(str(match_column(name, header.names)))
-            for name in (*texts, *values.values())
-        }
+        at = {name: header.names.index(str(match_column(name, header.names))) for name in (*texts, *values.values())}
         blank = [""] * len(header.names)
         for places, records in batched(_records(chain(head[header.line + 1 :], lines), header, source)):
             bad = {index: why for index, why in enumerate(records) if isinstance(why, str)}
@@ -133,12 +124,6 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
             columns = {name: [cells[index] for cells in rows] for name, index in at.items()}
             for column in columns.values():
                 if _ESCAPED.search("".join(column)):
-                    bad |= {
-                        i: undecodable(reading.encoding)
-                        for i, cell in enumerate(column)
-                        if _ESCAPED.search(cell)
-                    }
-            cells = {
-                wanted: [cell.strip() or None for cell in columns[name]] for wanted, name in values.items()
-            }
+                    bad |= {i: undecodable(reading.encoding) for i, cell in enumerate(column) if _ESCAPED.search(cell)}
+            cells = {wanted: [cell.strip() or None for cell in columns[name]] for wanted, name in values.items()}
             yield Rows(places, [columns[name] for name in texts], cells, bad)

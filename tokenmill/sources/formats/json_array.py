@@ -83,14 +83,10 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
             # An array of bare strings is an array of texts.
             records = [{"text": value} if isinstance(value, str) else value for value in values]
             bad = {index: why for index, record in enumerate(records) if (why := _fault(record))}
-            records = [
-                {} if index in bad or record is None else record for index, record in enumerate(records)
-            ]
+            records = [{} if index in bad or record is None else record for index, record in enumerate(records)]
             if fields is None and any(records):
                 fields = Fields(records, reading)
-            yield (
-                fields.rows(records, places, bad) if fields else Rows(places, [[None] * len(places)], bad=bad)
-            )
+            yield (fields.rows(records, places, bad) if fields else Rows(places, [[None] * len(places)], bad=bad))
 
 
 def _fault(record: Any) -> str | None:

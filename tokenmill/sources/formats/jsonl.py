@@ -31,9 +31,7 @@ def _open(file: InputFile, reading: Reading, wanted: list[tuple[int, int]] | Non
         if reading.encoding == "utf-8":
             yield stream
         else:
-            yield io.BufferedReader(
-                pa.transcoding_input_stream(pa.PythonFile(stream, "r"), reading.encoding, "utf-8")
-            )
+            yield io.BufferedReader(pa.transcoding_input_stream(pa.PythonFile(stream, "r"), reading.encoding, "utf-8"))
 
 
 def _blocks(stream: IO[bytes], position: int, end: int | None) -> Iterator[tuple[int, bytes]]:
@@ -111,9 +109,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
                 raise EOFError("its last line stops in the middle of an object")
             if fields is None and any(records):
                 fields = Fields(records, reading)
-            yield (
-                fields.rows(records, places, bad) if fields else Rows(places, [[None] * len(places)], bad=bad)
-            )
+            yield (fields.rows(records, places, bad) if fields else Rows(places, [[None] * len(places)], bad=bad))
 
 
 def _is_cut_short(block: bytes) -> bool:

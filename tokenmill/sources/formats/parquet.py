@@ -44,9 +44,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
         raise ValueError("Parquet compresses itself, and cannot be read through another codec; unpack it")
     metadata = _footer(file).get()
     columns = Columns(metadata.schema.to_arrow_schema(), reading)
-    leaves = [
-        index for index in range(metadata.num_columns) if metadata.schema.column(index).path in columns.names
-    ]
+    leaves = [index for index in range(metadata.num_columns) if metadata.schema.column(index).path in columns.names]
     first_rows, wanted, row = {}, [], 0
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)
@@ -74,3 +72,7 @@ def _batches(parquet: pq.ParquetFile, first_rows: dict[int, int], columns: Colum
             row += batch.num_rows
         if row != expected:
             raise pa.ArrowInvalid(f"row group {group} holds fewer rows than the footer says")
+
+
+def row_count(file: InputFile) -> int:
+    return _footer(file).get().num_rows

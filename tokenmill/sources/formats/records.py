@@ -69,6 +69,4 @@ class Fields:
 
     def rows(self, records: Sequence[dict[str, Any]], places: np.ndarray, bad: dict[int, str]) -> Rows:
         texts = [self._column(records, path) for path in self._texts]
-        return Rows(
-            places, texts, {name: self._column(records, path) for name, path in self._values.items()}, bad
-        )
+        return Rows(places, texts, {name: self._column(records, path) for name, path in self._values.items()}, bad)

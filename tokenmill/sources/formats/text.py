@@ -46,7 +46,5 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
                     documents.append(b"")
                     bad[index] = undecodable(reading.encoding)
                 if "\0" in piece and 3 * piece.count("\0") > len(piece) > 3:  # UTF-16 is valid UTF-8
-                    bad[index] = (
-                        "it is full of NUL bytes. Leave the file out, or set encoding, such as utf-16-le"
-                    )
+                    bad[index] = "it is full of NUL bytes. Leave the file out, or set encoding, such as utf-16-le"
             yield Rows(places, [documents], bad=bad)

@@ -1,0 +1,62 @@
+"""The `tokenmill` command."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import tokenmill
+from tokenmill.cli import cache, look, make
+from tokenmill.cli.console import WarningsToTerminal, say
+from tokenmill.errors import TokenmillError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (make.demo, make.build, make.plan, *look.COMMANDS, make.serve, make.dashboard):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tokenmill {tokenmill.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Build language-model training data from one recipe."""
+
+
+def _run() -> int:
+    try:
+        app(prog_name="tokenmill")
+    except SystemExit as done:
+        return done.code if isinstance(done.code, int) else bool(done.code)
+    except (TokenmillError, OSError) as error:
+        say(f"error: {TokenmillError(str(error))}", stderr=True)
+        return 1
+    return 0
+
+
+def main() -> None:
+    log = logging.getLogger("tokenmill")
+    log.addHandler(WarningsToTerminal(logging.WARNING))
+    log.propagate = False
+    if sys.argv[1:2] != ["serve"]:  # Prefect's log goes to its server; the terminal has ours
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a pool that nothing here uses
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    code = _run()
+    if code == 130:
+        # Threads that are in the middle of a request or of one huge document would keep the process alive.
+        say("Stopped.", stderr=True)
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)

@@ -1,0 +1,125 @@
+"""The commands that make builds. Heavy imports stand inside them, so that `--help` is quick."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenmill.cli.console import console, say
+
+if TYPE_CHECKING:
+    from tokenmill.steps.plan import Options
+
+RecipePath = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's path or URL.")]
+Output = Annotated[str | None, typer.Option(metavar="URL", help="In place of the recipe's output.")]
+Cache = Annotated[str | None, typer.Option(metavar="URL", help="In place of the recipe's cache.")]
+Workers = Annotated[int | None, typer.Option(metavar="N", help="Encoding threads. Default: one a core.")]
+Dask = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run units on this Dask scheduler's workers.")]
+Direct = Annotated[bool, typer.Option("--direct", help="Run the same steps without Prefect.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that no tokenmill build wrote.")]
+NoAccelerator = Annotated[bool, typer.Option("--no-accelerator", help="Encode with `tokenizers` alone.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+
+
+def _build(recipe: str, options: "Options", direct: bool, as_json: bool) -> None:
+    from tokenmill.api import run
+    from tokenmill.report.progress import showing_progress
+
+    result = run(recipe, options, direct, partial(showing_progress, console(stderr=True)))
+    if as_json:
+        print(json.dumps(result.as_json()))
+    if result.up_to_date:
+        say(f"{result.output} is already up to date (build {result.manifest['id']}).", stderr=as_json)
+        return
+    from tokenmill.report.summary import summary
+
+    console(stderr=as_json).print(summary(result.manifest))
+    say(
+        f"Published {result.output}. Units: {result.tokenized} tokenized, {result.cached} cached.",
+        stderr=as_json,
+    )
+
+
+def demo(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("tokenmill-demo"),
+    tokenizer: Annotated[str | None, typer.Option(help="Default: GPT-2's. `bytes` works offline.")] = None,
+    direct: Direct = False,
+) -> None:
+    """Write a recipe to edit, and build it from Python's own library and help topics."""
+    from tokenmill.demo import write_demo
+    from tokenmill.steps.plan import Options
+
+    recipe = write_demo(folder, tokenizer)
+    _build(str(recipe), Options(), direct, as_json=False)
+    say(f"Next: open {folder / 'out/report.html'}, or edit {recipe} and run `tokenmill build {recipe}`.")
+
+
+def build(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe, or a build's manifest.json to rebuild.")],
+    smoke: Annotated[bool, typer.Option("--smoke", help="About 200k tokens a source, in a folder of its own.")] = False,
+    output: Output = None,
+    cache: Cache = None,
+    workers: Workers = None,
+    dask: Dask = None,
+    direct: Direct = False,
+    overwrite: Overwrite = False,
+    no_accelerator: NoAccelerator = False,
+    as_json: AsJson = False,
+) -> None:
+    """Build train.bin and val.bin from a recipe."""
+    from tokenmill.steps.plan import Options
+
+    _build(recipe, Options(output, cache, workers, dask, smoke, overwrite, not no_accelerator), direct, as_json)
+
+
+def plan(recipe: RecipePath, cache: Cache = None, as_json: AsJson = False) -> None:
+    """Show the mix and estimate its cost, without building."""
+    from dataclasses import asdict
+
+    from tokenmill.report.plan import plan_tree
+    from tokenmill.steps.estimate import estimate
+    from tokenmill.steps.plan import Options, make_plan
+
+    planned, current = make_plan(recipe, Options(cache=cache), for_writing=False)
+    figures = estimate(planned)
+    if as_json:
+        print(json.dumps(asdict(figures) | {"up_to_date": bool(current)}))
+        return
+    console().print(plan_tree(planned, figures))
+    if current:
+        say(f"{current[0]} is already up to date.")
+
+
+def serve(
+    recipe: RecipePath,
+    cron: Annotated[str, typer.Option(help='When to build, as in "0 2 * * *".')],
+    timezone: Annotated[str, typer.Option(help="The schedule's time zone.")] = "UTC",
+    output: Output = None,
+    cache: Cache = None,
+    workers: Workers = None,
+    dask: Dask = None,
+    overwrite: Overwrite = False,
+    no_accelerator: NoAccelerator = False,
+) -> None:
+    """Build a recipe on a schedule, for as long as this runs."""
+    from tokenmill.flows import serve as serving
+    from tokenmill.steps.plan import Options
+
+    serving.serve(
+        recipe,
+        cron,
+        timezone,
+        Options(output, cache, workers, dask, False, overwrite, not no_accelerator),
+        say,
+    )
+
+
+def dashboard(
+    port: Annotated[int | None, typer.Option(metavar="N", help="Default: 4200 if it is free.")] = None,
+) -> None:
+    """Start Prefect's server and UI on loopback. Builds on this machine find it."""
+    from tokenmill.flows.serve import run_dashboard
+
+    run_dashboard(port, say)

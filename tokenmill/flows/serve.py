@@ -1,0 +1,81 @@
+"""Long-running commands: the dashboard, and a recipe on a schedule."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tokenmill.digest import digest
+from tokenmill.errors import TokenmillError, redact
+from tokenmill.flows.server import LocalServer, announced, api_url, dashboard_port, keep_prefect_private
+from tokenmill.steps.plan import Options, make_plan
+from tokenmill.storage.location import Location
+
+POLL_SECONDS = 5
+
+
+@contextmanager
+def _dashboard(port: int | None, say: Callable[[str], None]) -> Iterator[LocalServer]:
+    with closing(LocalServer(port, dashboard=True)) as server:
+        server.wait_until_ready()
+        with announced(server.port):
+            say(f"The dashboard is at {server.url.removesuffix('/api')}")
+            yield server
+
+
+def run_dashboard(port: int | None, say: Callable[[str], None]) -> None:
+    if running := dashboard_port():
+        raise TokenmillError(f"a dashboard is already running at {api_url(running).removesuffix('/api')}.")
+    say("Starting Prefect's server. Builds on this machine will use it; Ctrl-C stops it.")
+    with _dashboard(port, say) as server:
+        server.process.wait()
+        raise server.failure()
+
+
+def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable[[str], None]) -> None:
+    """Each run reads the recipe afresh, in a process of its own."""
+    for value in (recipe, options.output, options.cache, options.dask):
+        if value and redact(value) != value:
+            raise TokenmillError(f"{value} has credentials in it, which Prefect would store. Use the environment.")
+    name = make_plan(recipe, options)[0].loaded.name
+    output, cache = (place and Location.of(place).url for place in (options.output, options.cache))
+    parameters = {"recipe": Location.of(recipe).url, **vars(replace(options, output=output, cache=cache))}
+
+    keep_prefect_private()
+    from prefect import settings
+    from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+    from prefect.client.schemas.schedules import CronSchedule
+    from prefect.runner import Runner
+    from prefect.types.entrypoint import EntrypointType
+
+    from tokenmill.flows.build import build_flow
+    from tokenmill.flows.launch import check_server
+    from tokenmill.tasks.artifacts import slug
+
+    try:
+        schedule = CronSchedule(cron=cron, timezone=timezone)
+    except ValueError:
+        raise TokenmillError(
+            f'cannot schedule "{cron}" in the time zone "{timezone}". Write five fields, as in --cron "0 2 * * *" '
+            "for 02:00 daily, and a zone such as UTC or Europe/Paris."
+        ) from None
+    with ExitStack() as stack:
+        if not settings.get_current_settings().api.url:
+            port = dashboard_port() or stack.enter_context(_dashboard(None, say)).port
+            os.environ["PREFECT_API_URL"] = api_url(port)
+            stack.enter_context(settings.temporary_settings({settings.PREFECT_API_URL: api_url(port)}))
+        check_server()
+        deployment: Any = build_flow.to_deployment(
+            # Two recipes of one name must not take over each other's deployment.
+            f"{slug(name)}-{digest(parameters['recipe'])[:6]}",
+            schedules=[schedule],
+            parameters=parameters,
+            concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
+            entrypoint_type=EntrypointType.MODULE_PATH,
+        )
+        runner = Runner(query_seconds=POLL_SECONDS, pause_on_shutdown=True)
+        runner.add_deployment(deployment)
+        say(f'Building {name} on the schedule "{cron}" ({timezone}). Ctrl-C stops it.')
+        asyncio.run(runner.start())

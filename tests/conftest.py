@@ -71,3 +71,38 @@ def s3_server(tmp_path_factory):
 def s3(s3_server):
     """The URL of an empty prefix on the S3 server. `s3_server.fs` is a client for it."""
     return f"s3://tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def project(tmp_path):
+    from tests.support.project import Project
+
+    return Project(tmp_path / "project")
+
+
+@pytest.fixture
+def hub():
+    from tests.support.hub import Hub
+
+    server = Hub()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def small_units(monkeypatch):
+    """Cut inputs of a few kB as inputs of many MB are cut."""
+    from tokenmill.sources import units
+    from tokenmill.steps import tokenize
+
+    monkeypatch.setattr(units, "RANGE_BYTES", {"parquet": 8_000, "jsonl": 8_000})
+    monkeypatch.setattr(tokenize, "PART_TEXT_BYTES", 20_000)
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    from tokenmill.steps import direct
+    from tokenmill.storage import retry
+
+    monkeypatch.setattr(retry, "BACKOFF_SECONDS", (0.01,) * 4)
+    monkeypatch.setattr(direct, "RETRY_SECONDS", [0.01])

@@ -74,11 +74,17 @@ def _continues_count(key: yaml.Node, value: yaml.Node) -> bool:
 
 def _check_depth(text: str, name: str) -> None:
     """Composing recurses, so count the levels before it does."""
+    refusal = TokenmillError(f"{name}: the recipe is nested deeper than the limit of {MAX_DEPTH} levels.")
     depth = 0
-    for event in yaml.parse(text, yaml.CSafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise TokenmillError(f"{name}: the recipe is nested deeper than the limit of {MAX_DEPTH} levels.")
+    try:
+        for event in yaml.parse(text, yaml.CSafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise refusal
+    except yaml.MarkedYAMLError as error:
+        if "nesting" in str(error.problem):  # libyaml scans ahead, and may meet its own limit first
+            raise refusal from None
+        raise
 
 
 def parse_yaml(data: bytes, name: str) -> Document:

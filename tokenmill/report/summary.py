@@ -44,13 +44,14 @@ def _extent(split: Split) -> str:
 
 def _sources(manifest: Manifest) -> RenderableType:
     held_out = [split for split in manifest["splits"] if split != "train"]
-    numbers = ["asked", "delivered", *held_out, "epochs", "rows kept"]
+    repeats = any(source["epochs"] > 1 for source in manifest["sources"].values())
+    numbers = ["asked", "delivered", *held_out, *["epochs"] * repeats, "rows kept"]
     rows = (
         [
             name,
             facts.asked(source["asked"]),
             *(count(source["delivered"].get(split, 0)) for split in ["train", *held_out]),
-            f"{source['epochs']:.2f}",
+            *[f"{source['epochs']:.2f}"] * repeats,
             f"{sum(source['kept'].values()):,}",
             facts.drops(source),
         ]

@@ -128,7 +128,7 @@ class Location:
         """None when there is no such file."""
         try:
             return os.path.getsize(self.url) if self.is_local else self.info()["size"]
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
 
     def children(self) -> dict[str, int]:

@@ -1,0 +1,88 @@
+import pytest
+
+import tokenmill
+from tokenmill.recipe.load import load_recipe
+
+CLEAN = "tokenizer: bytes\noutput: out\ncache: cache\nvalidation: 0\nsources:\n  a:\n    path: a.jsonl\n"
+
+
+def problems(project, text):
+    project.write("a.jsonl", ["one", "two"])
+    return project.error(project.run, str(project.folder / project.write("recipe.yaml", text)))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff" + CLEAN,
+        "\n\n# My mix\n---\n" + CLEAN.replace("\n", "  \n\n"),
+        CLEAN + "    text:\nshard_tokens: null\ndedup: ~\n",
+    ],
+)
+def test_a_recipe_as_people_save_it(project, saved):
+    loaded = [load_recipe(project.folder / project.write("recipe.yaml", text)) for text in (CLEAN, saved)]
+    assert loaded[0] == loaded[1]
+    assert not loaded[0].problems
+
+
+def test_yaml_guesses_nothing(project):
+    text = "tokenizer: bytes\nsources:\n  no: {hub: a/b, revision: 0123, tokens: 2,000,000, config: 1.10}\n"
+    text += "  2024: &shared {path: x, separator: '\\n\\n'}\n  null: {<<: *shared, path: y}\n"
+    sources = load_recipe(project.folder / project.write("recipe.yaml", text)).recipe.sources
+    assert list(sources) == ["no", "2024", "null"]
+    assert (sources["no"].revision, sources["no"].tokens, sources["no"].config) == ("0123", 2_000_000, ["1.10"])
+    assert (sources["null"].path, sources["null"].separator) == (["y"], "\n\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "  a: {path: b}\n", 'line 8: duplicate key "a", first on line 6'),
+        (CLEAN + "    max_lenght: 5\n", 'line 8: sources.a: unknown key "max_lenght". Did you mean "max_length"?'),
+        (CLEAN.replace("output", "Output"), 'Did you mean "output"?'),
+        (CLEAN.replace("validation: 0", "validation: 0.1"), "write 10%"),
+        (CLEAN.replace("tokenizer: bytes\n", ""), 'the key "tokenizer" is missing'),
+        ("My recipe\n" + CLEAN, "line 2: not valid YAML"),
+        (CLEAN.replace("    path", "\tpath"), "Indent with spaces"),
+        (CLEAN.encode("utf-16"), "Save the recipe as UTF-8"),
+        ("", "is not a recipe"),
+        (CLEAN + "  b:\n", "sources.b should hold keys"),
+        (CLEAN + "  b: {text: x}\n", "either hub"),
+        (CLEAN + "    encoding: klingon\n", "is not an encoding"),
+        (CLEAN + "    separator: x\n", "separator cuts text files"),
+        (CLEAN + "stages: [{tokens: 1k, mix: {a: 90%}}]", "add up to 90%"),
+        (CLEAN + "stages: [{mix: {a: 100%}}]", "needs the stage's tokens"),
+        (CLEAN + "stages: [{tokens: 100, mix: {a: 30}}]", "add up to 30, not its 100"),
+        (CLEAN + "stages: [{mix: {aa: 5}}]", 'Did you mean "a"?'),
+        (CLEAN + "    tokens: 5\nstages: [{mix: {a: 5}}]", "Remove its tokens"),
+        (CLEAN.replace("validation: 0", "validation: 60%\ntest: 40%"), "nothing to train on"),
+        (CLEAN.replace("output: out", "output: out/{time}"), "only {date} and {id}"),
+        (CLEAN + "dtype: int8\n", 'not "int8"'),
+    ],
+)
+def test_a_mistake_is_named(project, text, message):
+    assert message in problems(project, text)
+
+
+def test_all_mistakes_come_together_before_any_tokenizing(project, gpt2):
+    project.write("good.jsonl", ["fine"])
+    project.write("code.jsonl", [{"id": "1", "body": "x"}])
+    project.write("file", "")
+    sources = {"good": {"path": "good.jsonl", "tokenz": 1}, "gone": "nowhere/*.jsonl", "code": "code.jsonl"}
+    message = project.error(project.build, sources, tokenizer={"path": gpt2, "eos": "<eos>"}, output="file/out")
+    assert "has 5 problems" in message
+    for expected in ('"tokenz"', "nowhere", "Its text columns: id, body. Set text: body.", '"<eos>"', "cannot write"):
+        assert expected in message
+    assert not list(project.folder.glob("cache/**/*.part"))
+
+
+def test_a_dict_and_a_recipe_object_build_alike(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    project.write("a.jsonl", ["one", "two"])
+    keys = {"tokenizer": "bytes", "validation": 0, "sources": {2024: {"path": project.folder / "a.jsonl"}}}
+    first = tokenmill.build(keys, direct=True)
+    second = tokenmill.build(tokenmill.Recipe(**keys), output=project.folder / "other", direct=True)
+    assert first["id"] == second["id"]
+    assert list(first["sources"]) == ["2024"]
+    assert (project.folder / "out/recipe/train.bin").stat().st_size == 16

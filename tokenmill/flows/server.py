@@ -20,6 +20,7 @@ HOST = "127.0.0.1"
 #: A first start makes the database, and with no bytecode cached the imports alone can take a minute.
 START_SECONDS = 300
 DASHBOARD_PORT = 4200
+_UI = {"PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false"}
 _DASHBOARD = "dashboard.json"
 
 
@@ -98,7 +99,7 @@ class LocalServer:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            env=os.environ | {"PREFECT_API_URL": self.url, "PREFECT_SERVER_UI_API_URL": "/api"},
+            env=_UI | dict(os.environ) | {"PREFECT_API_URL": self.url, "PREFECT_SERVER_UI_API_URL": "/api"},
             start_new_session=True,  # so that Ctrl-C leaves it up long enough to record the run's end
         )
 

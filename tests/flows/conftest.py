@@ -1,0 +1,101 @@
+import json
+import os
+import signal
+import subprocess
+import urllib.request
+
+import pytest
+
+from tests.support.project import COMMAND
+from tests.support.servers import BIN, answers, free_port, listening, stop, wait_for
+
+
+class Dashboard:
+    """`tokenmill dashboard`, with a home and a database of its own. `environment` is that of its machine."""
+
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.environment = {"TOKENMILL_HOME": str(folder / "home"), "PREFECT_HOME": str(folder / "prefect")}
+        self.process = subprocess.Popen(
+            [*COMMAND, "dashboard", "--port", str(self.port)],
+            env=os.environ | self.environment,
+            stdout=subprocess.DEVNULL,
+        )
+        wait_for(
+            lambda: answers(f"{self.url}/api/health") and (folder / "home/dashboard.json").exists(), "Prefect", 200
+        )
+
+    def ask(self, route, **body):
+        request = urllib.request.Request(f"{self.url}/api/{route}", json.dumps(body).encode())
+        request.add_header("Content-Type", "application/json")
+        with urllib.request.urlopen(request) as reply:
+            return json.load(reply)
+
+    def runs(self, name):
+        return self.ask("flow_runs/filter", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_ASC")
+
+    def of_run(self, route, run):
+        return self.ask(f"{route}/filter", flow_runs={"id": {"any_": [run["id"]]}})
+
+    def tasks(self, run, count):
+        """They reach the server as events, a moment after the run ends."""
+
+        def finished():
+            tasks = self.of_run("task_runs", run)
+            return len(tasks) == count and all(t["state_type"] in ("COMPLETED", "FAILED") for t in tasks) and tasks
+
+        return {task["name"]: task for task in wait_for(finished, "the run's tasks")}
+
+    def log(self, run):
+        lines = self.ask("logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}})
+        return "\n".join(line["message"] for line in lines)
+
+
+@pytest.fixture(scope="session")
+def dashboard(tmp_path_factory):
+    server = Dashboard(tmp_path_factory.mktemp("dashboard"))
+    yield server
+    server.process.send_signal(signal.SIGINT)
+    server.process.wait(20)
+    with pytest.raises(ConnectionError):
+        listening(server.port)
+
+
+class DaskCluster:
+    def __init__(self, folder):
+        self.folder, self.workers, port = folder, [], free_port()
+        self.address = f"tcp://127.0.0.1:{port}"
+        self.scheduler = self._start("scheduler", "--port", str(port), "--dashboard-address", "127.0.0.1:0")
+
+    def _start(self, *arguments, environment=None):
+        command = [BIN / "dask", *arguments, "--host", "127.0.0.1", "--no-dashboard"]
+        with open(self.folder / "dask.log", "ab") as log:
+            return subprocess.Popen(
+                command, env=os.environ | (environment or {}), cwd=self.folder, stdout=log, stderr=log
+            )
+
+    def add_worker(self, **environment):
+        options = "--nthreads", "1", "--no-nanny", "--dashboard-address", "127.0.0.1:0"
+        self.workers.append(self._start("worker", self.address, *options, environment=environment))
+        return self.workers[-1]
+
+    def client(self, workers):
+        from distributed import Client
+
+        client = Client(self.address, set_as_default=False)
+        wait_for(lambda: len(client.nthreads()) == workers, "the Dask workers")
+        return client
+
+    def close(self):
+        for process in (*self.workers, self.scheduler):
+            stop(process)
+
+
+@pytest.fixture
+def cluster(tmp_path, s3_server):
+    """Started after S3, so that workers have its credentials in their environment."""
+    (tmp_path / "dask").mkdir()
+    running = DaskCluster(tmp_path / "dask")
+    yield running
+    running.close()

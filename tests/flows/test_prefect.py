@@ -1,0 +1,229 @@
+"""Builds through a real Prefect server."""
+
+import base64
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.hub import parquet
+from tests.support.project import Built, finish, jsonl, sentences
+from tests.support.servers import BIN, stop, wait_for
+
+DEPLOYMENTS = Path(__file__).parents[2] / "deployments"
+ODD_NAME = "<b>*code*</b> [x](y)"
+
+
+def test_a_run_shows_its_tasks_retries_cache_hits_and_artifacts(project, dashboard, hub):
+    hub.files["web.parquet"] = parquet({"text": sentences(2000)})
+    faults = [503]
+    hub.fault = lambda path, start, end: faults.pop() if start == 4 and faults else None
+    sources = {"web": f"{hub.url}/files/web.parquet", ODD_NAME: project.write("code.jsonl", [*sentences(500, 1), ""])}
+    recipe = project.recipe(sources, "shown.yaml", shuffle=True, validation="1%")
+
+    def build(*flags):
+        printed = json.loads(
+            project.command("build", recipe, "--json", *flags, environment=dashboard.environment).stdout
+        )
+        run = dashboard.runs("shown")[-1]
+        assert run["state_type"] == "COMPLETED"
+        return printed, run, {name: task["state_name"] for name, task in dashboard.tasks(run, 3).items()}
+
+    printed, first, states = build()
+    assert printed["units"] == {"tokenized": 2, "cached": 0}
+    assert (
+        printed["id"]
+        == project.run(recipe, output=str(project.folder / "direct"), cache=str(project.folder / "cold")).id
+    )
+    assert states == {"web": "Completed", ODD_NAME: "Completed", "pack": "Completed"}
+    assert "HTTP 503. Retry 1" in dashboard.log(first)
+    artifacts = dashboard.of_run("artifacts", first)
+    assert [each["data"] for each in artifacts if each["type"] == "progress"] == [100] * 3
+    data = {each["key"]: each["data"] for each in artifacts}
+    assert f"file://{project.folder}/out" in data["shown-output"]
+    assert b"<svg" in base64.b64decode(data["shown-curriculum"].partition(",")[2])
+
+    assert build("--output", "second")[2] == {"web": "Cached", ODD_NAME: "Cached", "pack": "Completed"}
+    shutil.rmtree(project.folder / "cache")
+    printed, _, states = build("--output", "third")
+    assert (printed["units"]["tokenized"], states["web"]) == (2, "Completed")
+
+
+def test_the_dashboard_in_chromium(project, dashboard):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    sources = {"web": project.write("web.jsonl", sentences(500)), ODD_NAME: project.write("code.jsonl", ["x", ""])}
+    project.command("build", project.recipe(sources, "seen.yaml"), environment=dashboard.environment)
+    (run,) = dashboard.runs("seen")
+    dashboard.tasks(run, 3)
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=flags, chromium_sandbox=os.geteuid() != 0)
+        page = browser.new_page()
+        page.route(lambda url: not url.startswith(dashboard.url), lambda route: route.abort())
+        page.goto(f"{dashboard.url}/v2/runs/flow-run/{run['id']}?tab=Artifacts")
+        for text in ("seen-sources", "seen-curriculum", "seen-output"):
+            page.get_by_text(text).first.wait_for()
+        ids = {each["key"]: each["id"] for each in dashboard.of_run("artifacts", run)}
+        page.goto(f"{dashboard.url}/v2/artifacts/artifact/{ids['seen-sources']}")
+        page.get_by_role("cell", name="1 empty").wait_for()
+        assert page.get_by_role("cell", name=ODD_NAME).inner_text().strip() == ODD_NAME
+        page.goto(f"{dashboard.url}/v2/artifacts/artifact/{ids['seen-curriculum']}")
+        page.wait_for_function(
+            "[...document.images].some(i => i.src.startsWith('data:image/svg') && i.naturalWidth > 400)"
+        )
+        browser.close()
+
+
+def test_a_permanent_fault_fails_the_run_at_once_and_no_credential_is_stored(project, dashboard, hub):
+    hub.files["secret.parquet"] = parquet({"text": sentences(100)})
+    url = hub.url.replace("://", "://user:hunter2pass@") + "/files/secret.parquet?signature=hunter2sign"
+    sources = {"a": project.write("a.jsonl", ["a"]), "b": url, "c": project.write("c.jsonl", ["c"])}
+    recipe = project.recipe(sources, "guarded.yaml")
+    environment = {"PREFECT_API_URL": f"{dashboard.url}/api", "HF_TOKEN": "hunter2token"}
+
+    hub.fault = lambda path, start, end: 401 if start == 4 else None
+    failed = project.command("build", recipe, environment=environment, ok=False)
+    (run,) = dashboard.runs("guarded")
+    tasks = dashboard.tasks(run, 3)
+    assert (run["state_type"], tasks["b"]["state_type"], tasks["b"]["run_count"]) == ("FAILED", "FAILED", 1)
+    assert "access denied (HTTP 401)" in failed.stderr
+    assert "access denied (HTTP 401)" in run["state"]["message"]
+    assert not (project.folder / "out").exists()
+
+    faults = ["drop", 503]
+    hub.fault = lambda path, start, end: faults.pop() if start == 4 and faults else None
+    passed = project.command("build", recipe, "--json", environment=environment)
+    assert json.loads(passed.stdout)["units"] == {"tokenized": 1, "cached": 2}
+    assert hub.requests[-1][2] == "Basic " + base64.b64encode(b"user:hunter2pass").decode()
+    refused = project.command("build", recipe, "--output", "s3://id:hunter2key@bucket/out", ok=False)
+    assert "environment" in refused.stderr
+
+    dashboard.tasks(dashboard.runs("guarded")[1], 4)
+    folders = (
+        dashboard.folder / "prefect",
+        project.folder / "out",
+        project.folder / "cache",
+        Path(os.environ["TOKENMILL_HOME"]),
+    )
+    stored = b"".join(path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file())
+    stored += "".join(done.stdout + done.stderr for done in (failed, passed, refused)).encode()
+    assert b"secret.parquet" in stored
+    assert b"hunter2" not in stored
+
+
+def test_a_schedule_fires_by_itself_and_tokenizes_only_what_was_added(project, dashboard):
+    project.write("data/first.jsonl", ["first"])
+    recipe = project.recipe({"a": "data"}, "scheduled.yaml", output="out/{id}")
+    assert "five fields" in project.command("serve", recipe, "--cron", "nightly", ok=False).stderr
+
+    def published(count):
+        runs = [run for run in dashboard.runs("scheduled") if run["state_type"] == "COMPLETED"]
+        runs = [run for run in runs if "Published" in dashboard.log(run)]
+        return len(runs) == count and runs
+
+    every_ten_seconds = "* * * * * */10"
+    options = {"environment": dashboard.environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    server = project.start("serve", "scheduled.yaml", "--cron", every_ten_seconds, **options)
+    try:
+        wait_for(lambda: published(1), "the first scheduled run", 150)
+        project.write("second.jsonl", ["second"])
+        (project.folder / "second.jsonl").rename(project.folder / "data/second.jsonl")
+        runs = wait_for(lambda: published(2), "the second scheduled run", 150)
+    finally:
+        children = psutil.Process(server.pid).children(recursive=True)
+        stop(server)
+        psutil.wait_procs(children, 30)
+    assert "1 units tokenized, 1 cached" in dashboard.log(runs[1])
+    assert sorted(Built(folder).texts() for folder in project.folder.glob("out/*/")) == [["first"], ["first", "second"]]
+    (deployment,) = dashboard.ask("deployments/filter", deployments={"name": {"like_": "scheduled"}})
+    assert deployment["global_concurrency_limit"]["limit"] == 1
+
+
+def test_the_work_pool_deployment_runs_from_the_installed_package(project, dashboard):
+    recipe = project.recipe({"a": project.write("a.jsonl", ["one"])}, "pooled.yaml")
+    environment = (
+        os.environ | dashboard.environment | {"PREFECT_API_URL": f"{dashboard.url}/api", "TOKENMILL_RECIPE": recipe}
+    )
+
+    def prefect(*arguments):
+        command = [BIN / "prefect", "--no-prompt", *arguments]
+        subprocess.run(command, env=environment, cwd=project.folder, check=True, capture_output=True, timeout=200)
+
+    def run(**parameters):
+        created = dashboard.ask(f"deployments/{deployment['id']}/create_flow_run", parameters=parameters)
+        prefect("worker", "start", "--pool", "tokenmill", "--run-once")
+        (finished,) = dashboard.ask("flow_runs/filter", flow_runs={"id": {"any_": [created["id"]]}})
+        return finished["state_type"], dashboard.log(finished)
+
+    dashboard.ask("work_pools/", name="tokenmill", type="process")
+    prefect("deploy", "--prefect-file", DEPLOYMENTS / "prefect.yaml", "--all")
+    (deployment,) = dashboard.ask("deployments/filter", deployments={"name": {"any_": ["nightly"]}})
+    assert deployment["global_concurrency_limit"]["limit"] == 1
+    assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
+
+    assert run()[0] == "COMPLETED"
+    assert Built(project.folder / "out").texts() == ["one"]
+    written = (project.folder / "out/manifest.json").stat().st_mtime_ns
+    state, log = run()
+    assert (state, "already up to date" in log) == ("COMPLETED", True)
+    assert (project.folder / "out/manifest.json").stat().st_mtime_ns == written
+    state, log = run(recipe=project.recipe({"a": {"path": "a.jsonl", "text": "body"}}, "wrong.yaml"))
+    assert (state, 'has no column "body"' in log) == ("FAILED", True)
+
+
+def test_the_compose_file_is_valid():
+    if not (compose := shutil.which("docker-compose")):
+        pytest.skip("docker-compose is not installed")
+    command = [compose, "-f", DEPLOYMENTS / "compose.yaml", "config", "--format", "json"]
+    services = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["services"]
+    assert set(services) == {"server", "deploy", "worker", "dask-scheduler", "dask-worker", "s3"}
+    assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
+
+
+def test_two_builds_at_once_with_no_server_share_a_cache_quietly(project, tmp_path):
+    recipe = project.recipe({"a": project.write("a.jsonl", jsonl(sentences(20_000)))})
+    fresh = {"PREFECT_HOME": str(tmp_path / "prefect"), "TOKENMILL_HOME": str(tmp_path / "home")}
+    builds = [project.start("build", recipe, "--output", name, environment=fresh) for name in ("one", "two")]
+    servers = [wait_for(psutil.Process(build.pid).children, "an embedded server")[0] for build in builds]
+    for build in builds:
+        assert {line.split(":")[0] for line in finish(build).stderr.splitlines()} == {"Tokenizing a", "a", "packing"}
+    assert Built(project.folder / "one").data() == Built(project.folder / "two").data()
+    assert not any(server.is_running() for server in servers)
+
+
+@pytest.mark.parametrize("how", ["direct", "dashboard", "embedded"])
+def test_ctrl_c_stops_a_build_that_is_waiting_and_leaves_no_process(project, dashboard, hub, how):
+    hub.files["a.parquet"] = parquet({"text": sentences(100)})
+    hub.fault = lambda path, start, end: 429 if start == 4 else None
+    recipe = project.recipe({"a": f"{hub.url}/files/a.parquet"}, f"stopped-{how}.yaml")
+    flags, environment = ["--direct"] * (how == "direct"), dashboard.environment if how == "dashboard" else {}
+    build = project.start("build", recipe, *flags, environment=environment)
+    while "HTTP 429" not in build.stderr.readline():
+        assert build.poll() is None
+    if how == "dashboard":
+        wait_for(
+            lambda: [run for run in dashboard.runs("stopped-dashboard") if dashboard.of_run("artifacts", run)], "a task"
+        )
+    children = psutil.Process(build.pid).children(recursive=True)
+    build.send_signal(signal.SIGINT)
+    assert "Stopped." in finish(build, ok=False).stderr  # the rate limit would hold it for 1,000 s
+    assert (len(children), any(child.is_running() for child in children)) == (how == "embedded", False)
+    if how == "dashboard":
+        assert dashboard.runs("stopped-dashboard")[0]["state_type"] == "CRASHED"
+
+
+def test_help_a_mistake_and_an_unchanged_recipe_never_import_prefect(project):
+    recipe = project.recipe({"a": project.write("a.jsonl", ["one"])})
+    project.run(recipe)
+    wrong = project.recipe({"a": {"path": "a.jsonl", "text": "body"}}, "wrong.yaml")
+    for arguments, ok in ((["--help"], True), (["build", recipe], True), (["build", wrong], False)):
+        imports = project.command(*arguments, environment={"PYTHONPROFILEIMPORTTIME": "1"}, ok=ok).stderr
+        assert "| tokenmill.cli.main" in imports
+        assert "prefect" not in imports

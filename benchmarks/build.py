@@ -1,0 +1,167 @@
+"""tokenmill beside its peers, on any Parquet files with a `text` or `content` column.
+
+    python benchmarks/build.py FILE... [--only peers,slow,warm,filters,prefect] [--chart chart.svg]
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from html import escape
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from huggingface_hub import hf_hub_download
+from measure import GPT2, Bench, Run, in_turns, print_table, require_equal, scratch, timed
+from peers import text_column
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+EOS = {GPT2: 50256, SMOL: 0}
+GROUPS = "peers", "slow", "warm", "filters", "prefect"
+COLD = "tokenmill"
+
+
+def peer(bench: Bench, name: str, files: list[str], tokenizer: str = GPT2, python: str = sys.executable) -> Run:
+    bench.clear("peer")
+    (bench.folder / "peer").mkdir()
+    arguments = name, hf_hub_download(tokenizer, "tokenizer.json"), EOS[tokenizer], bench.folder / "peer", *files
+    return timed([python, Path(__file__).with_name("peers.py"), *arguments])
+
+
+def fast_peers(bench: Bench, files: list[str], rounds: int) -> dict[str, Run]:
+    gpt2: dict[str, Callable[[], Run]] = {
+        COLD: partial(bench.build, files, "--direct"),
+        "gigatoken loop": partial(peer, bench, "gigatoken_loop", files),
+        "tokenmill --no-accelerator": partial(bench.build, files, "--direct", "--no-accelerator"),
+        "tokenizers loop": partial(peer, bench, "tokenizers_loop", files),
+    }
+    smol: dict[str, Callable[[], Run]] = {
+        "tokenmill, SmolLM2": partial(bench.build, files, "--direct", tokenizer=SMOL),
+        "tokenizers loop, SmolLM2": partial(peer, bench, "tokenizers_loop", files, SMOL),
+    }
+    runs = in_turns(gpt2 | smol, rounds)
+    for cases in (gpt2, smol):
+        require_equal("token counts", {name: runs[name].tokens for name in cases})
+    require_equal("builds", {name: runs[name].printed["id"] for name in gpt2 if COLD in name})
+    against = {COLD: "gigatoken loop", "tokenmill --no-accelerator": "tokenizers loop"}
+    print_table(runs, against | {"tokenmill, SmolLM2": "tokenizers loop, SmolLM2"})
+    return {name: runs[name] for name in gpt2}
+
+
+def slow_peers(bench: Bench, files: list[str], datatrove_python: str | None) -> dict[str, Run]:
+    """Once, on every fifth file: they take minutes."""
+    some = files[::5]
+    cases: dict[str, Callable[[], Run]] = {
+        "tokenmill, a fifth": partial(bench.build, some, "--direct"),
+        "one encode call a row": partial(peer, bench, "row_by_row", some),
+        "nanoGPT's datasets.map": partial(peer, bench, "nanogpt", some),
+    }
+    if datatrove_python:
+        cases["datatrove"] = partial(peer, bench, "datatrove", some, python=datatrove_python)
+    runs = in_turns(cases, 1)
+    require_equal("token counts", {name: run.tokens for name, run in runs.items()})
+    print_table(runs, dict.fromkeys(list(cases)[1:], "tokenmill, a fifth"))
+    return {name: run for name, run in runs.items() if COLD not in name}
+
+
+def warm(bench: Bench, files: list[str], rounds: int) -> None:
+    cases: dict[str, Callable[[], Run]] = {
+        COLD: partial(bench.build, files, "--direct"),
+        "a new mix": partial(bench.build, files, "--direct", keep=("cache",), seed=1),
+        "an unchanged recipe": partial(bench.build, files, keep=("cache", "out"), seed=1),
+        "a copy with SHA-256": partial(peer, bench, "copy_with_sha256", [str(bench.folder / "out/train.bin")]),
+    }
+    runs = in_turns(cases, rounds)
+    require_equal("units tokenized", {"expected": 0, "found": runs["a new mix"].printed["units"]["tokenized"]})
+    require_equal("verdicts", {"expected": True, "found": runs["an unchanged recipe"].printed["up_to_date"]})
+    print_table(runs, {"a new mix": "a copy with SHA-256", "an unchanged recipe": COLD})
+
+
+def write_evaluation_set(path: Path, files: list[str]) -> None:
+    """50,000 items of 40 of the input's own words. One in a hundred is a real passage."""
+    chance = random.Random(0)
+    passages = [text.split() for text in pq.read_table(files[-1], columns=[text_column(files[-1])])[0].to_pylist()[:5000]]
+    words, counts = zip(*Counter(word for passage in passages for word in passage).items(), strict=True)
+    drawn = np.array(chance.choices(words, counts, k=2_000_000), object).reshape(-1, 40)
+    items = (chance.choice(passages)[:40] if number % 100 == 0 else item for number, item in enumerate(drawn))
+    path.write_text("".join(json.dumps({"text": " ".join(item)}) + "\n" for item in items))
+
+
+def filters(bench: Bench, files: list[str], rounds: int) -> None:
+    write_evaluation_set(bench.folder / "items.jsonl", files)
+    cases: dict[str, Callable[[], Run]] = {
+        COLD: partial(bench.build, files, "--direct"),
+        "dedup": partial(bench.build, files, "--direct", dedup="exact"),
+        "decontaminate": partial(bench.build, files, "--direct", decontaminate={"path": "items.jsonl"}),
+        "best-fit": partial(bench.build, files, "--direct", packing={"best_fit": 2048}),
+    }
+    print_table(in_turns(cases, rounds), dict.fromkeys(list(cases)[1:], COLD))
+    train, packing = bench.manifest()["splits"]["train"], bench.manifest()["packing"]
+    print(f"\nBest-fit: {train['padding'] / train['tokens']:.2%} padding, {train['documents']:,} documents, {packing}")
+
+
+def prefect(bench: Bench, files: list[str], rounds: int) -> None:
+    runs = in_turns({"embedded server, first use": partial(bench.build, files)}, 1)
+    runs |= in_turns({"embedded server": partial(bench.build, files)}, rounds)
+    with subprocess.Popen([sys.executable, "-m", "tokenmill", "dashboard", "--port", "0"], stdout=-1, stderr=-1) as server:
+        try:
+            assert server.stdout
+            next(line for line in server.stdout if b"The dashboard is at" in line)
+            bench.build(files[:1])  # a server that has run a flow before, as a team's has
+            cases = {COLD: partial(bench.build, files, "--direct"), "running server": partial(bench.build, files)}
+            runs = in_turns(cases, rounds) | runs
+        finally:
+            server.terminate()
+    require_equal("builds", {name: run.printed["id"] for name, run in runs.items()})
+    print_table(runs, dict.fromkeys(list(runs)[1:], COLD))
+
+
+def chart(runs: dict[str, Run], path: str) -> None:
+    speeds = sorted(((run.tokens / run.seconds / 1e6, name) for name, run in runs.items()), reverse=True)
+    rows = []
+    print()
+    for number, (speed, name) in enumerate(speeds):
+        print(f"{name:>28} {'█' * round(40 * speed / speeds[0][0])} {speed:.1f}M tokens/s")
+        y, width, colour = 40 + 28 * number, 400 * speed / speeds[0][0], "#2a6fdb" if COLD in name else "#9aa3ad"
+        rows.append(
+            f'<text x="210" y="{y + 15}" text-anchor="end">{escape(name)}</text>'
+            f'<rect x="220" y="{y}" width="{width:.1f}" height="20" fill="{colour}"/>'
+            f'<text x="{226 + width:.1f}" y="{y + 15}">{speed:.1f}</text>'
+        )
+    if path:
+        Path(path).write_text(
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{50 + 28 * len(rows)}" '
+            'font-family="sans-serif" font-size="14"><rect width="100%" height="100%" fill="white"/>'
+            f'<text x="220" y="24" font-weight="bold">Million GPT-2 tokens a second, cold</text>{"".join(rows)}</svg>\n'
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--only", default=",".join(GROUPS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scratch", help="a folder on the disk to measure")
+    parser.add_argument("--chart", help="where to write an SVG")
+    parser.add_argument("--datatrove-python", help="a Python with datatrove, which needs tokenizers 0.2x")
+    arguments = parser.parse_args()
+    files, only = sorted(str(Path(file).resolve()) for file in arguments.files), arguments.only.split(",")
+    with scratch(arguments.scratch) as bench:
+        bench.build(files[:1], "--direct")  # downloads the tokenizers and warms the disk cache
+        bench.build(files[:1], "--direct", tokenizer=SMOL)
+        runs = fast_peers(bench, files, arguments.rounds) if "peers" in only else {}
+        runs |= slow_peers(bench, files, arguments.datatrove_python) if "slow" in only else {}
+        for group in (warm, filters, prefect):
+            if group.__name__ in only:
+                group(bench, files, arguments.rounds)
+    if runs:
+        chart(runs, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Time whole processes, taking turns, and report medians as ratios."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import yaml
+
+GPT2 = "openai-community/gpt2"
+_TIMER = """
+import os, subprocess, sys, time
+began = time.perf_counter()
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)
+print(time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+sys.exit(bool(status))
+"""
+
+
+@dataclass
+class Run:
+    seconds: float
+    peak_bytes: int  # of the largest process
+    printed: dict[str, Any] = field(repr=False)
+
+    @property
+    def tokens(self) -> int:
+        tokens = self.printed["tokens"]
+        return tokens if isinstance(tokens, int) else sum(tokens.values())
+
+
+def timed(command: list[Any], environment: Mapping[str, str] | None = None) -> Run:
+    """From a small process of its own, since a child's peak memory starts at its parent's."""
+    os.sync()  # or one run would pay for the writes of the run before
+    arguments = [sys.executable, "-S", "-c", _TIMER, *map(str, command)]
+    done = subprocess.run(arguments, env={**os.environ, **(environment or {})}, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(map(str, command[:6]))} failed:\n{done.stderr[-3000:]}")
+    *_, printed, figures = done.stdout.splitlines()
+    return Run(float(figures.split()[0]), int(figures.split()[1]), json.loads(printed))
+
+
+class Bench:
+    """A scratch folder, with a cache and a Prefect database of its own."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        os.environ.update(TOKENMILL_HOME=str(folder / "home"), PREFECT_HOME=str(folder / "prefect"))
+        os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", AWS_EC2_METADATA_DISABLED="true")
+        os.environ.pop("PREFECT_API_URL", None)
+
+    def clear(self, *names: str) -> None:
+        for name in names:
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def build(
+        self,
+        source: Any,
+        *flags: str,
+        keep: tuple[str, ...] = (),
+        environment: Mapping[str, str] | None = None,
+        **keys: Any,
+    ) -> Run:
+        """With a recipe's defaults: shuffled, and 0.5% held out. Cold, unless `keep` names "cache" or "out"."""
+        self.clear(*{"cache", "out"} - {*keep})
+        source = source if isinstance(source, dict) else {"path": source}
+        recipe = {"tokenizer": GPT2, "output": "out", "cache": "cache", "sources": {"text": source}} | keys
+        (self.folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        return timed([sys.executable, "-m", "tokenmill", "build", self.folder / "recipe.yaml", "--json", *flags], environment)
+
+    def manifest(self) -> dict[str, Any]:
+        return json.loads((self.folder / "out/manifest.json").read_text())
+
+
+@contextmanager
+def scratch(parent: str | None) -> Iterator[Bench]:
+    with tempfile.TemporaryDirectory(prefix="tokenmill-bench-", dir=parent) as folder:
+        yield Bench(Path(folder).resolve())
+
+
+def in_turns(cases: Mapping[str, Callable[[], Run]], rounds: int) -> dict[str, Run]:
+    """Each case's median time and largest peak. Taking turns spreads the machine's moods over all of them."""
+    runs: dict[str, list[Run]] = {name: [] for name in cases}
+    for _ in range(rounds):
+        for name, case in cases.items():
+            runs[name].append(case())
+            print(f"{time.strftime('%X')}  {name}: {runs[name][-1]}", file=sys.stderr)
+    return {
+        name: Run(median(run.seconds for run in own), max(run.peak_bytes for run in own), own[0].printed)
+        for name, own in runs.items()
+    }
+
+
+def print_table(runs: Mapping[str, Run], against: Mapping[str, str]) -> None:
+    """`against` names each case's yardstick. Times are compared per token."""
+    print("\n| case | M tokens | seconds | M tokens/s | peak MB | time per token |\n|---|---|---|---|---|---|")
+    for name, run in runs.items():
+        peer = runs.get(against.get(name, ""))
+        ratio = f"{run.seconds / run.tokens / (peer.seconds / peer.tokens):.2f} × {against[name]}" if peer else ""
+        figures = f"{run.tokens / 1e6:,.0f} | {run.seconds:.2f} | {run.tokens / run.seconds / 1e6:.1f}"
+        print(f"| {name} | {figures} | {run.peak_bytes / 1e6:,.0f} | {ratio} |")
+
+
+def require_equal(what: str, values: Mapping[str, object]) -> None:
+    if len(set(values.values())) > 1:
+        raise SystemExit(f"The {what} differ, so the times mean nothing: {dict(values)}")

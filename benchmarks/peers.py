@@ -1,0 +1,133 @@
+"""What people run today, each written as its users would. One peer a process.
+
+    python benchmarks/peers.py PEER TOKENIZER_JSON EOS OUT_FOLDER FILE...
+
+Each writes uint16 tokens with an EOS after every document, on all cores where it can, and prints the count.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+PLAIN = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
+
+
+def text_column(file: str) -> str:
+    import pyarrow.parquet as pq
+
+    return "text" if "text" in pq.ParquetFile(file).schema.names else "content"
+
+
+def gigatoken_loop(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    import gigatoken
+    import numpy as np
+
+    definition = json.loads(Path(tokenizer).read_text())
+    definition["added_tokens"] = [token for token in definition["added_tokens"] if not token["special"]]
+    encoder = gigatoken.Tokenizer.from_json(json.dumps(definition))
+    with open(out / "train.bin", "wb") as sink:
+        for file in files:
+            layout = encoder.encode_files(gigatoken.ParquetFileSource([file], column=text_column(file))).layout
+            sink.write(np.insert(np.asarray(layout.content.data).astype(np.uint16), layout.offsets.data[1:], eos))
+        return sink.tell() // 2
+
+
+def tokenizers_loop(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    from concurrent.futures import ThreadPoolExecutor
+
+    import numpy as np
+    import pyarrow.parquet as pq
+    import tokenizers
+
+    tokenizers.set_max_threads(1)
+    encoder, end = tokenizers.Tokenizer.from_file(tokenizer).compile(), np.array([eos])
+
+    def one_file(file: str) -> int:
+        with open(out / f"{Path(file).name}.bin", "wb") as sink:
+            for batch in pq.ParquetFile(file).iter_batches(256, columns=[text_column(file)]):
+                encodings = encoder.encode_batch(batch.column(0).to_pylist(), **PLAIN)
+                pieces = [piece for each in encodings for piece in (np.from_dlpack(each.ids_dlpack), end)]
+                sink.write(np.concatenate(pieces, dtype=np.uint16, casting="unsafe"))
+            return sink.tell() // 2
+
+    with ThreadPoolExecutor(CORES) as threads:
+        return sum(threads.map(one_file, files))
+
+
+def row_by_row(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    import datasets
+    import numpy as np
+    import tokenizers
+
+    encoder = tokenizers.Tokenizer.from_file(tokenizer).compile()
+    with open(out / "train.bin", "wb") as sink:
+        for file in files:
+            column = text_column(file)
+            for row in datasets.load_dataset("parquet", data_files=file, split="train", streaming=True):
+                sink.write(np.array([*encoder.encode(row[column], **PLAIN).ids, eos], np.uint16))
+        return sink.tell() // 2
+
+
+def _tiktoken_ranks(tokenizer: str) -> Iterator[tuple[bytes, int]]:
+    """tiktoken would download GPT-2's vocabulary; this is the same one."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    byte_of = {chr(b): b for b in shown} | {chr(256 + n): b for n, b in enumerate(sorted({*range(256)} - {*shown}))}
+    for token, rank in json.loads(Path(tokenizer).read_text())["model"]["vocab"].items():
+        yield bytes(map(byte_of.__getitem__, token)), rank
+
+
+def nanogpt(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    import datasets
+    import numpy as np
+    import tiktoken
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    encoder = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=dict(_tiktoken_ranks(tokenizer)), special_tokens={})
+
+    def process(text: str) -> dict[str, Any]:
+        ids = [*encoder.encode_ordinary(text), eos]
+        return {"ids": ids, "len": len(ids)}
+
+    with open(out / "train.bin", "wb") as sink:
+        for column in {text_column(file) for file in files}:
+            own = [file for file in files if text_column(file) == column]
+            rows = datasets.load_dataset("parquet", data_files=own, split="train", cache_dir=str(out / "hf"))
+            encoded = rows.map(process, input_columns=column, remove_columns=rows.column_names, num_proc=CORES)
+            for batch in encoded.with_format("numpy").iter(1024):
+                sink.write(np.concatenate(batch["ids"]).astype(np.uint16))
+        return sink.tell() // 2
+
+
+def datatrove(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import ParquetReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    eos_token = next(t["content"] for t in json.loads(Path(tokenizer).read_text())["added_tokens"] if t["id"] == eos)
+    for column in {text_column(file) for file in files}:
+        (listing := out / f"{column}.txt").write_text("\n".join(f[1:] for f in files if text_column(f) == column))
+        steps = [
+            ParquetReader("/", paths_file=str(listing), text_key=column),
+            DocumentTokenizer(str(out / column), tokenizer, eos_token=eos_token, shuffle_documents=False, batch_size=1000),
+        ]
+        LocalPipelineExecutor(steps, tasks=CORES, workers=CORES, logging_dir=str(out / f"log-{column}")).run()
+    return sum(path.stat().st_size for path in out.glob("*/*.ds")) // 2
+
+
+def copy_with_sha256(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    state = hashlib.sha256()
+    with open(files[0], "rb") as source, open(out / "train.bin", "wb") as sink:
+        while block := source.read(4 << 20):
+            state.update(block)
+            sink.write(block)
+        return sink.tell() // 2
+
+
+if __name__ == "__main__":
+    peer, tokenizer_json, eos_id, folder, *inputs = sys.argv[1:]
+    print(json.dumps({"tokens": globals()[peer](tokenizer_json, int(eos_id), Path(folder), inputs)}))

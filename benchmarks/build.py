@@ -1,6 +1,6 @@
 """tokenmill beside its peers, on any Parquet files with a `text` or `content` column.
 
-    python benchmarks/build.py FILE... [--only peers,slow,warm,filters,prefect] [--chart chart.svg]
+python benchmarks/build.py FILE... [--only peers,slow,warm,filters,prefect] [--chart chart.svg]
 """
 
 import argparse
@@ -85,7 +85,9 @@ def warm(bench: Bench, files: list[str], rounds: int) -> None:
 def write_evaluation_set(path: Path, files: list[str]) -> None:
     """50,000 items of 40 of the input's own words. One in a hundred is a real passage."""
     chance = random.Random(0)
-    passages = [text.split() for text in pq.read_table(files[-1], columns=[text_column(files[-1])])[0].to_pylist()[:5000]]
+    passages = [
+        text.split() for text in pq.read_table(files[-1], columns=[text_column(files[-1])])[0].to_pylist()[:5000]
+    ]
     words, counts = zip(*Counter(word for passage in passages for word in passage).items(), strict=True)
     drawn = np.array(chance.choices(words, counts, k=2_000_000), object).reshape(-1, 40)
     items = (chance.choice(passages)[:40] if number % 100 == 0 else item for number, item in enumerate(drawn))
@@ -108,7 +110,9 @@ def filters(bench: Bench, files: list[str], rounds: int) -> None:
 def prefect(bench: Bench, files: list[str], rounds: int) -> None:
     runs = in_turns({"embedded server, first use": partial(bench.build, files)}, 1)
     runs |= in_turns({"embedded server": partial(bench.build, files)}, rounds)
-    with subprocess.Popen([sys.executable, "-m", "tokenmill", "dashboard", "--port", "0"], stdout=-1, stderr=-1) as server:
+    with subprocess.Popen(
+        [sys.executable, "-m", "tokenmill", "dashboard", "--port", "0"], stdout=-1, stderr=-1
+    ) as server:
         try:
             assert server.stdout
             next(line for line in server.stdout if b"The dashboard is at" in line)

@@ -96,10 +96,7 @@ def speed(build: Path, device: str) -> float:
     loader = partial(Loader, build, batch_size=BATCH_SIZE, seq_len=SEQ_LEN, epochs=None, device=device)
     cases: dict[str, Callable[[], Any]] = {
         "nanoGPT get_batch": partial(nanogpt_batch, build / "train.bin", device),
-        **{
-            order: loader(order=order).get_batch
-            for order in ("curriculum", "sequential", "shuffled", "random")
-        },
+        **{order: loader(order=order).get_batch for order in ("curriculum", "sequential", "shuffled", "random")},
         "curriculum, boundaries": loader(boundaries=True).get_batch,
         "random, in memory": loader(order="random", in_memory=True).get_batch,
     }

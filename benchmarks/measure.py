@@ -75,7 +75,9 @@ class Bench:
         source = source if isinstance(source, dict) else {"path": source}
         recipe = {"tokenizer": GPT2, "output": "out", "cache": "cache", "sources": {"text": source}} | keys
         (self.folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        return timed([sys.executable, "-m", "tokenmill", "build", self.folder / "recipe.yaml", "--json", *flags], environment)
+        return timed(
+            [sys.executable, "-m", "tokenmill", "build", self.folder / "recipe.yaml", "--json", *flags], environment
+        )
 
     def manifest(self) -> dict[str, Any]:
         return json.loads((self.folder / "out/manifest.json").read_text())

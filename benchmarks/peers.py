@@ -87,7 +87,9 @@ def nanogpt(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
     import tiktoken
     from tiktoken_ext.openai_public import r50k_pat_str
 
-    encoder = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=dict(_tiktoken_ranks(tokenizer)), special_tokens={})
+    encoder = tiktoken.Encoding(
+        "gpt2", pat_str=r50k_pat_str, mergeable_ranks=dict(_tiktoken_ranks(tokenizer)), special_tokens={}
+    )
 
     def process(text: str) -> dict[str, Any]:
         ids = [*encoder.encode_ordinary(text), eos]
@@ -113,7 +115,9 @@ def datatrove(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
         (listing := out / f"{column}.txt").write_text("\n".join(f[1:] for f in files if text_column(f) == column))
         steps = [
             ParquetReader("/", paths_file=str(listing), text_key=column),
-            DocumentTokenizer(str(out / column), tokenizer, eos_token=eos_token, shuffle_documents=False, batch_size=1000),
+            DocumentTokenizer(
+                str(out / column), tokenizer, eos_token=eos_token, shuffle_documents=False, batch_size=1000
+            ),
         ]
         LocalPipelineExecutor(steps, tasks=CORES, workers=CORES, logging_dir=str(out / f"log-{column}")).run()
     return sum(path.stat().st_size for path in out.glob("*/*.ds")) // 2

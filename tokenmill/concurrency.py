@@ -75,7 +75,7 @@ def ordered_map(
                 failure = error
                 break
             pending.append(executor.submit(function, item))
-            if len(pending) >= ahead:
+            while pending and (len(pending) >= ahead or pending[0].done()):
                 yield result_of(pending.popleft())
         while pending:
             yield result_of(pending.popleft())

@@ -128,9 +128,7 @@ def test_100_batches_fetched_while_a_stream_stalls_equal_the_cpu_batches(monkeyp
 
     tokens = np.random.default_rng(0).integers(2**16, size=100 * 16 * 512 + 1, dtype=np.uint16)
     shape = {"batch_size": 16, "seq_len": 512}
-    list(
-        Loader(tokens, device="cuda", **shape)
-    )  # first allocations wait for the GPU, and would end the stall
+    list(Loader(tokens, device="cuda", **shape))  # first allocations wait for the GPU, and would end the stall
     if stalled == "side stream":
         monkeypatch.setattr(SideStream, "copy", slow_copy)
     else:

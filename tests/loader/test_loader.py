@@ -127,9 +127,7 @@ def test_stages_are_told_before_the_first_batch(build):
         ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ],
 )
-def test_before_the_process_group_the_launchers_environment_halves_the_batches(
-    build, monkeypatch, rank, size
-):
+def test_before_the_process_group_the_launchers_environment_halves_the_batches(build, monkeypatch, rank, size):
     whole = first_ids(Loader(build, batch_size=5, seq_len=10))
     monkeypatch.setenv(size, "2")
     monkeypatch.setenv(rank, "1")

@@ -52,8 +52,7 @@ def test_each_epoch_holds_each_window_once_and_only_the_last_partial_batch_is_dr
         assert sorted(epoch) == windows
 
     ranks = [
-        Loader(build, batch_size=batch_size, rank=rank, world_size=world_size, **common)
-        for rank in range(world_size)
+        Loader(build, batch_size=batch_size, rank=rank, world_size=world_size, **common) for rank in range(world_size)
     ]
     steps = len(sequence) // (batch_size * world_size)
     assert {len(rank) for rank in ranks} == {steps}

@@ -9,9 +9,7 @@ from tokenmill.loader import Loader, periodic_tokens, write_tokens
 
 
 def starts(data, *split, **options):
-    return list(
-        chain(*first_ids(Loader(data, *split, batch_size=1, seq_len=10, order="sequential", **options)))
-    )
+    return list(chain(*first_ids(Loader(data, *split, batch_size=1, seq_len=10, order="sequential", **options))))
 
 
 @pytest.mark.parametrize(("dtype", "first"), [("uint16", 65_505), (np.uint32, 2**32 - 31)])

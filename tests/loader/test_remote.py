@@ -129,9 +129,7 @@ def test_transient_faults_are_retried_and_an_outage_loses_no_batch(tmp_path, ser
     assert first_ids(loader) == expected
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"), [(403, "Check the URL and credentials"), ("whole", "byte ranges")]
-)
+@pytest.mark.parametrize(("fault", "message"), [(403, "Check the URL and credentials"), ("whole", "byte ranges")])
 def test_permanent_faults_are_not_retried(tmp_path, server, fault, message):
     write_build(tmp_path, counting(2001))
     server.faults.append(fault)

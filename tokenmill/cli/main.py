@@ -1,5 +1,6 @@
 """The `tokenmill` command."""
 
+import gc
 import logging
 import os
 import signal
@@ -52,6 +53,7 @@ def main() -> None:
     if sys.argv[1:2] != ["serve"]:  # Prefect's log goes to its server; the terminal has ours
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a pool that nothing here uses
+    gc.set_threshold(50_000)  # imports and JSON rows make many objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     code = _run()
     if code == 130:
@@ -59,4 +61,5 @@ def main() -> None:
         say("Stopped.", stderr=True)
         sys.stdout.flush()
         os._exit(code)
+    gc.freeze()  # or Python would walk every object on its way out, for up to a second
     sys.exit(code)

@@ -5,25 +5,25 @@ character is tried on both encoders when it first appears, because their Unicode
 with a character on which they disagree goes to the reference. And every part is spot-checked.
 """
 
-import json
 import random
-from dataclasses import dataclass
+from concurrent.futures import Future
 from importlib.metadata import PackageNotFoundError, version
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
+import orjson
 import psutil
 import pyarrow as pa
 
+from tokenmill.concurrency import in_parallel
 from tokenmill.encoding.reference import Encoded, Reference
 from tokenmill.encoding.tokenizer import Tokenizer
 from tokenmill.encoding.utf8 import code_points, text_buffer
 
 NAME = "gigatoken"
-#: Its word cache only grows. An instance is replaced once the process has grown by this much for each one.
-CACHE_BYTES = 256 << 20
-_MIN_LIFE_BYTES = 16 << 20
+#: Its word cache only grows. An instance is replaced once the process has grown by this much for each thread.
+CACHE_BYTES = 192 << 20
+_SETTLING_TOKENS = 12 << 20
 
 _UNSEEN, _AGREED, _DISPUTED = 0, 1, 2
 _FRAGMENTS = [
@@ -104,25 +104,39 @@ def _trial(point: int) -> str:
     return "{0}'s {0}  {0}1{0}.e{0}\u0301\u0323".format(chr(point))
 
 
-@dataclass
 class _Instance:
     """One serves one thread at a time; a shared one would make the threads take turns."""
 
-    library: Any
-    resident_at_start: int
-    bytes_encoded: int = 0
+    def __init__(self, definition: bytes) -> None:
+        import gigatoken
+
+        self.library = gigatoken.Tokenizer.from_json(definition)
+        self.library.encode_batch([b" "], parallel=False)  # the first call builds its tables
+        self._tokens, self._least_resident = 0, float("inf")
+
+    def has_outgrown(self, new_tokens: int, limit: int) -> bool:
+        """The cache does not tell its size, so the process's growth stands for it."""
+        self._tokens += new_tokens
+        if self._tokens < _SETTLING_TOKENS:
+            return False
+        resident = psutil.Process().memory_info().rss
+        self._least_resident = min(self._least_resident, resident)
+        return resident - self._least_resident > limit
 
 
 class Accelerator:
-    def __init__(self, tokenizer: Tokenizer, definition: dict[str, Any], reference: Reference) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, definition: dict[str, Any], reference: Future[Reference], threads: int
+    ) -> None:
         """Raises when gigatoken is missing, refuses the tokenizer, or fails the probe."""
         self.name = str(accelerator_name())
-        self._dtype, self._reference = tokenizer.dtype, reference
+        self._dtype, self._threads = tokenizer.dtype, threads
         # With the specials left out, their text stays text.
         ordinary = [token for token in definition.get("added_tokens") or [] if not token["special"]]
-        self._json = json.dumps(definition | {"added_tokens": ordinary})
-        self._idle: SimpleQueue[_Instance] = SimpleQueue()
-        self._instances = 0
+        self._json = orjson.dumps(definition | {"added_tokens": ordinary})
+        # The last one back is the first one out, so that a thread tends to get its own, still warm.
+        self._idle = in_parallel(_Instance, [self._json] * min(threads, 2))
+        self._reference = reference.result()
         self._verdicts = np.zeros(0x110000, np.uint8)
         if self.disagreements(_probe_set(definition)):
             raise ValueError("it fails the probe set")
@@ -133,25 +147,14 @@ class Accelerator:
         # Characters of one and two bytes are settled now, so most text needs only a glance.
         self._lowest_lead = 0xC0 | int(disputed[0]) >> 6 if len(disputed) else 0xE0
 
-    def _take(self) -> _Instance:
-        try:
-            return self._idle.get_nowait()
-        except Empty:
-            import gigatoken
-
-            library = gigatoken.Tokenizer.from_json(self._json)
-            self._instances += 1
-            return _Instance(library, psutil.Process().memory_info().rss)
-
     def _encode(self, texts: list[bytes]) -> Encoded:
-        instance = self._take()
+        try:
+            instance = self._idle.pop()
+        except IndexError:
+            instance = _Instance(self._json)
         layout = instance.library.encode_batch(texts, parallel=False).layout
-        instance.bytes_encoded += 4 * len(layout.content)
-        growth = psutil.Process().memory_info().rss - instance.resident_at_start
-        if instance.bytes_encoded < _MIN_LIFE_BYTES or growth < CACHE_BYTES * self._instances:
-            self._idle.put(instance)
-        else:
-            self._instances -= 1
+        if not instance.has_outgrown(len(layout.content), CACHE_BYTES * self._threads):
+            self._idle.append(instance)
         return Encoded(np.asarray(layout.content.data).astype(self._dtype), np.asarray(layout.offsets.data))
 
     def disagreements(self, texts: list[str]) -> list[int]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from tokenmill.concurrency import Stopped, Threads
 from tokenmill.encoding.accelerator import Accelerator
 from tokenmill.encoding.reference import Encoded, Reference, plain_definition
 from tokenmill.encoding.tokenizer import Tokenizer
@@ -32,24 +33,25 @@ class Batch(NamedTuple):
 class Encoder:
     """Safe to share among threads."""
 
-    def __init__(self, tokenizer: Tokenizer, accelerate: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, accelerate: bool, threads: int) -> None:
         self._tokenizer = tokenizer
         definition = plain_definition(tokenizer)
-        self._reference = Reference(tokenizer, definition)
         self._accelerator = None
-        if accelerate:
+        with Threads(1) as beside:
+            reference = beside.submit(Reference, tokenizer, definition)
             try:
-                self._accelerator = Accelerator(tokenizer, definition, self._reference)
-            except (KeyboardInterrupt, SystemExit):
+                self._accelerator = Accelerator(tokenizer, definition, reference, threads) if accelerate else None
+            except (KeyboardInterrupt, SystemExit, Stopped):
                 raise
             except BaseException as error:  # a Rust panic is no Exception
                 log.info("gigatoken is not used for %s: %s", tokenizer.name, error)
+        self._reference = reference.result()
         self.name = self._reference.name
         if self._accelerator:
             self.name = f"{self._accelerator.name}, checked against {self._reference.name}"
 
     def encode(self, texts: pa.LargeBinaryArray, spot_check: bool) -> Batch:
-        as_bytes = texts.to_numpy(zero_copy_only=False).tolist()
+        as_bytes = texts.to_pylist()
         hashes = b"".join(map(xxhash.xxh3_128_digest, as_bytes))
         if self._accelerator:
             encoded = self._accelerator.encode(texts, as_bytes)
@@ -92,15 +94,15 @@ def _constant(tokens: np.ndarray) -> pa.Scalar:
 
 
 _loading = Lock()
-_loaded: dict[tuple[str, int, int | None, bool], Encoder] = {}
+_loaded: dict[tuple[str, int, int | None, bool, int], Encoder] = {}
 
 
-def encoder_for(tokenizer: Tokenizer, accelerate: bool) -> Encoder:
+def encoder_for(tokenizer: Tokenizer, accelerate: bool, threads: int) -> Encoder:
     """One for each process, so that its word cache stays warm from unit to unit."""
-    key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate
+    key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate, threads
     with _loading:
         if key not in _loaded:
             if len(_loaded) == 2:
                 _loaded.clear()
-            _loaded[key] = Encoder(tokenizer, accelerate)
+            _loaded[key] = Encoder(tokenizer, accelerate, threads)
         return _loaded[key]

@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+import orjson
+
 from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.storage.location import Location, is_url
@@ -59,26 +61,40 @@ def bytes_tokenizer() -> bytes:
     ).encode()
 
 
-def _from_hub(choice: TokenizerChoice) -> tuple[Location, str]:
-    """A tokenizer that is in the Hub client's cache is used without a request, so builds work offline."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def _in_hub_cache(choice: TokenizerChoice) -> Location | None:
+    """By the cache's documented layout: importing the client to ask takes as long as an unchanged build."""
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    revision = choice.revision
-    for name in (FILE, _CONFIGS[0]):
-        path = try_to_load_from_cache(choice.path, name, revision=revision)
-        try:
-            path = path or hf_hub_download(choice.path, name, revision=revision)
-        except Exception as error:
-            if name != FILE and http_status(error) == 404:
-                break
+    repo = Location.of(HF_HUB_CACHE) / f"models--{choice.path.replace('/', '--')}"
+    revision = choice.revision or "main"
+    commit = ((repo / f"refs/{revision}").read_if_present() or revision.encode()).decode().strip()
+    config_known = any(
+        (repo / f"{kind}/{commit}/{_CONFIGS[0]}").size() is not None for kind in ("snapshots", ".no_exist")
+    )
+    location = repo / f"snapshots/{commit}/{FILE}"
+    return location if config_known and location.size() else None
+
+
+def _download(choice: TokenizerChoice) -> Location:
+    from huggingface_hub import hf_hub_download
+
+    name = FILE
+    try:
+        location = Location(hf_hub_download(choice.path, name, revision=choice.revision))
+        hf_hub_download(choice.path, name := _CONFIGS[0], revision=location.parent.name)
+    except Exception as error:
+        if name == FILE or http_status(error) not in (404, None):
             raise TokenmillError(
                 f'cannot get {name} of the tokenizer "{choice.path}" from the Hub: {describe(error)}. Check '
                 "the name or path, and HF_TOKEN for a gated model. Offline, use the built-in tokenizer: bytes."
             ) from None
-        if name == FILE:
-            location = Location(str(path))
-            revision = location.parent.name
-    return location, str(revision)
+    return location
+
+
+def _from_hub(choice: TokenizerChoice) -> tuple[Location, str]:
+    """A tokenizer that has been downloaded is used without a request, so builds work offline and stay the same."""
+    location = _in_hub_cache(choice) or _download(choice)
+    return location, location.parent.name
 
 
 def _locate(choice: TokenizerChoice, folder: str) -> tuple[Location, str | None]:
@@ -149,7 +165,7 @@ def resolve_tokenizer(choice: TokenizerChoice, folder: str, data: bytes | None =
         except Exception as error:
             raise TokenmillError(f"cannot read the tokenizer {location}: {describe(error)}. Check its path.") from None
     try:
-        definition = json.loads(data)
+        definition = orjson.loads(data)
         ids = token_ids(definition)
         vocab_size = max(max(ids.values()) + 1, len(definition["model"]["vocab"]))
     except (ValueError, KeyError, TypeError):

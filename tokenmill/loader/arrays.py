@@ -67,9 +67,7 @@ class StoredArray:
         while start < end:
             shard = bisect_right(self.edges, start) - 1
             stop, file = min(end, self.edges[shard + 1]), self._files[shard]
-            pieces.append(
-                (file.view if mapped else file.read)(*(self._byte(shard, p) for p in (start, stop)))
-            )
+            pieces.append((file.view if mapped else file.read)(*(self._byte(shard, p) for p in (start, stop))))
             start = stop
         data = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint8), *pieces])
         data.flags.writeable = False

@@ -81,9 +81,7 @@ class _Flattener:
             if type(key) not in (str, int):
                 raise _refuse(f"{path}[{key!r}]", f"its key is a {type(key).__name__}")
         name = next(name for name, kind in _MAPPINGS.items() if kind is type(value))
-        node: dict[str, Any] = {
-            name: [[key, self.flatten(item, (*keys, key))] for key, item in value.items()]
-        }
+        node: dict[str, Any] = {name: [[key, self.flatten(item, (*keys, key))] for key, item in value.items()]}
         if hasattr(value, "_metadata"):  # a module's state_dict keeps its layers' versions here
             node = {"with_metadata": [node, self.flatten(value._metadata, (*keys, "_metadata"))]}
         return node

@@ -31,9 +31,7 @@ def find_device(device: Any) -> Any:
     if found.type == "cuda":
         if not torch.cuda.is_available():
             why = "finds no GPU" if torch.version.cuda or torch.version.hip else "was built without CUDA"
-            raise TokenmillError(
-                f'device="{device}" needs CUDA, and torch {torch.__version__} {why}. {advice}'
-            )
+            raise TokenmillError(f'device="{device}" needs CUDA, and torch {torch.__version__} {why}. {advice}')
         if (found.index or 0) >= (count := torch.cuda.device_count()):
             raise TokenmillError(f'device="{device}" does not exist: CUDA sees {count} GPUs, from cuda:0.')
     return found

@@ -110,10 +110,7 @@ class BuildFiles:
     def tokens(self, split: str) -> StoredArray:
         """A split's tokens, across its shards."""
         record, dtype = self.split(split), self.manifest["dtype"]
-        if (
-            dtype not in ("uint16", "uint32")
-            or sum(s["tokens"] for s in record["shards"]) != record["tokens"]
-        ):
+        if dtype not in ("uint16", "uint32") or sum(s["tokens"] for s in record["shards"]) != record["tokens"]:
             raise TokenmillError(f"{self.url}: {MANIFEST} is damaged (its dtype or shards). Build again.")
         width = 2 if dtype == "uint16" else 4
         sizes = {shard["file"]: shard["tokens"] * width for shard in record["shards"]}

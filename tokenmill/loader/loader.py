@@ -224,8 +224,7 @@ class Loader:
         windows = read_state(state, self._stream, self._settings, allow_new_build)
         if (total := self._schedule().windows) is not None and windows > total:
             raise TokenmillError(
-                f"the state is {windows:,} windows into its run, and this loader ends after {total:,}. "
-                "Raise epochs."
+                f"the state is {windows:,} windows into its run, and this loader ends after {total:,}. Raise epochs."
             )
         self._seek(windows)
 

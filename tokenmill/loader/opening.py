@@ -16,9 +16,7 @@ def open_stream(data: Any, split: str, *, source: str | None, boundaries: bool, 
     dtype = None if dtype is None else raw.token_dtype(dtype)
     if not isinstance(data, str | os.PathLike):
         if not isinstance(data, list | tuple | range) and not hasattr(data, "__array__"):
-            raise TokenmillError(
-                f"give the Loader a path, a URL or an array of ids, not {type(data).__name__}."
-            )
+            raise TokenmillError(f"give the Loader a path, a URL or an array of ids, not {type(data).__name__}.")
         stream = raw.array_stream(data, dtype)
     elif _is_token_file(url := resolve(data)):
         parent, _, name = url.rpartition("/")

@@ -43,9 +43,7 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int | None, int
     if rank is None and world_size == 1:
         rank = 0
     if world_size < 1 or not 0 <= (rank or 0) < world_size:
-        raise TokenmillError(
-            f"rank {rank} does not fit a world size of {world_size}. Pass both rank and world_size."
-        )
+        raise TokenmillError(f"rank {rank} does not fit a world size of {world_size}. Pass both rank and world_size.")
     return rank, world_size
 
 

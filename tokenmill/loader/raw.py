@@ -42,9 +42,7 @@ def _narrow(ids: Any, dtype: str | None) -> Array:
     except (ValueError, TypeError) as error:
         raise TokenmillError(f"token ids must be one sequence of integers: {error}") from None
     if array.ndim != 1 or (array.dtype.kind not in "iu" and len(array)):
-        raise TokenmillError(
-            f"token ids must be one sequence of integers, not {array.dtype} of shape {array.shape}."
-        )
+        raise TokenmillError(f"token ids must be one sequence of integers, not {array.dtype} of shape {array.shape}.")
     if array.dtype in (np.dtype("<u2"), np.dtype("<u4")) and dtype in (None, array.dtype.name):
         return array
     dtype = dtype or ("uint16" if array.max(initial=0) < 2**16 else "uint32")
@@ -146,6 +144,4 @@ def file_stream(folder: Folder, names: list[str], dtype: str | None) -> Stream:
         if (file.size - size) % np.dtype(dtype).itemsize:
             raise TokenmillError(f"{file.url} has {file.size:,} bytes, which is no whole number of {dtype}.")
         headers.append(size)
-    return _stream(
-        files[0].url if len(files) == 1 else folder.url, StoredArray(files, dtype, headers), folder
-    )
+    return _stream(files[0].url if len(files) == 1 else folder.url, StoredArray(files, dtype, headers), folder)

@@ -11,9 +11,7 @@ STATE_VERSION = 1
 
 
 def _stages(stream: Stream) -> list[dict[str, Any]]:
-    return [
-        {"name": s["name"], "start": s["start"], "end": s["end"], "hash": s["hash"]} for s in stream.stages
-    ]
+    return [{"name": s["name"], "start": s["start"], "end": s["end"], "hash": s["hash"]} for s in stream.stages]
 
 
 def make_state(stream: Stream, settings: dict[str, Any], windows: int) -> dict[str, Any]:
@@ -43,8 +41,7 @@ def read_state(state: Any, stream: Stream, settings: dict[str, Any], allow_new_b
         other = f"the state is from another build ({str(state['build'])[:12]}) than {stream.name}"
         if not allow_new_build:
             raise TokenmillError(
-                f"{other} ({stream.id[:12]}). If they differ only in stages not yet begun, "
-                "pass allow_new_build=True."
+                f"{other} ({stream.id[:12]}). If they differ only in stages not yet begun, pass allow_new_build=True."
             )
         if problem := _begun_difference(state, _stages(stream)):
             raise TokenmillError(f"{other}, and {problem}.")
@@ -69,9 +66,7 @@ def _begun_difference(state: Mapping[str, Any], new: list[dict[str, Any]]) -> st
         if index >= len(new) or any(stage[key] != new[index][key] for key in ("start", "end", "hash")):
             return f'stage "{stage["name"]}" differs and has begun{why}. Resume from an earlier state'
     if all_begun and len(new) > len(old):
-        return (
-            f'stage "{new[len(old)]["name"]}" is new and would have begun{why}. Resume from an earlier state'
-        )
+        return f'stage "{new[len(old)]["name"]}" is new and would have begun{why}. Resume from an earlier state'
     if not all_begun and windows > epoch(new):
         return "the run has read past that build's end"
     return None

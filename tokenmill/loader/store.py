@@ -84,9 +84,7 @@ def _open_tokenstore(folder: Folder, manifest: bytes, split: str) -> _Documents:
 
 def _is_tokenstore(manifest: bytes) -> bool:
     try:
-        return (
-            _TOKENSTORE_FORMAT.encode() in manifest and json.loads(manifest)["format"] == _TOKENSTORE_FORMAT
-        )
+        return _TOKENSTORE_FORMAT.encode() in manifest and json.loads(manifest)["format"] == _TOKENSTORE_FORMAT
     except (ValueError, KeyError, TypeError):
         return False
 
@@ -154,14 +152,10 @@ class TokenStore:
         if self.bos is not None and ids[0] != self.bos:
             raise self._damaged(f"document {index} starts with {ids[0]}, not the BOS {self.bos}")
         if (largest := int(ids.max())) >= self.vocab_size:
-            raise self._damaged(
-                f"document {index} holds {largest}, outside a vocabulary of {self.vocab_size}"
-            )
+            raise self._damaged(f"document {index} holds {largest}, outside a vocabulary of {self.vocab_size}")
         return ids
 
-    def _join_pieces(
-        self, index: int, length: int, pieces: StoredArray, order: StoredArray, row_tokens: int
-    ) -> Array:
+    def _join_pieces(self, index: int, length: int, pieces: StoredArray, order: StoredArray, row_tokens: int) -> Array:
         def piece(rank: int) -> tuple[int, int, int, int]:
             at = int(order.read(rank, rank + 1, mapped=True)[0])
             *before, found = pieces.read(max(at - 1, 0), at + 1, mapped=True).tolist()

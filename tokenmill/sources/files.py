@@ -88,7 +88,7 @@ def open_stream(file: InputFile, wanted: Ranges | None = None) -> Iterator[io.Bu
         if file.compression and not file.size and not file.identity.startswith(UNKNOWN):
             raise EOFError("it is empty")
         if file.compression == "xz":
-            stream = lzma.LZMAFile(stored)
+            stream = lzma.LZMAFile(stored)  # noqa: SIM115  # closing `stored` is enough
         elif file.compression:
             stream = _Readable(pa.CompressedInputStream(stored, file.compression))
         yield stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream, 1 << 20)

@@ -11,9 +11,9 @@ from tokenmill.errors import TokenmillError
 from tokenmill.recipe.model import Input
 from tokenmill.recipe.where import Comparison, parse_comparison
 
-#: Large enough that Python's share of the work vanishes, small enough to stay in the processor's cache.
-BATCH_BYTES = 1 << 20
-BATCH_ROWS = 1 << 14
+#: Large enough that Python's share of the work vanishes. Larger batches cost page faults, and gain nothing.
+BATCH_BYTES = 4 << 20
+BATCH_ROWS = 1 << 15
 MAX_DOCUMENT_BYTES = 64 << 20
 TOO_LARGE = f"it is above the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. Cut it into shorter ones"
 DEFAULT_TEXT = ("text", "content")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby, islice
 from typing import Any
@@ -10,8 +11,8 @@ import numpy as np
 
 import tokenmill
 from tokenmill.digest import digest
+from tokenmill.encoding.reference import decode_few
 from tokenmill.errors import redact
-from tokenmill.loader.text import TextCodec
 from tokenmill.manifest import (
     FORMAT,
     FORMAT_VERSION,
@@ -173,24 +174,22 @@ def make_manifest(
 
 def take_samples(plan: Plan, selection: Selection) -> list[Sample]:
     """The start of each source's first training documents."""
-    shared, tokenizer = selection.shared, plan.tokenizer
-    firsts = {
-        name: picks[0]
-        for choice in reversed(selection.splits["train"])
-        for name, picks in choice.picks.items()
-        if picks
-    }
-    codec, files, width = TextCodec(tokenizer.data), list(shared.files), np.dtype(tokenizer.dtype).itemsize
-    samples = []
-    for name in islice((name for name in selection.ledgers if name in firsts), SAMPLES):
-        for part, start, length, file, place in shared.spill.get(
-            firsts[name].documents, 0, 3 if len(firsts) < 17 else 1
-        ).tolist():
-            entry = shared.parts[part][1]
-            first, last = start + tokenizer.specials - 1, start + min(length - 1, SAMPLE_TOKENS)
-            with suppress(OSError):  # pruned since it was packed
-                data = entry.job.cache.data(entry.part.receipt.key).read(first * width, last * width)
-                text = codec.decode(np.frombuffer(data, tokenizer.dtype).tolist()) + "…" * (length - 1 > SAMPLE_TOKENS)
-                row, byte = (place, None) if place >= 0 else (None, ~place)
-                samples.append(Sample(source=name, file=files[file][1].name, row=row, byte=byte, text=text))
-    return samples
+    shared, tokenizer, files = selection.shared, plan.tokenizer, list(selection.shared.files)
+    stages = reversed(selection.splits["train"])
+    firsts = {name: picks[0] for stage in stages for name, picks in stage.picks.items() if picks}
+    each = min(max(SAMPLES // len(firsts), 1), 3)
+    tables = (shared.spill.get(firsts[name].documents, 0, each) for name in selection.ledgers if name in firsts)
+    width = np.dtype(tokenizer.dtype).itemsize
+    samples, heads = [], []
+    for part, start, length, file, place in islice((row for table in tables for row in table.tolist()), SAMPLES):
+        _, entry = shared.parts[part]
+        first, last = start + tokenizer.specials - 1, start + min(length - 1, SAMPLE_TOKENS)
+        with suppress(OSError):  # pruned since it was packed
+            data = entry.job.cache.data(entry.part.receipt.key).read(first * width, last * width)
+            heads.append(np.frombuffer(data, tokenizer.dtype).tolist())
+            row, byte = (place, None) if place >= 0 else (None, ~place)
+            samples.append(Sample(files[file][0], files[file][1].name, row, byte, "…" * (length - 1 > SAMPLE_TOKENS)))
+    return [
+        replace(sample, text=text + sample.text)
+        for sample, text in zip(samples, decode_few(tokenizer, heads), strict=True)
+    ]

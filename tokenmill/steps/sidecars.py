@@ -11,8 +11,9 @@ from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.sources.documents import Documents
+from tokenmill.steps.batches import map_batches
 from tokenmill.steps.stream import Entry, Stream
-from tokenmill.steps.tokenize import Slice, batch_threads, unit_slices
+from tokenmill.steps.tokenize import Slice, unit_slices
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Sidecars:
 
         pieces = (p for p in unit_slices(job.unit, replace(job.reading, score=kind.score)) if p.part in missing)
         held = []
-        with closing(ordered_map(batch_threads(job.threads), evaluate, pieces, job.threads + 2)) as evaluated:
+        with closing(map_batches(job.threads, evaluate, pieces)) as evaluated:
             for piece, values in evaluated:
                 held.append(values)
                 if piece.ends_part:

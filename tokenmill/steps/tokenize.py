@@ -1,15 +1,14 @@
 """Tokenize one unit into parts. This is what runs on a worker, here or on a Dask cluster."""
 
-import os
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
+from threading import Thread
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.digest import digest
 from tokenmill.encoding.tokenizer import Tokenizer
 from tokenmill.errors import TokenmillError
@@ -21,6 +20,7 @@ from tokenmill.sources.hub import PINNED
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import Reading
 from tokenmill.sources.units import Unit
+from tokenmill.steps.batches import map_batches
 from tokenmill.storage.parts import DamagedPart, Index, PartCache, Receipt
 
 #: Raise it when the same unit would give another part.
@@ -28,7 +28,7 @@ PART_VERSION = 1
 #: A part ends with the document that reaches either limit.
 PART_TEXT_BYTES = 64 << 20
 PART_DOCUMENTS = 1 << 20
-SPOT_CHECK_EVERY = 16  # batches, starting with each part's first
+SPOT_CHECK_EVERY = 4  # batches, starting with each part's first
 
 
 @dataclass(frozen=True)
@@ -133,27 +133,26 @@ def unit_slices(unit: Unit, reading: Reading) -> Iterator[Slice]:
     yield Slice(part, order, Documents.none(), True, True)
 
 
-@cache
-def batch_threads(count: int) -> Threads:
-    """Shared by all units, so that one unit alone can keep every core busy and many do not crowd them."""
-    return Threads(count, "tokenmill-batch")
+def _load_quietly(job: UnitJob) -> None:
+    from tokenmill.encoding.encoder import encoder_for
 
-
-os.register_at_fork(after_in_child=batch_threads.cache_clear)  # threads do not survive a fork
+    with suppress(TokenmillError):  # the first batch meets it again
+        encoder_for(job.tokenizer, job.accelerate, job.threads)
 
 
 def _make_parts(job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[int], None]) -> Iterator[Part]:
     from tokenmill.encoding.encoder import Batch, encoder_for
 
     def encode(piece: Slice) -> tuple[Slice, Batch]:
-        encoder = encoder_for(job.tokenizer, job.accelerate)
+        encoder = encoder_for(job.tokenizer, job.accelerate, job.threads)
         return piece, encoder.encode(piece.documents.texts, piece.order % SPOT_CHECK_EVERY == 0)
 
+    Thread(target=_load_quietly, args=(job,)).start()  # while the first batch is fetched
     tokens: list[np.ndarray] = []
     columns: list[Index] = []
     tally, text_bytes = Tally(), 0
     pieces = (piece for piece in unit_slices(job.unit, job.reading) if wanted(piece.part))
-    with closing(ordered_map(batch_threads(job.threads), encode, pieces, job.threads + 2)) as encoded:
+    with closing(map_batches(job.threads, encode, pieces)) as encoded:
         for piece, batch in encoded:
             documents = piece.documents
             tokens.append(batch.tokens)
@@ -168,7 +167,7 @@ def _make_parts(job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[
                     "bad_rows": tally.bad_rows,
                     "repaired": tally.repaired,
                 }
-                name = encoder_for(job.tokenizer, job.accelerate).name
+                name = encoder_for(job.tokenizer, job.accelerate, job.threads).name
                 receipt = job.cache.write(
                     job.part_key(piece.part),
                     tokens,

@@ -14,6 +14,7 @@ from tokenmill.storage.retry import retrying
 UPLOAD_BYTES = 16 << 20
 UPLOADS_AT_ONCE = 4
 S3_MAX_UPLOADS = 10_000
+_HASH_ASIDE_BYTES = 1 << 19
 
 
 def upload_bytes(expected_bytes: int, number: int) -> int:
@@ -87,6 +88,7 @@ class FileWriter:
     def __init__(self, location: Location, expected_bytes: int = 0) -> None:
         self._location = location
         self._sha256 = hashlib.sha256()
+        self._hasher = ThreadPoolExecutor(1)  # its thread starts with the first large write, and ends with us
         self._bytes = 0
         self.closed = False
         location.parent.make_folder()
@@ -103,8 +105,13 @@ class FileWriter:
         view = memoryview(data)
         if view.nbytes:
             view = view.cast("B")
-            self._sha256.update(view)
-            self._file.write(view)
+            if view.nbytes < _HASH_ASIDE_BYTES:
+                self._sha256.update(view)
+                self._file.write(view)
+            else:
+                hashed = self._hasher.submit(self._sha256.update, view)
+                self._file.write(view)
+                hashed.result()
             self._bytes += view.nbytes
         return view.nbytes
 

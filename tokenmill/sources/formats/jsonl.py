@@ -18,9 +18,11 @@ import pyarrow as pa
 
 from tokenmill.sources.files import open_stream
 from tokenmill.sources.formats.records import MAX_NESTING, TOO_DEEP, Fields, is_too_deep
-from tokenmill.sources.rows import BATCH_BYTES, MAX_DOCUMENT_BYTES, TOO_LARGE, Reading, Rows, undecodable
+from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, Reading, Rows, undecodable
 from tokenmill.sources.units import InputFile
 
+#: Less than other formats' batches, since parsed objects take many times their text.
+BLOCK_BYTES = 1 << 20
 #: JSON may spell one byte of text with six.
 MAX_LINE_BYTES = 2 * MAX_DOCUMENT_BYTES
 
@@ -37,7 +39,7 @@ def _open(file: InputFile, reading: Reading, wanted: list[tuple[int, int]] | Non
 def _blocks(stream: IO[bytes], position: int, end: int | None) -> Iterator[tuple[int, bytes]]:
     """Whole lines, with the byte at which each block starts."""
     while end is None or position < end:
-        block = stream.read(BATCH_BYTES if end is None else min(BATCH_BYTES, end - position))
+        block = stream.read(BLOCK_BYTES if end is None else min(BLOCK_BYTES, end - position))
         if not block:
             return
         if not block.endswith(b"\n"):
@@ -92,16 +94,16 @@ def _fields(file: InputFile, reading: Reading) -> Fields:
 
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
     fields = _fields(file, reading) if start else None
-    wanted = None if end is None else [(max(start - 1, 0), end + BATCH_BYTES)]
+    wanted = None if end is None else [(max(start - 1, 0), end + BLOCK_BYTES)]
     with _open(file, reading, wanted) as stream:
         position, line = 0, 0
         if start:
             position = stream.seek(start - 1)
-            while end is not None and position < end and (skipped := stream.readline(BATCH_BYTES)):
+            while end is not None and position < end and (skipped := stream.readline(BLOCK_BYTES)):
                 position += len(skipped)
                 if skipped.endswith(b"\n"):
                     break
-        for at, block in _blocks(stream, position, BATCH_BYTES if end == 0 else end):
+        for at, block in _blocks(stream, position, BLOCK_BYTES if end == 0 else end):
             numbers, starts, records, bad = _parse(block)
             places = ~(at + starts) if start else line + numbers
             line += block.count(b"\n")

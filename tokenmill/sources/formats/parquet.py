@@ -55,7 +55,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
     if not first_rows:
         return
     with nullcontext(file.url) if Location(file.url).is_local else open_bytes(file, wanted) as stored:
-        options = {"buffer_size": BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+        options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
         with pq.ParquetFile(stored, metadata=metadata, **options) as parquet:
             yield from _batches(parquet, first_rows, columns)
 

@@ -96,20 +96,19 @@ def requests(bench: Bench, files: list[str], rounds: int) -> None:
     # `where` keeps a row in a thousand, so that every byte of text is fetched and few are tokenized.
     columns = {"id": names, "url": names, "title": ["keep", *["drop"] * 999] * (rows // 1000), "text": text}
     data, hub = parquet(columns, row_group_size=1000, compression="none", use_dictionary=False), Hub()
-    hub.push("bench/wikipedia", {f"20231101.en/train-{number:05}-of-00041.parquet": data for number in range(41)})
+    hub.blob = lambda view: f"{id(view):040x}"  # so that the 41 copies do not pass for one file
+    hub.push("bench/wikipedia", {f"20231101.en/train-{n:05}-of-00041.parquet": memoryview(data) for n in range(41)})
     source = {"hub": "bench/wikipedia", "where": "title == keep"}
     bench.build(source, "--direct", tokenizer="bytes", environment=hub.environment(bench.folder))
     hub.close()
     require_equal("rows", {"expected": 41 * rows, "read": bench.manifest()["sources"]["text"]["rows_read"]})
     stored = 41 * len(data)
-    print(
-        f"\nWikipedia's shape: {len(hub.requests):,} requests, {hub.bytes_sent / 1e9:.1f} GB sent of {stored / 1e9:.1f}."
-    )
+    print(f"\nWikipedia: {len(hub.requests):,} requests, {hub.bytes_sent / 1e9:.1f} GB sent of {stored / 1e9:.1f}.")
 
 
 @contextmanager
 def cluster(bench: Bench, cores: list[int]) -> Iterator[str]:
-    """A fresh one, so that no worker has a warm encoder. Each worker is pinned to a core."""
+    """Each worker is pinned to a core."""
     from distributed import Client
 
     address, quiet = f"tcp://127.0.0.1:{free_port()}", {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -140,17 +139,17 @@ def cluster(bench: Bench, cores: list[int]) -> Iterator[str]:
 def dask(bench: Bench, files: list[str], rounds: int) -> None:
     cores = sorted(os.sched_getaffinity(0))
 
-    def on_workers(count: int, *flags: str) -> Run:
+    def on_workers(count: int, started: bool) -> Run:
         with cluster(bench, cores[:count]) as address:
-            return bench.build(files, "--direct", "--dask", address, *flags, shard_tokens="32M")
+            if started:  # as on a standing cluster: the imports are done and the encoder is loaded
+                bench.build(files[:4], "--direct", "--dask", address, shard_tokens="32M")
+            return bench.build(files, "--direct", "--dask", address, shard_tokens="32M")
 
     cases, against = {}, {}
-    for label, flags in (("", ()), (", --no-accelerator", ("--no-accelerator",))):
-        cases |= {
-            f"one worker{label}": partial(on_workers, 1, *flags),
-            f"two workers{label}": partial(on_workers, 2, *flags),
-        }
-        against[f"one worker{label}"] = f"two workers{label}"
+    for label, started in (("fresh", False), ("standing", True)):
+        one, two = f"one {label} worker", f"two {label} workers"
+        cases |= {one: partial(on_workers, 1, started), two: partial(on_workers, 2, started)}
+        against[one] = two
     runs = in_turns(cases, rounds)
     require_equal("builds", {name: run.printed["id"] for name, run in runs.items()})
     print_table(runs, against)

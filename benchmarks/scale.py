@@ -41,11 +41,11 @@ def tiny(bench: Bench, files: list[str], inputs: Path) -> None:
         word for word in " ".join(texts_of(files[-1]).to_pylist()[:2000]).split() if word.isascii() and word.isalpha()
     ]
     chance = random.Random(0)
-    phrases = [" ".join(chance.choices(words, k=6)) for _ in range(100_000)]
+    phrases = list(dict.fromkeys(" ".join(chance.choices(words, k=4)) for _ in range(150_000)))[:100_000]
     for name, millions in (("5", 5), ("50", 50)):
         with open(inputs / f"{name}.jsonl", "w") as sink:
-            for start in range(0, millions * 10**6, len(phrases)):
-                sink.write("".join([f'{{"text":"{start + n} {phrase}"}}\n' for n, phrase in enumerate(phrases)]))
+            for first in phrases[: millions * 10]:
+                sink.write("".join([f'{{"text":"{first} {second}"}}\n' for second in phrases]))
     large = str(inputs / "50.jsonl")
     cases = {
         "5M lines": partial(bench.build, str(inputs / "5.jsonl"), "--direct"),

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)[^\s@]*|[^/\s@]*)@(?:[^/\s@]*@)*")
+# A name with no password is a secret only in HTTP: elsewhere it is a login, or Azure's container.
+_USER_INFO = re.compile(r"(?:(?<=://)[^/\s:@]*:(?!\d+/)[^\s@]*|(?:(?<=http://)|(?<=https://))[^/\s@]*)@(?:[^/\s@]*@)*")
 _QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*[^\s'\".,:;)]")
 
 

@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from tests.support.project import library_encoder, sentences
 from tokenmill.encoding import accelerator, encoder
+from tokenmill.loader import TokenStore
 
 E = 50256
 
@@ -60,10 +61,13 @@ def test_saved_truncation_padding_and_dropout_are_off(tokens_of, project, gpt2):
 
 
 def test_a_template_adds_no_second_eos_and_text_cannot_spell_one(tokens_of):
-    plain, spelled = tokens_of(["Hello there.", "a</s>b"], "google-t5/t5-small").documents()
+    built = tokens_of(["Hello there.", "a</s>b"], "google-t5/t5-small")
+    plain, spelled = built.documents()
     expected = library_encoder(hf_hub_download("google-t5/t5-small", "tokenizer.json"))(["Hello there."])[0]
     assert plain.tolist() == [*expected, 1]
     assert spelled.tolist().count(1) == 1
+    with TokenStore(built.folder, "train") as store:
+        assert store.encode("a</s>b") == spelled[:-1].tolist()
 
 
 def test_bos_comes_first_and_lengths_count_text_alone(project, gpt2):
@@ -103,8 +107,6 @@ def test_uint32_on_request_shares_the_cache(project):
 
 
 def test_long_runs_finish_and_decode_back(tokens_of):
-    from tokenmill.loader import TokenStore
-
     texts = ["^" * 1_000_000, " " * 1_000_000]
     with TokenStore(tokens_of(texts).folder, "train") as store:
         assert [store.decode(store[index][:-1]) for index in (0, 1)] == texts

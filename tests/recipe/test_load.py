@@ -50,6 +50,7 @@ def test_yaml_guesses_nothing(project):
         (CLEAN + "  b:\n", "sources.b should hold keys"),
         (CLEAN + "  b: {text: x}\n", "either hub"),
         (CLEAN + "    encoding: klingon\n", "is not an encoding"),
+        (CLEAN + "    split: test\n", "has no splits"),
         (CLEAN + "    separator: x\n", "separator cuts text files"),
         (CLEAN + "stages: [{tokens: 1k, mix: {a: 90%}}]", "add up to 90%"),
         (CLEAN + "stages: [{mix: {a: 100%}}]", "needs the stage's tokens"),

@@ -81,13 +81,14 @@ def test_empty_rows_are_dropped_and_counted(project):
     [
         (b'{"text": "a"} {"text": "b"}', "not one JSON object"),
         (b"A title", "not one JSON object"),
+        (b'{"text": "a"}\r{"text": "b"}', "CR alone"),
         (b'["text"]', "not a JSON object"),
         (b'{"text": 42}', "not a string: 42"),
         (b'{"text": "caf\xe9"}', "Set encoding"),
         (b'{"text": "a", "x": ' + b"[" * 600 + b"]" * 600 + b"}", "limit of 500 levels"),
         (b'{"text": "a", "x": ' + b"[" * 100_000 + b"}", "limit of 500 levels"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_row_stops_the_build_or_is_listed(project, line, why):
     message = project.error(project.read, "a.jsonl", jsonl(["one"]) + b"\n" + line + b"\n" + jsonl(["two"]))

@@ -77,6 +77,7 @@ def test_ages_and_sizes():
         ("read s3://key:se/cr+et@bucket/a.", "read s3://bucket/a."),
         ("'https://token@host:80/a?X-Amz-Signature=abc&b=1', then", "'https://host:80/a', then"),
         ("http://user:p@ss@host/a", "http://host/a"),
+        ("abfs://container@account/a", "abfs://container@account/a"),
         (
             "http://host:80/datasets/a@main/b and s3://bucket/a?.txt",
             "http://host:80/datasets/a@main/b and s3://bucket/a?.txt",

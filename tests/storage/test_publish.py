@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.support.project import Built, sentences
+from tokenmill import build
+from tokenmill.concurrency import in_parallel
 from tokenmill.loader import TokenStore
 from tokenmill.steps import build as steps
 from tokenmill.storage import lock, shards, writer
@@ -32,15 +34,15 @@ def test_files_that_no_build_wrote_are_kept_without_overwrite(project):
 
 @pytest.mark.parametrize("placeholder", ["{id}", "{date}/mix"])
 def test_placeholders_keep_earlier_builds_and_name_the_newest(project, placeholder):
-    def build():
+    def again():
         return project.build({"a": "a.jsonl"}, output=f"out/{placeholder}")
 
     project.write("a.jsonl", ["one"])
-    first = build()
+    first = again()
     assert str(first.folder).endswith(placeholder.format(id=first.id, date=datetime.now(UTC).date()))
-    assert build().up_to_date
+    assert again().up_to_date
     project.write("a.jsonl", ["two"])
-    second = build()
+    second = again()
     latest = json.loads((project.folder / "out/latest.json").read_text())
     assert (latest["id"], project.folder / "out" / latest["path"]) == (second.id, second.folder)
     assert Built(first.folder).texts() == (["one"] if placeholder == "{id}" else ["two"])
@@ -100,9 +102,6 @@ def test_builds_that_publish_at_the_same_moment_leave_one_of_them(project, monke
         project.recipe({"a": "a.jsonl"}, f"{n}.yaml", seed=n, shuffle=True, shard_tokens=3000 + 999 * n)
         for n in range(3)
     ]
-    from tokenmill import build
-    from tokenmill.concurrency import in_parallel
-
     ids = [manifest["id"] for manifest in in_parallel(lambda recipe: build(recipe, direct=True), recipes)]
     built = Built(project.folder / "out")
     assert built.id in ids

@@ -54,6 +54,7 @@ def main() -> None:
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a pool that nothing here uses
     gc.set_threshold(50_000)  # imports and JSON rows make many objects and no garbage
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # as stderr does
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     code = _run()
     if code == 130:

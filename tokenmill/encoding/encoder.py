@@ -106,3 +106,10 @@ def encoder_for(tokenizer: Tokenizer, accelerate: bool, threads: int) -> Encoder
                 _loaded.clear()
             _loaded[key] = Encoder(tokenizer, accelerate, threads)
         return _loaded[key]
+
+
+def release_encoders() -> None:
+    """Give back their word caches, and Arrow's idle buffers. The next unit loads an encoder again."""
+    with _loading:
+        _loaded.clear()
+    pa.default_memory_pool().release_unused()

@@ -10,6 +10,7 @@ import tokenizers
 
 from tokenmill.encoding.tokenizer import Tokenizer, token_ids
 from tokenmill.errors import TokenmillError
+from tokenmill.loader.text import make_plain
 
 
 class Encoded(NamedTuple):
@@ -28,19 +29,7 @@ class Encoded(NamedTuple):
 
 
 def plain_definition(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The tokenizer with nothing that adds, cuts or randomises tokens, and no way for text to spell a special."""
-    definition = orjson.loads(tokenizer.data) | {"truncation": None, "padding": None, "post_processor": None}
-    model, added = definition["model"], definition.get("added_tokens") or []
-    if "dropout" in model:
-        model["dropout"] = None
-    for token in added:
-        token["special"] = token.get("special") or token["id"] in (tokenizer.eos, tokenizer.bos)
-    if isinstance(model["vocab"], list):
-        # A Unigram model holds its specials as ordinary pieces too, and would find `</s>` in a document.
-        for token in added:
-            if token["special"] and token["id"] != model.get("unk_id") and token["id"] < len(model["vocab"]):
-                token["content"] = model["vocab"][token["id"]][0] = f"\U0010ffff\ufffe{token['id']}\U0010ffff"
-    return definition
+    return make_plain(orjson.loads(tokenizer.data), (tokenizer.eos, tokenizer.bos))
 
 
 class Reference:

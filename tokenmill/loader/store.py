@@ -192,7 +192,7 @@ class TokenStore:
         tokenizer = build.read(_TOKENIZER) if build else self._folder.read(_TOKENIZER)
         if tokenizer is None:
             raise TokenmillError(f"{self._folder.url} has no {_TOKENIZER}. Put its tokenizer there.")
-        return TextCodec(tokenizer)
+        return TextCodec(tokenizer, (self.eos, self.bos))
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` as the builder would give them, without BOS and EOS."""

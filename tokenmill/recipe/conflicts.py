@@ -15,6 +15,8 @@ def conflicts(recipe: Recipe) -> list[str]:
 def _input(given: Input, label: str) -> Iterator[str]:
     if bool(given.hub) == bool(given.path):
         yield f"{label} needs either hub (a dataset's name) or path (files), and not both."
+    elif given.hub and given.format:
+        yield f"{label}: a hub dataset's format comes from the Hub. Remove format."
     elif given.path and (given.config or given.revision):
         yield f"{label}: config and revision apply to a hub dataset, not to a path. Remove them."
 

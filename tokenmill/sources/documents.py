@@ -137,7 +137,8 @@ def _joined_columns(columns: list[pa.LargeBinaryArray]) -> pa.LargeBinaryArray:
     return joined
 
 
-def documents_of(rows: Rows, file: int, reading: Reading) -> Documents:
+def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
+    """`files` is the index in the unit of each row's file."""
     bad = dict(rows.bad)
     repaired: set[int] = set()
     texts = _joined_columns(
@@ -159,12 +160,12 @@ def documents_of(rows: Rows, file: int, reading: Reading) -> Documents:
     filled = good & (sizes > 0)
     keep = filled & wanted
     counts = Counter(bad_row=len(bad), empty=int(good.sum() - filled.sum()), where=int(filled.sum() - keep.sum()))
-    listed = [BadRow(file, int(rows.places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
+    listed = [BadRow(int(files[index]), int(rows.places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
     tally = Tally(+counts, listed, sum(bool(keep[index]) for index in repaired))
     kept_scores = scores(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
     return Documents(
         texts if keep.all() else texts.filter(keep),
-        np.full(int(keep.sum()), file, np.uint32),
+        files[keep].astype(np.uint32),
         rows.places[keep],
         np.empty(0) if kept_scores is None else kept_scores,
         tally,

@@ -85,8 +85,9 @@ def open_stream(file: InputFile, wanted: Ranges | None = None) -> Iterator[io.Bu
         if (opened := OPENED.get()) is not None:
             opened.append(stored)
         stream: Any = stored
-        if file.compression and not file.size and not file.identity.startswith(UNKNOWN):
+        if file.compression and not stored.seek(0, io.SEEK_END):
             raise EOFError("it is empty")
+        stored.seek(0)
         if file.compression == "xz":
             stream = lzma.LZMAFile(stored)  # noqa: SIM115  # closing `stored` is enough
         elif file.compression:

@@ -17,7 +17,7 @@ from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import http_status, retrying
 
-PINNED = "hub://"  # then owner/name@commit/path. The commit makes the content immutable
+PINNED = "hub://"  # then the quoted name, the commit and the path. The commit makes the content immutable
 STREAMED = "datasets"  # the format of a split that only `datasets` can read; its path is config/split
 
 _OUR_BUILDERS = {"parquet", "arrow", "json", "csv"}
@@ -26,9 +26,8 @@ _first_import = Lock()
 
 
 def parse_pinned(url: str) -> tuple[str, str, str]:
-    repo, _, rest = url.removeprefix(PINNED).partition("@")
-    commit, _, path = rest.partition("/")
-    return repo, commit, unquote(path)
+    repo, commit, path = map(unquote, url.removeprefix(PINNED).split("/", 2))
+    return repo, commit, path
 
 
 def fetch(url: str, start: int, end: int) -> bytes:
@@ -50,7 +49,9 @@ def _commit(repo: str, revision: str | None) -> str:
     from huggingface_hub import HfApi
 
     try:
-        info = retrying(lambda: HfApi().dataset_info(repo, revision=revision or "main"), f"looking up {repo}")
+        info = retrying(
+            lambda: HfApi().dataset_info(repo, revision=revision or "main", timeout=60), f"looking up {repo}"
+        )
     except Exception as error:
         if (status := http_status(error)) in (401, 403, 404):
             raise TokenmillError(
@@ -102,7 +103,7 @@ def _files(repo: str, commit: str, config: str | None, split: str) -> Iterator[I
     splits = {str(name): urls for name, urls in builder.config.data_files.items()}
     if split not in splits:
         raise TokenmillError(f'{repo} has no split "{split}". {suggest(split, splits)}')
-    pinned, prefix = f"{PINNED}{repo}@{commit}/", f"@{commit}/"
+    pinned, prefix = f"{PINNED}{quote(repo, safe='')}/{commit}/", f"@{commit}/"
     paths = [url.partition(prefix)[2] for url in splits[split]]
     kinds = [kind_of(path) for path in paths]
     if builder.name not in _OUR_BUILDERS or _has_own_settings(builder.config) or not all(k for k, _ in kinds):

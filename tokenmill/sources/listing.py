@@ -116,6 +116,8 @@ def _saved_dataset_extras(root: Location, found: Found, split: str) -> set[str]:
 
 def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) -> Listing:
     root, shown, found, single = _find(typed, folder)
+    if given.split and not any(path.endswith("dataset_dict.json") for path in found):
+        raise TokenmillError(f"{root} has no splits. Remove split, and point path at the files that you want.")
     if single:
         kind, compression = kind_of(root.name)
         if not (kind := given.format or kind):

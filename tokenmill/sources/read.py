@@ -4,7 +4,10 @@ import lzma
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from importlib import import_module
+from itertools import accumulate, chain, groupby, islice
+from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.concurrency import Stopped, Threads, check_stop, ordered_map
@@ -57,47 +60,73 @@ def _blamed_on(file: InputFile, reading: Reading) -> Iterator[None]:
         ) from None
 
 
-def _file_documents(unit: Unit, index: int, reading: Reading) -> Iterator[Documents]:
+def _file_batches(unit: Unit, index: int, reading: Reading, plain_too: bool) -> Iterator[Documents | tuple[int, Rows]]:
+    """Without `plain_too`, rows that are only strings are left for the caller to convert with other files' rows."""
     file = unit.files[index]
     with _blamed_on(file, reading):
         for rows in _rows(file, unit.start, unit.end, reading):
             check_stop()
-            yield documents_of(rows, index, reading)
+            plain = not rows.values and len(rows.texts) == 1 and isinstance(rows.texts[0], list)
+            yield (
+                (index, rows)
+                if plain and not plain_too
+                else documents_of(rows, np.full(len(rows.places), index), reading)
+            )
         check_unchanged(file)
 
 
-def _group_documents(unit: Unit, reading: Reading) -> Iterator[Documents]:
-    """Remote small files are fetched side by side. Only their first batches are held: one may unpack to anything."""
+def _group_batches(unit: Unit, reading: Reading) -> Iterator[Documents | tuple[int, Rows]]:
+    """Remote files are fetched side by side. Only their first batches are held: one may unpack to anything."""
+
+    def begin(index: int) -> Iterator[Documents | tuple[int, Rows]]:
+        batches = _file_batches(unit, index, reading, plain_too=False)
+        return chain(list(islice(batches, 2)), batches)
+
     if Location(unit.files[0].url).is_local:
-        for index in range(len(unit.files)):
-            yield from _file_documents(unit, index, reading)
+        yield from chain.from_iterable(map(begin, range(len(unit.files))))
         return
-
-    def begin(index: int) -> tuple[list[Documents], Iterator[Documents]]:
-        batches = _file_documents(unit, index, reading)
-        return [batch for _, batch in zip(range(2), batches, strict=False)], batches
-
     with Threads(SMALL_FILES_AT_ONCE) as threads:
-        for first, rest in ordered_map(threads, begin, range(len(unit.files)), SMALL_FILES_AT_ONCE):
-            yield from first
-            yield from rest
+        yield from chain.from_iterable(ordered_map(threads, begin, range(len(unit.files)), SMALL_FILES_AT_ONCE))
+
+
+def _together(batches: list[Any], reading: Reading) -> Documents:
+    """Converting a batch has a fixed cost that is several times that of reading a small file."""
+    converted: list[Documents] = []
+    for done, run in groupby(batches, lambda batch: isinstance(batch, Documents)):
+        if done:
+            converted += run
+            continue
+        files, rows = zip(*run, strict=True)
+        counts = [len(each.places) for each in rows]
+        bad = {
+            at + n: why for at, each in zip(accumulate([0, *counts]), rows, strict=False) for n, why in each.bad.items()
+        }
+        merged = Rows(
+            np.concatenate([each.places for each in rows]), [[t for each in rows for t in each.texts[0]]], bad=bad
+        )
+        converted.append(documents_of(merged, np.repeat(files, counts), reading))
+    return Documents.joined(converted)
 
 
 def read_unit(unit: Unit, reading: Reading) -> Generator[Documents, None, None]:
     """The unit's documents in file order. Where one batch ends and the next begins is not fixed."""
     if len(unit.files) == 1:
-        yield from _file_documents(unit, 0, reading)
+        yield from cast(Iterator[Documents], _file_batches(unit, 0, reading, plain_too=True))
         return
-    held: list[Documents] = []
+    held: list[Documents | tuple[int, Rows]] = []
     size = count = 0
-    for batch in _group_documents(unit, reading):
+    for batch in _group_batches(unit, reading):
         held.append(batch)
-        size, count = size + batch.text_bytes, count + len(batch) + 1
+        if isinstance(batch, Documents):
+            size, count = size + batch.text_bytes, count + len(batch) + 1
+        else:
+            size += sum(len(text) for text in batch[1].texts[0] if isinstance(text, str | bytes))
+            count += len(batch[1].places)
         if size >= BATCH_BYTES or count >= BATCH_ROWS:
-            yield Documents.joined(held)
+            yield _together(held, reading)
             held, size, count = [], 0, 0
     if held:
-        yield Documents.joined(held)
+        yield _together(held, reading)
 
 
 def check_columns(file: InputFile, reading: Reading) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 from tokenmill.concurrency import STOP, cores
 from tokenmill.digest import digest
 from tokenmill.encoding.accelerator import accelerator_name
+from tokenmill.encoding.encoder import release_encoders
 from tokenmill.encoding.tokenizer import FILE as TOKENIZER_FILE
 from tokenmill.errors import TokenmillError
 from tokenmill.mixing.sieve import Sieve
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
 RETRY_SECONDS = [2.0, 10.0]
 #: Units in flight beyond the cores, when they spend part of their time waiting for a network.
 WAITING_UNITS = 3
+#: Packing this many tokens needs the memory more than a later build needs a warm encoder.
+LARGE_BUILD_TOKENS = 32 << 20
 
 
 class Build:
@@ -189,6 +192,8 @@ class Build:
             self._packing = Progress(
                 "packing", 0, sum(ledger.delivered.total() for ledger in selection.ledgers.values()), False
             )
+            if (self._packing.goal or 0) > LARGE_BUILD_TOKENS:
+                release_encoders()
             staging = stack.enter_context(staging_folder(plan.output.root))
             cluster = self._packing_cluster(staging)
             packed = {

@@ -8,8 +8,10 @@ from threading import Thread
 from typing import NamedTuple
 
 import numpy as np
+import tokenizers
 
 from tokenmill.digest import digest
+from tokenmill.encoding.encoder import Batch, Disagreement, encoder_for
 from tokenmill.encoding.tokenizer import Tokenizer
 from tokenmill.errors import TokenmillError
 from tokenmill.mixing.hashing import HASH
@@ -52,7 +54,7 @@ class UnitJob:
         reading, tokenizer = self.reading, self.tokenizer
         where = [(each.column, each.operator, each.values) for each in reading.where]
         # Versions of `tokenizers` normalise a few rare characters differently.
-        library = _library_version() if tokenizer.normalizes else None
+        library = tokenizers.__version__.partition(".")[0] if tokenizer.normalizes else None
         return digest(
             (PART_VERSION, PART_TEXT_BYTES, PART_DOCUMENTS, files, self.unit.start, self.unit.end),
             (reading.text, where, reading.encoding, reading.separator),
@@ -61,12 +63,6 @@ class UnitJob:
 
     def part_key(self, number: int) -> str:
         return digest(self.key, number)
-
-
-def _library_version() -> str:
-    import tokenizers
-
-    return tokenizers.__version__.partition(".")[0]
 
 
 class Part(NamedTuple):
@@ -134,15 +130,11 @@ def unit_slices(unit: Unit, reading: Reading) -> Iterator[Slice]:
 
 
 def _load_quietly(job: UnitJob) -> None:
-    from tokenmill.encoding.encoder import encoder_for
-
     with suppress(TokenmillError):  # the first batch meets it again
         encoder_for(job.tokenizer, job.accelerate, job.threads)
 
 
 def _make_parts(job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[int], None]) -> Iterator[Part]:
-    from tokenmill.encoding.encoder import Batch, encoder_for
-
     def encode(piece: Slice) -> tuple[Slice, Batch]:
         encoder = encoder_for(job.tokenizer, job.accelerate, job.threads)
         return piece, encoder.encode(piece.documents.texts, piece.order % SPOT_CHECK_EVERY == 0)
@@ -188,8 +180,6 @@ def tokenize_unit(
 
     A stream cannot be entered in the middle, so its cached parts are read again, but not encoded.
     """
-    from tokenmill.encoding.encoder import Disagreement
-
     outcome = Outcome()
     try:
         outcome = cached_parts(job)
@@ -212,8 +202,6 @@ def tokenize_unit(
 
 
 def remake_part(job: UnitJob, number: int) -> Receipt:
-    from tokenmill.encoding.encoder import Disagreement
-
     try:
         with closing(_make_parts(job, lambda part: part >= number, lambda tokens: None)) as parts:  # type: ignore[type-var]
             return next(parts).receipt

@@ -106,7 +106,7 @@ def write_shards(
     with ExitStack() as cleanup:
         cleanup.callback(scratch.remove_folder)
         pool = cleanup.enter_context(closing(PartPool(job.cache, receipts, wanted, scratch, repair)))
-        threads = cleanup.enter_context(Threads(2, "tokenmill-gather"))
+        threads = cleanup.enter_context(Threads(1, "tokenmill-gather"))
         shards = _Shards(job, written, cleanup.enter_context(ExitStack()))
         for block, tokens, block_hash in ordered_map(threads, fill, blocks, 6):
             if block.position >= job.start:

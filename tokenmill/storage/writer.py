@@ -15,6 +15,7 @@ UPLOAD_BYTES = 16 << 20
 UPLOADS_AT_ONCE = 4
 S3_MAX_UPLOADS = 10_000
 _HASH_ASIDE_BYTES = 1 << 19
+_HASHES_BEHIND = 4
 
 
 def upload_bytes(expected_bytes: int, number: int) -> int:
@@ -89,6 +90,7 @@ class FileWriter:
         self._location = location
         self._sha256 = hashlib.sha256()
         self._hasher = ThreadPoolExecutor(1)  # its thread starts with the first large write, and ends with us
+        self._hashing: deque[Future[None]] = deque()
         self._bytes = 0
         self.closed = False
         location.parent.make_folder()
@@ -101,21 +103,25 @@ class FileWriter:
             self._file = location.fs.open(location.path, "wb")
 
     def write(self, data: Any) -> int:
-        """Append any contiguous buffer."""
+        """Append any contiguous buffer. It is hashed on another thread, so it must not be changed afterwards."""
         view = memoryview(data)
         if view.nbytes:
             view = view.cast("B")
-            if view.nbytes < _HASH_ASIDE_BYTES:
-                self._sha256.update(view)
-                self._file.write(view)
+            if self._hashing or view.nbytes >= _HASH_ASIDE_BYTES:
+                self._hashing.append(self._hasher.submit(self._sha256.update, view))
+                self._wait_for_hashes(_HASHES_BEHIND)
             else:
-                hashed = self._hasher.submit(self._sha256.update, view)
-                self._file.write(view)
-                hashed.result()
+                self._sha256.update(view)
+            self._file.write(view)
             self._bytes += view.nbytes
         return view.nbytes
 
+    def _wait_for_hashes(self, leaving: int) -> None:
+        while len(self._hashing) > leaving:
+            self._hashing.popleft().result()
+
     def close(self) -> StoredFile:
+        self._wait_for_hashes(0)
         if not self.closed:
             self._file.close()
             self.closed = True

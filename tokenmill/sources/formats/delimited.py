@@ -35,6 +35,11 @@ class _Header:
     names: list[str]
 
     @property
+    def spaced(self) -> bool:
+        """Whether the file is typed as `id, text`. Then that space belongs to the delimiter, not to the text."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+
+    @property
     def named(self) -> int:
         return sum(bool(name.strip()) for name in self.names)
 
@@ -75,7 +80,7 @@ class _Lines:
 
 def _records(lines: Iterator[str], header: _Header, source: _Lines) -> Iterator[tuple[list[str] | str, int]]:
     """Each record's cells, or why it is bad."""
-    reader = csv.reader(lines, delimiter=header.delimiter, strict=True)
+    reader = csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=header.spaced)
     width = len(header.names)
     while True:
         line = header.line + reader.line_num + 2
@@ -91,7 +96,7 @@ def _records(lines: Iterator[str], header: _Header, source: _Lines) -> Iterator[
             continue
         if cells is None:
             return
-        if not cells:
+        if not cells or (len(cells) == 1 < width and cells[0].isspace()):
             continue
         if not any(cells):
             yield [""] * width, 0

@@ -63,6 +63,7 @@ def _parse_with_care(line: bytes) -> dict[str, Any] | str:
         if b"\0" in line[:4]:
             return undecodable("utf-8")
         hint = "; for a JSON array, set format: json" if line.lstrip().startswith(b"[") else ""
+        hint = "; its lines end with CR alone, so save it with LF" if b"}\r{" in line else hint
         return f"it is not one JSON object ({getattr(error, 'msg', error)}){hint}. Fix or remove the line"
     if not isinstance(record, dict):
         return 'it is not a JSON object. Write each line as {"text": "..."}, or set format: json for an array'
@@ -106,7 +107,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
         for at, block in _blocks(stream, position, BLOCK_BYTES if end == 0 else end):
             numbers, starts, records, bad = _parse(block)
             places = ~(at + starts) if start else line + numbers
-            line += block.count(b"\n")
+            line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # several times `count`'s speed
             if len(records) - 1 in bad and _is_cut_short(block):
                 raise EOFError("its last line stops in the middle of an object")
             if fields is None and any(records):

@@ -6,7 +6,6 @@ import json
 import lzma
 
 import pyarrow as pa
-import pyarrow.feather
 import pytest
 
 from tests.support.hub import parquet
@@ -54,6 +53,8 @@ STREAMS = {
     "a.tsv": lambda texts: delimited(texts, "\t"),
     "a.txt": lambda texts: "<>".join(texts).encode(),
     "a.arrow": lambda texts: arrow(texts, pa.ipc.new_stream),
+    "a.feather": lambda texts: arrow(texts, pa.ipc.new_file),
+    "a.parquet": lambda texts: parquet({"text": texts}),
 }
 
 
@@ -79,10 +80,13 @@ def test_parquet_columns(project, kind, codec):
     assert project.read("a.Parquet", data).texts() == TEXTS
 
 
-def test_arrow_files_and_saved_datasets(project):
+def test_a_parquet_file_named_for_its_pages_codec(project):
+    assert project.read("a.parquet.gzip", parquet({"text": TEXTS}, compression="gzip")).texts() == TEXTS
+
+
+def test_saved_datasets(project):
     import datasets
 
-    assert project.read("a.feather", arrow(TEXTS, pa.ipc.new_file)).texts() == TEXTS
     splits = {"train": {"text": TEXTS}, "test": {"text": ["held"]}}
     saved = datasets.DatasetDict({name: datasets.Dataset.from_dict(rows) for name, rows in splits.items()})
     saved.save_to_disk(project.folder / "saved", num_shards={"train": 3, "test": 1})

@@ -7,7 +7,7 @@ with a character on which they disagree goes to the reference. And every part is
 
 import random
 from concurrent.futures import Future
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,6 @@ from tokenmill.encoding.reference import Encoded, Reference
 from tokenmill.encoding.tokenizer import Tokenizer
 from tokenmill.encoding.utf8 import code_points, text_buffer
 
-NAME = "gigatoken"
 #: Its word cache only grows. An instance is replaced once the process has grown by this much for each thread.
 CACHE_BYTES = 192 << 20
 _SETTLING_TOKENS = 12 << 20
@@ -81,13 +80,6 @@ _FRAGMENTS = [
 ]
 
 
-def accelerator_name() -> str | None:
-    try:
-        return f"{NAME} {version(NAME)}"
-    except PackageNotFoundError:
-        return None
-
-
 def _probe_set(definition: dict[str, Any]) -> list[str]:
     added = [token["content"] for token in definition.get("added_tokens") or []][:2000]
     choose = random.Random(0).choices
@@ -129,7 +121,7 @@ class Accelerator:
         self, tokenizer: Tokenizer, definition: dict[str, Any], reference: Future[Reference], threads: int
     ) -> None:
         """Raises when gigatoken is missing, refuses the tokenizer, or fails the probe."""
-        self.name = str(accelerator_name())
+        self.name = f"gigatoken {version('gigatoken')}"
         self._dtype, self._threads = tokenizer.dtype, threads
         # With the specials left out, their text stays text.
         ordinary = [token for token in definition.get("added_tokens") or [] if not token["special"]]

@@ -11,6 +11,7 @@ from typing import IO, Any, cast
 
 import pyarrow as pa
 
+from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.manifest import InputRecord
 from tokenmill.sources import hub
@@ -93,6 +94,16 @@ def open_stream(file: InputFile, wanted: Ranges | None = None) -> Iterator[io.Bu
         elif file.compression:
             stream = _Readable(pa.CompressedInputStream(stored, file.compression))
         yield stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream, 1 << 20)
+
+
+def unpacked_copy(stream: IO[bytes]) -> IO[bytes]:
+    """For a format that is read from its end, inside a codec that cannot seek."""
+    copy = TemporaryFile()  # noqa: SIM115
+    while block := stream.read(1 << 20):
+        check_stop()
+        copy.write(block)
+    copy.seek(0)
+    return copy
 
 
 class _Readable(io.RawIOBase):

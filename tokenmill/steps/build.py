@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Self
 
 from tokenmill.concurrency import STOP, cores
 from tokenmill.digest import digest
-from tokenmill.encoding.accelerator import accelerator_name
 from tokenmill.encoding.encoder import release_encoders
 from tokenmill.encoding.tokenizer import FILE as TOKENIZER_FILE
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.mixing.sieve import Sieve
 from tokenmill.report.html import render_report
 from tokenmill.sources.rows import Reading
@@ -52,15 +51,15 @@ class Build:
         local = plan.cache.is_local and all(Location(file.url).is_local for file in files)
         self._workers = Workers(self._threads + (0 if local else WAITING_UNITS))
         self._cache, self._connecting = PartCache(plan.cache), Lock()
-        accelerator = accelerator_name() if plan.options.accelerator else None
-        self._distrust = self._cache.distrust_mark(plan.tokenizer.sha256, str(accelerator))
-        self._accelerate = plan.options.accelerator and self._distrust.size() is None
+        distrusted = self._cache.distrust_mark(plan.tokenizer.sha256).size() is not None
+        self._accelerate = plan.options.accelerator and not distrusted
         self.streams = {name: self._stream(name, inputs.units, "units") for name, inputs in plan.sources.items()}
         self._validation_streams = {
             name: self._stream(name, inputs.validation_units, "validation_units")
             for name, inputs in plan.sources.items()
             if inputs.validation_units
         }
+        self._refusal: TokenmillError | None = None
         self._finished: set[str] = set()
         self._cached: dict[str, bool] = {}
         self._asking = {name: Lock() for name in self.streams}
@@ -99,13 +98,21 @@ class Build:
             STOP.reset(token)
 
     def _connect(self) -> None:
+        """Every step begins here. The first one connects, and a refusal stands for the rest."""
         with self._connecting:
-            if self.plan.options.dask and self._workers.cluster is None:
+            if self._refusal:
+                raise self._refusal
+            if not self.plan.options.dask or self._workers.cluster:
+                return
+            streams = [stream for stream in self._all_streams() if not stream.source.local]
+            files = [stream.jobs[0].unit.files[0] for stream in streams if stream.jobs]
+            try:
                 from tokenmill.steps.cluster import Cluster
 
-                streams = [stream for stream in self._all_streams() if not stream.source.local]
-                files = [stream.jobs[0].unit.files[0] for stream in streams if stream.jobs]
                 self._workers.cluster = Cluster(self.plan.options.dask, self.plan.tokenizer, self.plan.cache, files)
+            except TokenmillError as error:
+                self._refusal = None if isinstance(error, TransientError) else error
+                raise
 
     def _all_streams(self) -> list[Stream]:
         return [*self.streams.values(), *self._validation_streams.values()]
@@ -168,7 +175,6 @@ class Build:
         selection = select(*arguments)
         if self._accelerate and any(stream.disagreed for stream in self._all_streams()):
             # A spot check is a sample: one failure puts all the accelerator's parts in doubt.
-            self._distrust.write(b"")
             self._accelerate = False
             if any(is_accelerated(entry.part.receipt) for _, entry in selection.shared.parts):
                 for stream in self._all_streams():

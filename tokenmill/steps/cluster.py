@@ -94,8 +94,10 @@ class Cluster:
         self._name = f"tokenmill-{uuid.uuid4().hex}"
         try:
             self._client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-        except (OSError, ValueError) as error:
-            raise TokenmillError(f"cannot reach the Dask scheduler at {address}: {describe(error)}.") from None
+        except (OSError, ValueError):
+            raise TokenmillError(
+                f"cannot reach the Dask scheduler at {address}. Start it, or leave out --dask."
+            ) from None
         try:
             self._check(address, cache, files)
             self._client.register_plugin(_Shared(tokenizer), name=self._name)

@@ -141,9 +141,9 @@ def _tokenizer(loaded: Loaded) -> Tokenizer:
 
 
 def _fingerprint(recipe: Recipe, smoke: bool, tokenizer: Tokenizer, inputs: Sequence[Inputs]) -> str:
-    settings = redact(recipe.model_dump_json(exclude={"output", "cache"}, exclude_defaults=True))
+    settings = recipe.model_dump_json(exclude={"output", "cache"}, exclude_defaults=True)
     files = [
-        [(redact(file.url), file.identity) for unit in each.units + each.validation_units for file in unit.files]
+        [(file.url, file.identity) for unit in each.units + each.validation_units for file in unit.files]
         for each in inputs
     ]
     left_out = [each.left_out for each in inputs]

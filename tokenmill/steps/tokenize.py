@@ -130,7 +130,7 @@ def unit_slices(unit: Unit, reading: Reading) -> Iterator[Slice]:
 
 
 def _load_quietly(job: UnitJob) -> None:
-    with suppress(TokenmillError):  # the first batch meets it again
+    with suppress(Exception):  # the first batch meets any fault again
         encoder_for(job.tokenizer, job.accelerate, job.threads)
 
 
@@ -173,6 +173,12 @@ def _make_parts(job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[
                 tokens, columns, tally, text_bytes = [], [], Tally(), 0
 
 
+def _distrusting(job: UnitJob) -> UnitJob:
+    """The mark is left at once, so that the lesson outlives a build that fails later."""
+    job.cache.distrust_mark(job.tokenizer.sha256).write(b"")
+    return replace(job, accelerate=False)
+
+
 def tokenize_unit(
     job: UnitJob, need: int | None, at_least: int = 1, advance: Callable[[int], None] = lambda tokens: None
 ) -> Outcome:
@@ -191,7 +197,7 @@ def tokenize_unit(
                     if outcome.suffices(need, at_least):
                         break
     except Disagreement:
-        return replace(tokenize_unit(replace(job, accelerate=False), need, at_least, advance), disagreed=True)
+        return replace(tokenize_unit(_distrusting(job), need, at_least, advance), disagreed=True)
     except TokenmillError as error:
         outcome.error = error
     except OSError as error:
@@ -206,4 +212,4 @@ def remake_part(job: UnitJob, number: int) -> Receipt:
         with closing(_make_parts(job, lambda part: part >= number, lambda tokens: None)) as parts:  # type: ignore[type-var]
             return next(parts).receipt
     except Disagreement:
-        return remake_part(replace(job, accelerate=False), number)
+        return remake_part(_distrusting(job), number)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tokenmill.digest import digest
 from tokenmill.mixing.hashing import HASH
 from tokenmill.storage.location import Location
 
@@ -123,6 +122,6 @@ class PartCache:
     def write_sidecar(self, key: str, data: bytes) -> None:
         self._write_sealed(self._at(key, ".sidecar"), data)
 
-    def distrust_mark(self, tokenizer_sha256: str, accelerator: str) -> Location:
-        """Exists once this accelerator has failed a spot check on this tokenizer."""
-        return self.root / f"distrusted/{digest(tokenizer_sha256, accelerator)}"
+    def distrust_mark(self, tokenizer_sha256: str) -> Location:
+        """Exists once the accelerator has failed a spot check on this tokenizer."""
+        return self.root / f"distrusted/{tokenizer_sha256}"

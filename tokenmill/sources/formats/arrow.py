@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from tokenmill.sources.files import open_stream
+from tokenmill.sources.files import open_stream, unpacked_copy
 from tokenmill.sources.formats.columns import Columns
 from tokenmill.sources.rows import Reading, Rows
 from tokenmill.sources.units import InputFile
@@ -16,7 +16,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
     with open_stream(file, [] if end == 0 else None) as stream:
         batches: Iterator[pa.RecordBatch]
         if stream.peek(8).startswith(_MAGIC):
-            indexed = pa.ipc.open_file(stream)
+            indexed = pa.ipc.open_file(unpacked_copy(stream) if file.compression else stream)
             schema, batches = indexed.schema, map(indexed.get_batch, range(indexed.num_record_batches))
         else:
             reader = pa.ipc.open_stream(watched := _Watched(stream))

@@ -1,14 +1,14 @@
 """Parquet: only the needed columns, of the row groups that start within the unit."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache, partial
 from threading import Lock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.sources.files import open_bytes
+from tokenmill.sources.files import Ranges, open_bytes, open_stream, unpacked_copy
 from tokenmill.sources.formats.columns import Columns
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows
 from tokenmill.sources.units import InputFile
@@ -27,7 +27,11 @@ class _Footer:
         with self._lock:
             if self._metadata is None:
                 with open_bytes(self._file) as stored:
-                    self._metadata = pq.ParquetFile(stored).metadata
+                    metadata = pq.ParquetFile(stored).metadata
+                starts = (_extent(metadata.row_group(n).column(0))[0] for n in range(metadata.num_row_groups))
+                if not all(0 <= start < self._file.size for start in starts):  # no unit would claim it
+                    raise pa.ArrowInvalid("a row group lies outside the file")
+                self._metadata = metadata
         return self._metadata
 
 
@@ -39,10 +43,33 @@ def _extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
     return start, start + chunk.total_compressed_size
 
 
+def _is_wrapped(file: InputFile) -> bool:
+    """`a.parquet.gzip` is more often pandas's name for a plain file with gzip pages."""
+    if not file.compression:
+        return False
+    with open_bytes(file) as stored:
+        return stored.read(4) != b"PAR1"
+
+
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
-    if file.compression:
-        raise ValueError("Parquet compresses itself, and cannot be read through another codec; unpack it")
-    metadata = _footer(file).get()
+    if not _is_wrapped(file):
+        local = Location(file.url).is_local
+        opener = partial(open_bytes, file)
+        yield from _read(
+            _footer(file).get(), (lambda _: nullcontext(file.url)) if local else opener, start, end, reading
+        )
+    elif end != 0:
+        with open_stream(file) as stream, unpacked_copy(stream) as copy:
+            yield from _read(pq.ParquetFile(copy).metadata, lambda _: nullcontext(copy), start, end, reading)
+
+
+def _read(
+    metadata: pq.FileMetaData,
+    opener: Callable[[Ranges], AbstractContextManager[object]],
+    start: int,
+    end: int | None,
+    reading: Reading,
+) -> Iterator[Rows]:
     columns = Columns(metadata.schema.to_arrow_schema(), reading)
     leaves = [index for index in range(metadata.num_columns) if metadata.schema.column(index).path in columns.names]
     first_rows, wanted, row = {}, [], 0
@@ -54,7 +81,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
         row += group.num_rows
     if not first_rows:
         return
-    with nullcontext(file.url) if Location(file.url).is_local else open_bytes(file, wanted) as stored:
+    with opener(wanted) as stored:
         options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
         with pq.ParquetFile(stored, metadata=metadata, **options) as parquet:
             yield from _batches(parquet, first_rows, columns)
@@ -75,4 +102,7 @@ def _batches(parquet: pq.ParquetFile, first_rows: dict[int, int], columns: Colum
 
 
 def row_count(file: InputFile) -> int:
-    return _footer(file).get().num_rows
+    if not _is_wrapped(file):
+        return _footer(file).get().num_rows
+    with open_stream(file) as stream, unpacked_copy(stream) as copy:
+        return pq.ParquetFile(copy).metadata.num_rows

@@ -130,7 +130,7 @@ class Project:
 
 def finish(process, ok=True):
     try:
-        out, err = process.communicate(timeout=280)
+        out, err = process.communicate(timeout=150)
     finally:
         process.kill()
     assert "Traceback" not in err, err

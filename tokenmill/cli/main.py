@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import signal
 import sys
 from typing import Annotated
 
@@ -12,6 +11,7 @@ import typer
 import tokenmill
 from tokenmill.cli import cache, look, make
 from tokenmill.cli.console import WarningsToTerminal, say
+from tokenmill.cli.signals import INTERRUPTED, handle_interrupts, leave
 from tokenmill.errors import TokenmillError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -50,17 +50,15 @@ def main() -> None:
     log = logging.getLogger("tokenmill")
     log.addHandler(WarningsToTerminal(logging.WARNING))
     log.propagate = False
-    if sys.argv[1:2] != ["serve"]:  # Prefect's log goes to its server; the terminal has ours
+    serving = sys.argv[1:2] == ["serve"]
+    if not serving:  # Prefect's log goes to its server; the terminal has ours
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a pool that nothing here uses
     gc.set_threshold(50_000)  # imports and JSON rows make many objects and no garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # as stderr does
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    code = _run()
-    if code == 130:
-        # Threads that are in the middle of a request or of one huge document would keep the process alive.
-        say("Stopped.", stderr=True)
+    handle_interrupts(with_deadline=not serving)  # Prefect's runner has its own runs to end
+    if (code := _run()) == INTERRUPTED:
         sys.stdout.flush()
-        os._exit(code)
+        leave()
     gc.freeze()  # or Python would walk every object on its way out, for up to a second
     sys.exit(code)

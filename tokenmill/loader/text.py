@@ -14,16 +14,18 @@ from tokenmill.loader.folder import Array
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def make_plain(definition: dict[str, Any], special_ids: Collection[int | None]) -> dict[str, Any]:
+def make_plain(
+    definition: dict[str, Any], special_ids: Collection[int | None], hide_specials: bool = True
+) -> dict[str, Any]:
     """Change a parsed tokenizer.json so that nothing adds, cuts or randomises tokens, and no text spells a special.
 
-    The builder encodes with this too.
+    The builder encodes with this too. For decoding, the specials must keep their names.
     """
     definition.update(truncation=None, padding=None, post_processor=None)
     model, added = definition["model"], definition.get("added_tokens") or []
     if "dropout" in model:
         model["dropout"] = None
-    for token in added:
+    for token in added if hide_specials else ():
         token["special"] = token.get("special") or token["id"] in special_ids
         # A Unigram model holds its specials as ordinary pieces too, and would find `</s>` in a document.
         is_piece = isinstance(model["vocab"], list) and token["id"] < len(model["vocab"])
@@ -42,25 +44,25 @@ class TextCodec:
         # A 0.2x tokenizer loses encode_special_tokens on its way to a worker.
         return TextCodec, (self._json, self._special_ids)
 
-    def _load(self, plain: bool) -> Any:
+    def _load(self, hide_specials: bool) -> Any:
         try:
             from tokenizers import Tokenizer
         except ImportError:
             raise TokenmillError("encoding and decoding text needs: pip install tokenizers") from None
         try:
-            text = json.dumps(make_plain(json.loads(self._json), self._special_ids)) if plain else self._json.decode()
-            tokenizer: Any = Tokenizer.from_str(text)
+            definition = make_plain(json.loads(self._json), self._special_ids, hide_specials)
+            tokenizer: Any = Tokenizer.from_str(json.dumps(definition))
             return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # tokenizers raises the bare base class
             raise TokenmillError(f"tokenizer.json cannot be loaded: {error}") from None
 
     @cached_property
     def _encoder(self) -> Any:
-        return self._load(plain=True)
+        return self._load(hide_specials=True)
 
     @cached_property
     def _decoder(self) -> Any:
-        return self._load(plain=False)
+        return self._load(hide_specials=False)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no BOS or EOS."""

@@ -8,7 +8,7 @@ from threading import Event, Thread
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from tokenmill.report.text import count, one_line
@@ -29,9 +29,9 @@ class _Rates:
         key, now = (number, row.name), time.monotonic()
         if row.tokens and not row.done:
             began, tokens = self._first.setdefault(key, (now, row.tokens))
-            self._last[key] = (row.tokens - tokens) / (now - began) if now > began else 0.0
+            self._last[key] = (row.tokens - tokens) / (now - began) if now - began > 1 else 0.0
         rate = self._last.get(key, 0.0)
-        amount = count(row.tokens) + (f" of {count(row.goal)}" if row.goal and not row.done else "")
+        amount = count(row.tokens) + (f"/{count(row.goal)}" if row.goal and not row.done else "")
         if row.done:
             left = "cached" if row.cached and not row.tokenized else "done"
         elif rate > 0 and row.goal:
@@ -43,13 +43,13 @@ class _Rates:
 
 
 def _bars(rows: list[Progress], rates: _Rates) -> Table:
-    table = Table.grid(padding=(0, 2))
+    table = Table.grid(*(Column(no_wrap=True) for _ in range(5)), padding=(0, 1))
     described = [(row, rates.describe(number, row)) for number, row in enumerate(rows)]
     if len(rows) > BARS:
         described = sorted(described, key=lambda pair: (pair[0].done, not pair[0].tokens))[:BARS]
     for row, figures in described:
         total, completed = (1, 1) if row.done else (row.goal, row.tokens)
-        table.add_row(Text(one_line(row.name)), ProgressBar(total, completed, width=24), *figures)
+        table.add_row(Text(one_line(row.name)), ProgressBar(total, completed, width=12), *figures)
     if rows and all(row.done for row in rows) and rows[-1].name != "packing":
         table.add_row(Text("preparing to pack", "dim"))
     return table

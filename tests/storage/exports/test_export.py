@@ -106,7 +106,7 @@ def test_mistakes(builds, tmp_path, s3_server):
     for format_name, to, said in [
         ("megatorn", str(tmp_path), 'Did you mean "megatron"'),
         ("olmo", str(tmp_path / "file"), "cannot write to"),
-        ("olmo", "s3://no-such-bucket/to", "cannot write to"),
+        *[("olmo", "s3://no-such-bucket/to", "cannot write to")] * (not s3_server.durable),  # SeaweedFS makes it
         ("olmo", "http://127.0.0.1/to", "read-only"),
         ("olmo", "nosuch://to", "cannot open"),
     ]:

@@ -154,6 +154,9 @@ class Build:
     def tokenize(self, name: str) -> list[str]:
         """A source's step. Returns the keys of its parts' receipts."""
         with self._step():
+            if self.plan.evaluations and name == next(iter(self.streams)):
+                # One core's work, so it runs beside the tokenizing. The join meets any fault in it again.
+                self._workers.threads.submit(lambda: self._evaluations)
             for stream, need in self._streams_of(name):
                 stream.fill(need)
         self._finished.add(name)

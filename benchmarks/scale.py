@@ -36,7 +36,7 @@ def tenfold(bench: Bench, files: list[str], inputs: Path) -> None:
 
 
 def tiny(bench: Bench, files: list[str], inputs: Path) -> None:
-    """JSONL lines of about ten tokens, all distinct."""
+    """JSONL lines of eight words, all distinct."""
     words = [
         word for word in " ".join(texts_of(files[-1]).to_pylist()[:2000]).split() if word.isascii() and word.isalpha()
     ]

@@ -184,3 +184,8 @@ def resolve_tokenizer(choice: TokenizerChoice, folder: str, data: bytes | None =
         vocab_size=vocab_size,
         normalizes=bool(definition.get("normalizer")),
     )
+
+
+def is_accelerated(encoder: str) -> bool:
+    """Of an encoder's name, as a receipt or a manifest records it."""
+    return not encoder.startswith("tokenizers")

@@ -11,6 +11,7 @@ from tokenmill.concurrency import STOP, cores
 from tokenmill.digest import digest
 from tokenmill.encoding.encoder import release_encoders
 from tokenmill.encoding.tokenizer import FILE as TOKENIZER_FILE
+from tokenmill.encoding.tokenizer import is_accelerated
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.mixing.sieve import Sieve
 from tokenmill.report.html import render_report
@@ -23,7 +24,7 @@ from tokenmill.steps.record import make_manifest, take_samples
 from tokenmill.steps.select import Selection, select
 from tokenmill.steps.status import Progress, Result
 from tokenmill.steps.stream import Stream
-from tokenmill.steps.tokenize import UnitJob, is_accelerated
+from tokenmill.steps.tokenize import UnitJob
 from tokenmill.steps.workers import Workers
 from tokenmill.storage.location import Location
 from tokenmill.storage.parts import PartCache
@@ -179,7 +180,7 @@ class Build:
         if self._accelerate and any(stream.disagreed for stream in self._all_streams()):
             # A spot check is a sample: one failure puts all the accelerator's parts in doubt.
             self._accelerate = False
-            if any(is_accelerated(entry.part.receipt) for _, entry in selection.shared.parts):
+            if any(is_accelerated(entry.part.receipt.encoder) for _, entry in selection.shared.parts):
                 for stream in self._all_streams():
                     stream.without_accelerator()
                 return select(*arguments)

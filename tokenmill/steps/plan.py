@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tokenmill.concurrency import Stopped, in_parallel
 from tokenmill.digest import digest
-from tokenmill.encoding.tokenizer import Tokenizer, resolve_tokenizer
+from tokenmill.encoding.tokenizer import Tokenizer, is_accelerated, resolve_tokenizer
 from tokenmill.errors import TokenmillError, TransientError, raise_together, redact
 from tokenmill.manifest import FORMAT_VERSION, Manifest
 from tokenmill.recipe.curriculum import Curriculum, curriculum_of, scaled_for_smoke
@@ -62,14 +62,11 @@ class Plan:
     output: Output
     cache: Location
     fingerprint: str
+    smoke: bool
 
     @property
     def recipe(self) -> Recipe:
         return self.loaded.recipe
-
-    @property
-    def smoke(self) -> bool:
-        return self.loaded.pinned["smoke"] if self.loaded.pinned else self.options.smoke
 
     @property
     def dtype(self) -> str:
@@ -80,7 +77,7 @@ class Plan:
         current = None if self.loaded.pinned else self.output.current()
         if current is None or current[1]["fingerprint"] != self.fingerprint:
             return None
-        by_reference = all(name.startswith("tokenizers") for name in current[1]["tokenizer"]["encoders"])
+        by_reference = not any(map(is_accelerated, current[1]["tokenizer"]["encoders"]))
         return current if self.options.accelerator or by_reference else None
 
 
@@ -202,7 +199,7 @@ def make_plan(
         evaluations = [inputs for (_, key, _), inputs in listed if isinstance(key, int)]
         fingerprint = _fingerprint(recipe, smoke, tokenizer, [inputs for _, inputs in listed])
         fingerprint = loaded.pinned["fingerprint"] if loaded.pinned else fingerprint
-        plan = Plan(loaded, options, curriculum, tokenizer, sources, evaluations, output, cache, fingerprint)
+        plan = Plan(loaded, options, curriculum, tokenizer, sources, evaluations, output, cache, fingerprint, smoke)
         if current := plan.up_to_date():
             return plan, current
 

@@ -1,6 +1,6 @@
 """Tokenize one unit into parts. This is what runs on a worker, here or on a Dask cluster."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ import tokenizers
 
 from tokenmill.digest import digest
 from tokenmill.encoding.encoder import Batch, Disagreement, encoder_for
-from tokenmill.encoding.tokenizer import Tokenizer
+from tokenmill.encoding.tokenizer import Tokenizer, is_accelerated
 from tokenmill.errors import TokenmillError
 from tokenmill.mixing.hashing import HASH
 from tokenmill.mixing.sieve import Sieve
@@ -86,15 +86,11 @@ class Outcome:
         return need is not None and len(self.parts) >= at_least and sum(p.usable for p in self.parts) >= need
 
 
-def is_accelerated(receipt: Receipt) -> bool:
-    return not receipt.encoder.startswith("tokenizers")
-
-
 def cached_parts(job: UnitJob) -> Outcome:
     outcome = Outcome()
     while not outcome.suffices(None, 0):
         receipt = job.cache.receipt(job.part_key(len(outcome.parts)))
-        if receipt is None or (is_accelerated(receipt) and not job.accelerate):
+        if receipt is None or (is_accelerated(receipt.encoder) and not job.accelerate):
             break
         try:
             index = job.cache.index(receipt)
@@ -134,7 +130,7 @@ def _load_quietly(job: UnitJob) -> None:
         encoder_for(job.tokenizer, job.accelerate, job.threads)
 
 
-def _make_parts(job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[int], None]) -> Iterator[Part]:
+def _make_parts(job: UnitJob, first: int, advance: Callable[[int], None]) -> Generator[Part, None, None]:
     def encode(piece: Slice) -> tuple[Slice, Batch]:
         encoder = encoder_for(job.tokenizer, job.accelerate, job.threads)
         return piece, encoder.encode(piece.documents.texts, piece.order % SPOT_CHECK_EVERY == 0)
@@ -143,7 +139,7 @@ def _make_parts(job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[
     tokens: list[np.ndarray] = []
     columns: list[Index] = []
     tally, text_bytes = Tally(), 0
-    pieces = (piece for piece in unit_slices(job.unit, job.reading) if wanted(piece.part))
+    pieces = (piece for piece in unit_slices(job.unit, job.reading) if piece.part >= first)
     with closing(map_batches(job.threads, encode, pieces)) as encoded:
         for piece, batch in encoded:
             documents = piece.documents
@@ -154,11 +150,6 @@ def _make_parts(job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[
             advance(len(batch.tokens))
             if piece.ends_part:
                 index = Index(*map(np.concatenate, zip(*columns, strict=True)))
-                facts = {
-                    "dropped": dict(tally.dropped),
-                    "bad_rows": tally.bad_rows,
-                    "repaired": tally.repaired,
-                }
                 name = encoder_for(job.tokenizer, job.accelerate, job.threads).name
                 receipt = job.cache.write(
                     job.part_key(piece.part),
@@ -167,7 +158,9 @@ def _make_parts(job: UnitJob, wanted: Callable[[int], bool], advance: Callable[[
                     text_bytes=text_bytes,
                     last=piece.ends_unit,
                     encoder=name,
-                    **facts,
+                    dropped=dict(tally.dropped),
+                    bad_rows=tally.bad_rows,
+                    repaired=tally.repaired,
                 )
                 yield Part(receipt, piece.part, job.sieve.usable(index.lengths, index.hashes), True)
                 tokens, columns, tally, text_bytes = [], [], Tally(), 0
@@ -189,9 +182,8 @@ def tokenize_unit(
     outcome = Outcome()
     try:
         outcome = cached_parts(job)
-        first = len(outcome.parts)
         if not outcome.suffices(need, at_least):
-            with closing(_make_parts(job, lambda part: part >= first, advance)) as parts:  # type: ignore[type-var]
+            with closing(_make_parts(job, len(outcome.parts), advance)) as parts:
                 for part in parts:
                     outcome.parts.append(part)
                     if outcome.suffices(need, at_least):
@@ -209,7 +201,7 @@ def tokenize_unit(
 
 def remake_part(job: UnitJob, number: int) -> Receipt:
     try:
-        with closing(_make_parts(job, lambda part: part >= number, lambda tokens: None)) as parts:  # type: ignore[type-var]
+        with closing(_make_parts(job, number, lambda tokens: None)) as parts:
             return next(parts).receipt
     except Disagreement:
         return remake_part(_distrusting(job), number)

@@ -10,13 +10,12 @@ from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from tokenmill.concurrency import Threads, ordered_map, result_of
 from tokenmill.errors import TokenmillError
 from tokenmill.mixing.records import PADDING
 from tokenmill.storage.location import Location
-from tokenmill.storage.parts import DamagedPart, PartCache, Receipt
+from tokenmill.storage.parts import DamagedPart, PartCache, Receipt, checksum
 
 #: Mapped pages count as the process's memory, so the least recently used parts are unmapped beyond this.
 MAPPED_BYTES = 384 << 20
@@ -60,7 +59,6 @@ class PartPool:
         def fetch(start: int) -> bytes:
             return source.read(start, min(start + DOWNLOAD_BYTES, receipt.token_bytes))
 
-        self._scratch.make_folder()
         with Threads(4) as threads:
             self._copy_of(part).write(*ordered_map(threads, fetch, range(0, receipt.token_bytes, DOWNLOAD_BYTES), 4))
 
@@ -81,9 +79,7 @@ class PartPool:
             self._checked.pop(part, None)
             raise DamagedPart(receipt.key) from error
         if self._checked.get(part) != stamp:
-            state = xxhash.xxh3_128()
-            state.update(mapping)
-            if state.hexdigest() != receipt.tokens_checksum:
+            if checksum([mapping]) != receipt.tokens_checksum:
                 self._checked.pop(part, None)
                 raise DamagedPart(receipt.key)
             self._checked[part] = stamp

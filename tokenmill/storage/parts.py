@@ -17,7 +17,7 @@ import xxhash
 from tokenmill.mixing.hashing import HASH
 from tokenmill.storage.location import Location
 
-_COLUMNS = (HASH, np.dtype("<i8"), np.dtype("<u4"), np.dtype("<u4"))
+_COLUMNS: tuple[np.dtype[Any], ...] = (HASH, np.dtype("<i8"), np.dtype("<u4"), np.dtype("<u4"))
 INDEX_BYTES = sum(column.itemsize for column in _COLUMNS)
 
 

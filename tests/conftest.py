@@ -101,8 +101,8 @@ def small_units(monkeypatch):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
+    from tokenmill import retry
     from tokenmill.steps import direct
-    from tokenmill.storage import retry
 
     monkeypatch.setattr(retry, "BACKOFF_SECONDS", (0.01,) * 4)
     monkeypatch.setattr(direct, "RETRY_SECONDS", [0.01])

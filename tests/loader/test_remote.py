@@ -123,13 +123,15 @@ def test_transient_faults_are_retried_and_an_outage_loses_no_batch(tmp_path, ser
     assert len(server.ranges) == 3
 
     loader = Loader(server.url, batch_size=2, seq_len=20)
-    server.faults += [500, 429, 503]
+    server.faults += [500, 429, 520]
     with pytest.raises(TransientError, match="after 3 attempts"):
         loader.get_batch()
     assert first_ids(loader) == expected
 
 
-@pytest.mark.parametrize(("fault", "message"), [(403, "Check the URL and credentials"), ("whole", "byte ranges")])
+@pytest.mark.parametrize(
+    ("fault", "message"), [(403, "Check the URL and credentials"), (501, "HTTP 501"), ("whole", "byte ranges")]
+)
 def test_permanent_faults_are_not_retried(tmp_path, server, fault, message):
     write_build(tmp_path, counting(2001))
     server.faults.append(fault)

@@ -206,7 +206,7 @@ def test_a_manifest_rebuilds_the_same_bytes_or_names_the_input_that_changed(proj
 def test_passing_faults_are_retried_and_permanent_ones_are_not(project, hub, quick_retries, caplog):
     texts = sentences(500)
     hub.files["a.parquet"] = parquet({"text": texts})
-    sources, faults = {"a": f"{hub.url}/files/a.parquet"}, [503, "drop", 500, 503, "drop", 503, 503]
+    sources, faults = {"a": f"{hub.url}/files/a.parquet"}, [503, "drop", 520, 503, "drop", 503, 503]
     hub.fault = lambda path, start, end: faults.pop() if start == 4 and faults else None
     assert project.build(sources).texts() == texts
     assert "HTTP 503. Retry 1" in caplog.text

@@ -11,8 +11,8 @@ import orjson
 
 from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.recipe.model import TokenizerChoice
+from tokenmill.retry import describe, http_status
 from tokenmill.storage.location import Location, is_url
-from tokenmill.storage.retry import describe, http_status
 
 BYTES = "bytes"
 FILE = "tokenizer.json"

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.loader.folder import Array
-from tokenmill.loader.search import SortedTable, ranges
+from tokenmill.loader.search import SortedTable, runs
 from tokenmill.loader.stream import Stream
 
 IGNORE = -100  # the target that torch's cross entropy skips
@@ -86,7 +86,7 @@ class BatchReader:
             raise TokenmillError(f"{self._stream.name} has a damaged index. Run `tokenmill verify`.")
         if begins is not None:
             counts = high - low
-            columns = positions[ranges(low, counts)] - np.repeat(firsts, counts)
+            columns = positions[runs(low, counts)] - np.repeat(firsts, counts)
             begins[np.repeat(rows, counts), columns] = True
 
     def _batch(self, ids: Array, filled: Array, begins: Array | None) -> HostBatch:

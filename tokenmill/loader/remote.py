@@ -3,16 +3,16 @@
 import logging
 import os
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tokenmill.errors import TokenmillError, TransientError, redact
+from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.loader.folder import Array, replaced
 from tokenmill.loader.prefetch import together
+from tokenmill.retry import causes, describe, http_status, is_transient, retrying
 
 T = TypeVar("T")
 log = logging.getLogger("tokenmill")
@@ -27,37 +27,25 @@ READ_BACKOFF = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 60.0)
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "mtime", "created")
 
 
-def _is_transient(error: BaseException) -> bool:
-    """Judge by the first HTTP status among the causes, else by the type of the root cause."""
-    while True:
-        response, status = getattr(error, "response", None), getattr(error, "status", None)
-        if isinstance(response, dict):
-            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        if isinstance(status, int) and status >= 400:
-            return status >= 500 or status in (408, 429)
-        if error.__cause__ is None:
-            permanent = (FileNotFoundError, PermissionError, IsADirectoryError, ValueError, TypeError)
-            return not isinstance(error, permanent) and "Credential" not in type(error).__name__
-        error = error.__cause__
+def _may_pass(error: BaseException) -> bool:
+    """A training run costs more to start again than a build, so here an unknown fault is retried too."""
+    if (http_status(error) or 0) >= 400:
+        return is_transient(error)
+    *_, root = causes(error)
+    permanent = (FileNotFoundError, PermissionError, IsADirectoryError, ValueError, TypeError)
+    return not isinstance(root, permanent) and "Credential" not in type(root).__name__
 
 
 def _retrying(action: Callable[[], T], url: str, backoff: Sequence[float]) -> T | None:
     """The action's result, or None if there is no such file."""
-    for wait in (*backoff, None):
-        try:
-            return action()
-        except TokenmillError:
-            raise
-        except Exception as error:
-            cause = redact(str(error) or type(error).__name__).splitlines()[0].rstrip(".")
-            if not _is_transient(error):
-                if isinstance(error, FileNotFoundError):
-                    return None
-                raise TokenmillError(f"cannot read {url}: {cause}. Check the URL and credentials.") from None
-        if wait is not None:
-            log.warning("reading %s: %s. Retry in %g s.", redact(url), cause, wait)
-            time.sleep(wait)
-    raise TransientError(f"reading {url}: {cause}, after {len(backoff) + 1} attempts. Check the connection.")
+    try:
+        return retrying(action, f"reading {url}", backoff, _may_pass)
+    except FileNotFoundError:
+        return None
+    except TokenmillError:
+        raise
+    except Exception as error:
+        raise TokenmillError(f"cannot read {url}: {describe(error)}. Check the URL and credentials.") from None
 
 
 def _version(info: dict[str, Any]) -> tuple[int, str]:

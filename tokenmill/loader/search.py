@@ -36,7 +36,7 @@ class SortedTable:
     def around(self, starts: Array, length: int) -> Array:
         """Entries in order, among them all whose keys lie in `length` positions from any start."""
         firsts, lasts = self._page_of(np.concatenate([starts, starts + length - 1])).reshape(2, -1)
-        pages = np.unique(ranges(firsts, lasts + 1 - firsts)) * self._page
+        pages = np.unique(runs(firsts, lasts + 1 - firsts)) * self._page
         read_from = np.minimum(pages, len(self._table) - self._page)  # the last page overlaps the one before
         entries = self._table.gather(read_from, self._page).reshape(-1)
         overlap = int(pages[-1] - read_from[-1])
@@ -45,6 +45,8 @@ class SortedTable:
         return np.concatenate([entries[: -self._page], entries[overlap - self._page :]])
 
 
-def ranges(firsts: Array, counts: Array) -> Array:
-    """`range(first, first + count)` for each pair, end to end."""
-    return np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+def runs(starts: Array, lengths: Array) -> Array:
+    """`arange(start, start + length)` for each pair, end to end."""
+    result = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    result += np.arange(len(result))
+    return result

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tokenmill.loader.folder import Array
-from tokenmill.report.splits import Pieces, runs
+from tokenmill.loader.search import runs
+from tokenmill.report.splits import Pieces
 
 #: Documents whose hashes are in memory at a time.
 BUCKET_DOCUMENTS = 1 << 20

@@ -5,10 +5,10 @@ import numpy as np
 from tokenmill.errors import TokenmillError
 from tokenmill.loader.folder import Array
 from tokenmill.manifest import InputRecord, Manifest
+from tokenmill.retry import describe
 from tokenmill.sources.files import open_bytes, row_at
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import describe
 
 BLOCK_BYTES = 4 << 20
 

@@ -9,6 +9,7 @@ import numpy as np
 from tokenmill.loader.arrays import StoredArray
 from tokenmill.loader.files import BuildFiles
 from tokenmill.loader.folder import Array
+from tokenmill.loader.search import runs
 from tokenmill.manifest import PIECE
 
 #: Entries of an index that are in memory at a time.
@@ -29,13 +30,6 @@ def take(array: StoredArray, indices: Array) -> Array:
         wanted = indices[chosen]
         low = wanted.min()
         result[chosen] = array.read(low, wanted.max() + 1)[wanted - low]
-    return result
-
-
-def runs(starts: Array, lengths: Array) -> Array:
-    """`arange(start, start + length)` for each pair, end to end."""
-    result = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    result += np.arange(len(result))
     return result
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenmill.loader.folder import Array
+from tokenmill.loader.search import runs
 from tokenmill.manifest import MANIFEST
 from tokenmill.report.provenance import Provenance
-from tokenmill.report.splits import INDEX_BLOCK, Pieces, SplitReader, ranges, runs, take
+from tokenmill.report.splits import INDEX_BLOCK, Pieces, SplitReader, ranges, take
 
 
 def _first(wrong: Array) -> int | None:

@@ -12,10 +12,11 @@ from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.loader.files import BuildFiles, open_build
 from tokenmill.loader.folder import Array
+from tokenmill.loader.search import runs
 from tokenmill.manifest import MANIFEST, Manifest
 from tokenmill.report import overlap, traits
 from tokenmill.report.checksums import Damaged, check_file, how_to_rebuild, shard_chunks
-from tokenmill.report.splits import SplitReader, ranges, runs
+from tokenmill.report.splits import SplitReader, ranges
 from tokenmill.report.structure import index_problem, token_problem
 from tokenmill.report.text import one_line, plural, size
 from tokenmill.storage.location import Location

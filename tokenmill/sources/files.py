@@ -14,12 +14,12 @@ import pyarrow as pa
 from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.manifest import InputRecord
+from tokenmill.retry import retrying
 from tokenmill.sources import hub
 from tokenmill.sources.identity import UNKNOWN, details, look_up
 from tokenmill.sources.remote import RemoteFile
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import retrying
 
 Ranges = Iterable[tuple[int, int]]
 

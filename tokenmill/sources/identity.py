@@ -5,8 +5,8 @@ import stat
 import uuid
 from typing import Any
 
+from tokenmill.retry import retrying
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import retrying
 
 #: Starts the identity of a file that offers nothing to tell its versions apart. Its parts are never reused.
 UNKNOWN = "unknown:"

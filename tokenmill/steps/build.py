@@ -15,6 +15,7 @@ from tokenmill.encoding.tokenizer import is_accelerated
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.mixing.sieve import Sieve
 from tokenmill.report.html import render_report
+from tokenmill.retry import describe
 from tokenmill.sources.rows import Reading
 from tokenmill.sources.units import Unit
 from tokenmill.steps.evaluations import Evaluations, read_evaluations
@@ -28,7 +29,6 @@ from tokenmill.steps.tokenize import UnitJob
 from tokenmill.steps.workers import Workers
 from tokenmill.storage.location import Location
 from tokenmill.storage.parts import PartCache
-from tokenmill.storage.retry import describe
 from tokenmill.storage.spill import Spill
 from tokenmill.storage.staging import staging_folder
 from tokenmill.storage.writer import FileWriter

@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 import tokenmill
 from tokenmill.encoding.tokenizer import Tokenizer
 from tokenmill.errors import TokenmillError, TransientError, raise_together
+from tokenmill.retry import describe
 from tokenmill.sources.files import check_unchanged, open_bytes
 from tokenmill.sources.hub import STREAMED
 from tokenmill.sources.units import InputFile
 from tokenmill.steps.preflight import probe_name
 from tokenmill.steps.tokenize import Outcome, UnitJob, tokenize_unit
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import describe
 
 try:
     import distributed

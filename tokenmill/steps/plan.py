@@ -13,6 +13,7 @@ from tokenmill.manifest import FORMAT_VERSION, Manifest
 from tokenmill.recipe.curriculum import Curriculum, curriculum_of, scaled_for_smoke
 from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
 from tokenmill.recipe.model import Input, Recipe
+from tokenmill.retry import describe
 from tokenmill.sources.hub import list_hub
 from tokenmill.sources.listing import Listing, list_paths
 from tokenmill.sources.units import Unit, cut_units, shuffled
@@ -20,7 +21,6 @@ from tokenmill.steps import pinned
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
 from tokenmill.storage.output import Output
-from tokenmill.storage.retry import describe
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from os import rmdir
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.recipe.model import Input, Source
+from tokenmill.retry import describe
 from tokenmill.sources.read import check_columns
 from tokenmill.sources.rows import Reading
 from tokenmill.steps.plan import Inputs, attempt
 from tokenmill.storage.location import TEMPORARY_SUFFIX, Location
 from tokenmill.storage.output import Output
 from tokenmill.storage.owner import owner_name
-from tokenmill.storage.retry import describe
 
 LENGTH = "length"
 

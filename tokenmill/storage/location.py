@@ -9,8 +9,8 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.flush import flush
+from tokenmill.retry import retrying
 from tokenmill.storage.owner import owner_name
-from tokenmill.storage.retry import retrying
 
 TEMPORARY_SUFFIX = ".tmp"
 

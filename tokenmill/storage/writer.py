@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from tokenmill.flush import start_flushing
 from tokenmill.manifest import StoredFile
+from tokenmill.retry import retrying
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import retrying
 
 UPLOAD_BYTES = 16 << 20
 UPLOADS_AT_ONCE = 4

@@ -9,11 +9,11 @@ from tokenmill.loader.files import open_build
 from tokenmill.manifest import FORMAT, LATEST, MANIFEST
 from tokenmill.report.checksums import check_file
 from tokenmill.report.text import one_line, plural, size
+from tokenmill.retry import describe
 from tokenmill.storage.exports import llmc, megatron, nanotron, olmo, tokenstore
 from tokenmill.storage.exports.portions import portions_by_folder
 from tokenmill.storage.exports.target import ASIDE_PREFIX, Folder, Target
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import describe
 
 LISTED_FILES = 20
 #: Each has `write`, and `NAMES`: a pattern for what it may put at the top of the folder.

@@ -3,7 +3,7 @@
 import errno
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any, TypeVar
 
@@ -17,7 +17,8 @@ BACKOFF_SECONDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 #: How long one request may wait out rate limits. The Hub's window lasts 300 s.
 RATE_LIMIT_SECONDS = 1000.0
 
-_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+# A proxy adds server errors of its own, such as 520. Not implemented, wrong version and out of space stay so.
+_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505, 507}
 # Matched by name, so that judging an error imports no HTTP client.
 _NETWORK_ERRORS = {
     "ClientConnectionError",  # aiohttp
@@ -33,7 +34,7 @@ _NETWORK_ERRORS = {
 }
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
@@ -41,7 +42,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _response(error: BaseException) -> tuple[int | None, Any]:
     """The HTTP status and headers behind an error of aiohttp, httpx or botocore."""
-    for cause in _causes(error):
+    for cause in causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
             metadata = response.get("ResponseMetadata", {})
@@ -64,7 +65,7 @@ def is_transient(error: BaseException) -> bool:
     return any(
         getattr(cause, "errno", None) == errno.EBUSY  # s3fs's word for SlowDown
         or not _NETWORK_ERRORS.isdisjoint(kind.__name__ for kind in type(cause).__mro__)
-        for cause in _causes(error)
+        for cause in causes(error)
     )
 
 
@@ -73,7 +74,7 @@ def describe(error: BaseException) -> str:
     status = http_status(error)
     if status is not None and status >= 400:
         return f"HTTP {status}"
-    *_, root = _causes(error)
+    *_, root = causes(error)
     lines = redact(getattr(root, "strerror", None) or str(root)).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(root).__name__
 
@@ -85,15 +86,20 @@ def _asked_wait(error: BaseException) -> float | None:
     return max(float(told[1]), BACKOFF_SECONDS[0]) if told else None
 
 
-def retrying(action: Callable[[], T], what: str) -> T:
+def retrying(
+    action: Callable[[], T],
+    what: str,
+    waits: Sequence[float] | None = None,
+    may_pass: Callable[[BaseException], bool] = is_transient,
+) -> T:
     """Run `action` until it works. Permanent errors pass through; transient ones end as `TransientError`."""
-    backoff = iter(BACKOFF_SECONDS)
+    backoff = iter(waits or BACKOFF_SECONDS)
     rate_limited = 0.0
     for attempt in count(1):
         try:
             return action()
         except Exception as error:
-            if isinstance(error, TokenmillError) or not is_transient(error):
+            if isinstance(error, TokenmillError) or not may_pass(error):
                 raise
             cause, wait = describe(error), _asked_wait(error)
         rate_limited += wait or 0

@@ -3,6 +3,7 @@
 import random
 import re
 import tempfile
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tests.support.project import Project, sentences
 from tokenmill.loader import TokenStore
 from tokenmill.manifest import PIECE
 from tokenmill.mixing import best_fit
+from tokenmill.steps import build as steps
 from tokenmill.storage import spill
 
 few_texts = st.lists(st.sampled_from([f"text {n:02}" for n in range(25)]), min_size=1, max_size=40)
@@ -124,6 +126,15 @@ def test_decontamination_reuses_the_parts_meets_the_budget_and_counts_by_set(pro
     assert project.build({"a": "a.jsonl"}, decontaminate=sets).texts() == texts[1:20] + texts[35:]
 
 
+def test_an_evaluation_set_that_is_slower_than_the_tokenizing_is_read_once(project, monkeypatch):
+    reads, read = [], steps.read_evaluations
+    monkeypatch.setattr(steps, "read_evaluations", lambda plan: reads.append(1) or time.sleep(1) or read(plan))
+    kept, planted = sentences(2, words=(20, 20))
+    sources = {"a": project.write("a.jsonl", [kept, planted])}
+    built = project.build(sources, decontaminate={"path": project.write("eval.jsonl", [planted])})
+    assert (built.texts(), len(reads)) == ([kept], 1)
+
+
 def test_an_own_validation_split_is_val_and_stays_out_of_every_source(project):
     texts = [f"text {n}" for n in range(10)]
     sources = {
@@ -168,6 +179,7 @@ def test_a_row_with_no_score_stops_the_build_or_is_counted(project):
     assert "a.jsonl, line 2 (row 1): it has no number" in project.error(project.read, "a.jsonl", rows, order_by="score")
     built = project.read("a.jsonl", order_by="score", on_bad_row="skip")
     assert (built.texts(), built.sources["data"]["dropped"]) == (["low", "high"], {"no_score": 1})
+    assert "no_score: no number for order_by" in (built.folder / "report.html").read_text()
     assert 'no column "scor"' in project.error(project.read, "a.jsonl", order_by="scor")
 
 

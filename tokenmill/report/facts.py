@@ -16,6 +16,7 @@ DROP_REASONS = {
     "held_out": "its text is in another split",
     "duplicate": "an earlier document has its text",
     "contaminated": "shares words with an evaluation set",
+    "no_score": "no number for order_by",
     "unused": "read, but past the budget",
 }
 

@@ -64,6 +64,8 @@ class Build:
         self._finished: set[str] = set()
         self._cached: dict[str, bool] = {}
         self._asking = {name: Lock() for name in self.streams}
+        self._evaluations: Evaluations | None = None
+        self._reading_evaluations = Lock()
         self._packing = Progress("packing", 0, None, False)
         self.result: Result | None = None
 
@@ -157,25 +159,21 @@ class Build:
         with self._step():
             if self.plan.evaluations and name == next(iter(self.streams)):
                 # One core's work, so it runs beside the tokenizing. The join meets any fault in it again.
-                self._workers.threads.submit(lambda: self._evaluations)
+                self._workers.threads.submit(self._read_evaluations)
             for stream, need in self._streams_of(name):
                 stream.fill(need)
         self._finished.add(name)
         return [entry.part.receipt.key for stream, _ in self._streams_of(name) for entry in stream.entries]
 
-    @cached_property
-    def _evaluations(self) -> Evaluations | None:
-        return read_evaluations(self.plan) if self.plan.evaluations else None
+    def _read_evaluations(self) -> Evaluations | None:
+        with self._reading_evaluations:
+            if self.plan.evaluations and self._evaluations is None:
+                self._evaluations = read_evaluations(self.plan)
+            return self._evaluations
 
     def _select(self, spill: Spill) -> Selection:
-        arguments = (
-            self.plan,
-            self.streams,
-            self._validation_streams,
-            self._evaluations,
-            spill,
-            self._workers.threads,
-        )
+        evaluations = self._read_evaluations()
+        arguments = self.plan, self.streams, self._validation_streams, evaluations, spill, self._workers.threads
         selection = select(*arguments)
         if self._accelerate and any(stream.disagreed for stream in self._all_streams()):
             # A spot check is a sample: one failure puts all the accelerator's parts in doubt.

@@ -152,6 +152,20 @@ def test_a_damaged_part_alone_is_rebuilt(project, small_units, damage):
     assert (contents(again), again.tokenized, again.cached) == (contents(first), 1, first.tokenized - 1)
 
 
+def test_a_part_damaged_between_two_splits_is_checked_again(project, monkeypatch):
+    sources = {"a": project.write("a.jsonl", sentences(500))}
+    expected, pack = contents(project.build(sources, **KEYS)), steps.pack_split
+
+    def then_damage(*arguments):
+        packed, (part,) = pack(*arguments), parts(project)
+        with part.open("r+b") as file:
+            file.write(bytes(50_000))
+        return packed
+
+    monkeypatch.setattr(steps, "pack_split", then_damage)
+    assert contents(project.build(sources, output="again", **KEYS)) == expected
+
+
 def test_a_failing_source_leaves_no_output_and_the_others_cached(project):
     sources = {name: project.write(f"{name}.jsonl", [name]) for name in "abc"}
     project.write("b.jsonl", jsonl(["b"]) + b"broken\n")
@@ -161,9 +175,12 @@ def test_a_failing_source_leaves_no_output_and_the_others_cached(project):
     assert project.build(sources).cached == 2
 
 
-def test_pruning_everything_under_a_running_build_changes_nothing(project, sources, monkeypatch):
-    keys = KEYS | {"decontaminate": {"path": project.write("eval.jsonl", sentences(3, 3, (3, 200)))}}
-    expected, cache = contents(project.build(sources, output="calm", **keys)), Location.of(project.folder / "cache")
+@pytest.mark.parametrize("remote", [False, True])
+def test_pruning_everything_under_a_running_build_changes_nothing(project, sources, monkeypatch, request, remote):
+    cache = Location.of(request.getfixturevalue("s3") if remote else project.folder / "cache")
+    evaluation = project.write("eval.jsonl", sentences(3, 3, (3, 200)))
+    keys = KEYS | {"cache": cache.url, "decontaminate": {"path": evaluation}}
+    expected = contents(project.build(sources, output="calm", **keys))
     removed, lock = [], threading.Lock()
 
     def after_pruning(step):

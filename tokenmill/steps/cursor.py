@@ -86,7 +86,7 @@ class Cursor:
     def _open_next(self, shortfall: int | None) -> bool:
         if (entry := self.stream.entry(self.opened, shortfall)) is None:
             return False
-        shared, index, unit = self._shared, self.stream.index(entry), entry.job.unit
+        shared, index, unit = self._shared, self.stream.index(self.opened), entry.job.unit
         numbers = [shared.files.setdefault((self.stream.name, file), len(shared.files)) for file in unit.files]
         documents = np.empty(len(index.lengths), DOCUMENT)
         documents["part"], documents["length"] = len(shared.parts), index.lengths
@@ -214,5 +214,5 @@ class Cursor:
         """For a dataset's own validation split: also the texts that `val` has no room for."""
         while self._open_next(None):
             pass
-        for entry in self.stream.entries:
-            self._shared.held[Fate.VAL].add(self.stream.index(entry).hashes)
+        for number in range(self.opened):
+            self._shared.held[Fate.VAL].add(self.stream.index(number).hashes)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from threading import Event, RLock
@@ -15,11 +16,13 @@ from tokenmill.recipe.model import Source
 from tokenmill.sources.bad_rows import check_bad_rows
 from tokenmill.steps.tokenize import Outcome, Part, UnitJob, cached_parts, remake_part
 from tokenmill.steps.workers import Workers
-from tokenmill.storage.parts import DamagedPart, Index
+from tokenmill.storage.parts import INDEX_BYTES, DamagedPart, Index
 
 #: Usable tokens for each listed byte, before any unit is known. Too high is safe: less is read ahead.
 FIRST_GUESS = 2.0
 LOOKUPS_AT_ONCE = 16
+#: Every source may hold this much of its coming parts' indexes.
+INDEX_AHEAD_BYTES = 4 << 20
 
 
 class Entry(NamedTuple):
@@ -64,6 +67,7 @@ class Stream:
         self._known: dict[int, Outcome] = {}  # from that unit on
         self._running: deque[_Running] = deque()
         self._seen_bytes = self._seen_tokens = 0  # of whole units
+        self._indexes: dict[int, Future[Index]] = {}  # by entry
 
     def without_accelerator(self) -> None:
         self.jobs = [replace(job, accelerate=False) for job in self.jobs]
@@ -204,11 +208,22 @@ class Stream:
             self.fill(None if shortfall is None else self.usable + shortfall)
         return self.entries[number] if number < len(self.entries) else None
 
-    def index(self, entry: Entry) -> Index:
-        try:
-            return entry.job.cache.index(entry.part.receipt)
-        except DamagedPart:
-            self.repair(entry)
+    def _fetch_indexes_after(self, number: int) -> None:
+        size = 0
+        for coming, entry in enumerate(self.entries[number + 1 : number + LOOKUPS_AT_ONCE], number + 1):
+            if (size := size + INDEX_BYTES * entry.part.receipt.documents) > INDEX_AHEAD_BYTES:
+                return
+            if coming not in self._indexes:
+                self._indexes[coming] = self._workers.threads.submit(entry.job.cache.index, entry.part.receipt)
+
+    def index(self, number: int) -> Index:
+        """Of the `number`-th part. From a remote cache, the next few are fetched meanwhile."""
+        entry, fetched = self.entries[number], self._indexes.pop(number, None)
+        if not entry.job.cache.root.is_local:
+            self._fetch_indexes_after(number)
+        with suppress(DamagedPart):
+            return result_of(fetched) if fetched else entry.job.cache.index(entry.part.receipt)
+        self.repair(entry)
         try:
             return entry.job.cache.index(entry.part.receipt)
         except DamagedPart:

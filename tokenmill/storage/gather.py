@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import lru_cache
 from threading import Lock
 from typing import IO, Any
 
@@ -14,7 +15,9 @@ import pyarrow as pa
 from tokenmill.concurrency import Threads, ordered_map, result_of
 from tokenmill.errors import TokenmillError
 from tokenmill.mixing.records import PADDING
+from tokenmill.storage.home import scratch_folder
 from tokenmill.storage.location import Location
+from tokenmill.storage.owner import owner_name
 from tokenmill.storage.parts import DamagedPart, PartCache, Receipt, checksum
 
 #: Mapped pages count as the process's memory, so the least recently used parts are unmapped beyond this.
@@ -30,6 +33,12 @@ def _stamp(file: IO[bytes]) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
+@lru_cache(maxsize=4)
+def _checked_for(staging: Location) -> dict[int, tuple[int, ...]]:
+    """The parts on disk that this process has checked for one build, whose splits and Dask tasks share most."""
+    return {}
+
+
 class PartPool:
     """`wanted` is how many tokens will be copied from each part. A part is let go once they all have been."""
 
@@ -38,16 +47,17 @@ class PartPool:
         cache: PartCache,
         receipts: Mapping[int, Receipt],
         wanted: Mapping[int, int],
-        scratch: Location,
+        staging: Location,
         repair: Callable[[int], None] | None,
     ) -> None:
-        self._cache, self._receipts, self._scratch, self._repair = cache, receipts, scratch, repair
+        self._cache, self._receipts, self._repair = cache, receipts, repair
+        self._scratch = scratch_folder() / owner_name()
         self._wanted = Counter(wanted)
         self._lock = Lock()
         self._loaders = Threads(8, "tokenmill-load")
         self._mapped: dict[int, Future[np.ndarray]] = {}  # least recently used first
         self._mapped_bytes = 0
-        self._checked: dict[int, tuple[int, ...]] = {}
+        self._checked = _checked_for(staging) if cache.root.is_local else {}
 
     def _copy_of(self, part: int) -> Location:
         return self._scratch / str(part)
@@ -125,6 +135,7 @@ class PartPool:
     def close(self) -> None:
         self._loaders.shutdown(wait=False, cancel_futures=True)
         self._mapped.clear()
+        self._scratch.remove_folder()
 
 
 def _runs(tokens: np.ndarray, copies: np.ndarray) -> pa.Array:

@@ -12,9 +12,7 @@ import xxhash
 from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.manifest import StoredFile
 from tokenmill.storage.gather import PartPool, gather
-from tokenmill.storage.home import scratch_folder
 from tokenmill.storage.location import Location
-from tokenmill.storage.owner import owner_name
 from tokenmill.storage.parts import PartCache, Receipt
 from tokenmill.storage.writer import FileWriter
 
@@ -91,11 +89,7 @@ def write_shards(
     advance: Callable[[int], None] = lambda tokens: None,
 ) -> Written:
     """Without `repair`, a damaged part raises DamagedPart."""
-    scratch, eos, written = (
-        scratch_folder() / owner_name(),
-        np.array([job.eos], job.part_dtype),
-        Written(),
-    )
+    eos, written = np.array([job.eos], job.part_dtype), Written()
 
     def fill(block: Block) -> tuple[Block, np.ndarray, bytes]:
         tokens = gather(pool, block.copies, eos).astype(job.dtype, copy=False)
@@ -104,8 +98,7 @@ def write_shards(
         return block, tokens, state.digest()
 
     with ExitStack() as cleanup:
-        cleanup.callback(scratch.remove_folder)
-        pool = cleanup.enter_context(closing(PartPool(job.cache, receipts, wanted, scratch, repair)))
+        pool = cleanup.enter_context(closing(PartPool(job.cache, receipts, wanted, job.staging, repair)))
         threads = cleanup.enter_context(Threads(1, "tokenmill-gather"))
         shards = _Shards(job, written, cleanup.enter_context(ExitStack()))
         for block, tokens, block_hash in ordered_map(threads, fill, blocks, 6):

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tokenmill.errors import TokenmillError
-from tokenmill.flush import flush
 from tokenmill.loader.folder import resolve
 
 
@@ -14,6 +13,14 @@ def local_path(path: str | os.PathLike[str]) -> str:
     if "://" in (target := resolve(path)):
         raise TokenmillError(f"{target} is a URL. Give a path on disk, and copy the file to or from there.")
     return target
+
+
+def _flush(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
@@ -27,11 +34,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
             mode = os.stat(aside).st_mode
         yield aside
         os.chmod(aside, mode)  # safetensors makes its files private, whatever the umask
-        flush(aside)
+        _flush(aside)
         os.replace(aside, target)
-        flush(os.path.dirname(target))
     except OSError as error:
         raise TokenmillError(f"cannot write {target}: {error.strerror or error}.") from None
     finally:
         with suppress(OSError):
             os.remove(aside)
+    with suppress(OSError):  # not every file system can flush a folder
+        _flush(os.path.dirname(target))

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.flush import flush
 from tokenmill.retry import retrying
 from tokenmill.storage.owner import owner_name
 
@@ -98,11 +97,8 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def write(self, *pieces: Any, durable: bool = False) -> None:
-        """Replace the file with these buffers in one step: a reader sees all of them or the old file.
-
-        With `durable`, that also holds across a power cut.
-        """
+    def write(self, *pieces: Any) -> None:
+        """Replace the file with these buffers in one step: a reader sees all of them or the old file."""
         if not self.is_local:
             data = b"".join(pieces)
             self.parent.make_folder()
@@ -113,19 +109,10 @@ class Location:
         try:
             with open(aside, "wb") as file:
                 file.writelines(pieces)
-            if durable:
-                flush(aside)
             os.replace(aside, self.url)
         except BaseException:
             Location(aside).remove()
             raise
-        if durable:
-            self.parent.flush()
-
-    def flush(self) -> None:
-        """Of a file or a folder. Object storage has stored a write by the time it answers."""
-        if self.is_local:
-            flush(self.url)
 
     def make_folder(self) -> None:
         if self.is_local:

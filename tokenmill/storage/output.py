@@ -89,7 +89,6 @@ class Output:
         """A failure before the mark leaves the earlier build whole. After it, readers refuse until a rerun."""
         place = self._place(manifest)
         folder = self.root / place if place else self.root
-        in_parallel(Location.flush, staged.values())  # or a power cut could leave zeros of the right size
         with locked(self.root) as check_lock:
             self.refuse_foreign_files(folder)
             present = folder.children()
@@ -106,13 +105,12 @@ class Output:
                     (folder / name).remove()
 
             check_lock()
-            (folder / MANIFEST).write(_json(mark | {"files": [*staged, *stale]}), durable=True)
+            (folder / MANIFEST).write(_json(mark | {"files": [*staged, *stale]}))
             in_parallel(swap, [*staged, *stale])
-            folder.flush()
             check_lock()
-            (folder / MANIFEST).write(_json(manifest), durable=True)
+            (folder / MANIFEST).write(_json(manifest))
             if place:
-                (self.root / LATEST).write(_json({"id": manifest["id"], "path": place}), durable=True)
+                (self.root / LATEST).write(_json({"id": manifest["id"], "path": place}))
         return folder
 
 

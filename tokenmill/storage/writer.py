@@ -7,7 +7,6 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
-from tokenmill.flush import start_flushing
 from tokenmill.manifest import StoredFile
 from tokenmill.retry import retrying
 from tokenmill.storage.location import Location
@@ -17,8 +16,6 @@ UPLOADS_AT_ONCE = 4
 S3_MAX_UPLOADS = 10_000
 _HASH_ASIDE_BYTES = 1 << 19
 _HASHES_BEHIND = 4
-#: A disk is set to work this often, so that little is left to wait for when the file is published.
-_FLUSH_BYTES = 8 << 20
 
 
 def upload_bytes(expected_bytes: int, number: int) -> int:
@@ -94,7 +91,7 @@ class FileWriter:
         self._sha256 = hashlib.sha256()
         self._hasher = ThreadPoolExecutor(1)  # its thread starts with the first large write, and ends with us
         self._hashing: deque[Future[None]] = deque()
-        self._bytes = self._flushing = 0
+        self._bytes = 0
         self.closed = False
         location.parent.make_folder()
         self._file: Any
@@ -117,9 +114,6 @@ class FileWriter:
                 self._sha256.update(view)
             self._file.write(view)
             self._bytes += view.nbytes
-            if self._location.is_local and self._bytes - self._flushing >= _FLUSH_BYTES:
-                start_flushing(self._file.fileno(), self._flushing, self._bytes - self._flushing)
-                self._flushing = self._bytes
         return view.nbytes
 
     def _wait_for_hashes(self, leaving: int) -> None:

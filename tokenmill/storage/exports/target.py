@@ -5,7 +5,6 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.location import TEMPORARY_SUFFIX, Location
 from tokenmill.storage.writer import FileWriter
@@ -39,7 +38,6 @@ class Target:
 
     def commit(self) -> dict[str, int]:
         """Give the files their names, and return their sizes."""
-        in_parallel(Location.flush, [aside for aside, _ in self._written.values()])
         for name, (aside, _) in self._written.items():
             final = self.folder / name
             if final.size() is not None:
@@ -48,8 +46,6 @@ class Target:
             final.parent.make_folder()
             self._placed.append(final)
             aside.move_to(final)
-        for folder in {placed.parent for placed in self._placed}:
-            folder.flush()
         self._aside.remove_folder()
         return {name: writer.close()["bytes"] for name, (_, writer) in self._written.items()}
 

@@ -14,7 +14,8 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from measure import Bench, in_turns, print_table, require_equal, scratch
+from huggingface_hub import hf_hub_download
+from measure import GPT2, Bench, in_turns, print_table, require_equal, scratch
 from peers import text_column
 
 
@@ -36,16 +37,17 @@ def tenfold(bench: Bench, files: list[str], inputs: Path) -> None:
 
 
 def tiny(bench: Bench, files: list[str], inputs: Path) -> None:
-    """JSONL lines of eight words, all distinct."""
-    words = [
-        word for word in " ".join(texts_of(files[-1]).to_pylist()[:2000]).split() if word.isascii() and word.isalpha()
-    ]
+    """JSONL lines of ten tokens with the EOS, all distinct: nine words that are a token each."""
+    vocabulary = orjson.loads(Path(hf_hub_download(GPT2, "tokenizer.json")).read_bytes())["model"]["vocab"]
+    words = [word for word in vocabulary if word.isascii() and word.isalpha() and f"Ġ{word}" in vocabulary]
     chance = random.Random(0)
-    phrases = list(dict.fromkeys(" ".join(chance.choices(words, k=4)) for _ in range(150_000)))[:100_000]
+    heads, tails = (
+        list(dict.fromkeys(" ".join(chance.choices(words, k=k)) for _ in range(150_000)))[:100_000] for k in (4, 5)
+    )
     for name, millions in (("5", 5), ("50", 50)):
         with open(inputs / f"{name}.jsonl", "w") as sink:
-            for first in phrases[: millions * 10]:
-                sink.write("".join([f'{{"text":"{first} {second}"}}\n' for second in phrases]))
+            for first in heads[: millions * 10]:
+                sink.write("".join([f'{{"text":"{first} {second}"}}\n' for second in tails]))
     large = str(inputs / "50.jsonl")
     cases = {
         "5M lines": partial(bench.build, str(inputs / "5.jsonl"), "--direct"),

@@ -17,11 +17,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_download
-from measure import GPT2, Bench, Run, in_turns, print_table, require_equal, scratch, timed
+from measure import EOS, GPT2, SMOL, Bench, Run, in_turns, print_table, require_equal, scratch, timed
 from peers import text_column
 
-SMOL = "HuggingFaceTB/SmolLM2-135M"
-EOS = {GPT2: 50256, SMOL: 0}
 GROUPS = "peers", "slow", "warm", "filters", "prefect"
 COLD = "tokenmill"
 

@@ -17,6 +17,8 @@ from typing import Any
 import yaml
 
 GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+EOS = {GPT2: 50256, SMOL: 0}
 _TIMER = """
 import os, subprocess, sys, time
 began = time.perf_counter()

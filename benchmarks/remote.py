@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,8 @@ from threading import Thread
 
 import numpy as np
 import pyarrow as pa
-from measure import GPT2, Bench, Run, in_turns, print_table, require_equal, scratch
+from huggingface_hub import hf_hub_download
+from measure import EOS, GPT2, Bench, Run, in_turns, print_table, require_equal, scratch, timed
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.hub import Hub, parquet
@@ -55,7 +57,6 @@ def slow_proxy(port: int) -> int:
 
 def latency(bench: Bench, files: list[str], rounds: int) -> None:
     import s3fs
-    from huggingface_hub import hf_hub_download
 
     (bench.folder / "s3").mkdir()
     s3, hub, tokenizer = S3Server(bench.folder / "s3"), Hub(), hf_hub_download(GPT2, "tokenizer.json")
@@ -136,6 +137,25 @@ def cluster(bench: Bench, cores: list[int]) -> Iterator[str]:
         yield address
 
 
+def bare_loops(bench: Bench, files: list[str], cores: list[int]) -> Run:
+    """A pinned gigatoken loop on each core, each with a like share of the files: what the machine allows."""
+    shares: list[list[str]] = [[] for _ in cores]
+    for file in sorted(files, key=os.path.getsize, reverse=True):
+        min(shares, key=lambda share: sum(map(os.path.getsize, share))).append(file)
+    loop = sys.executable, Path(__file__).with_name("peers.py"), "gigatoken_loop"
+    tokenizer = hf_hub_download(GPT2, "tokenizer.json"), EOS[GPT2]
+
+    def on_core(core: int, share: list[str]) -> Run:
+        (folder := bench.folder / f"peer/{core}").mkdir(parents=True)
+        return timed(["taskset", "-c", core, *loop, *tokenizer, folder, *share])
+
+    bench.clear("peer")
+    with ThreadPoolExecutor(len(cores)) as threads:
+        runs = list(threads.map(on_core, cores, shares))
+    tokens = sum(run.tokens for run in runs)
+    return Run(max(run.seconds for run in runs), max(run.peak_bytes for run in runs), {"tokens": tokens})
+
+
 def dask(bench: Bench, files: list[str], rounds: int) -> None:
     cores = sorted(os.sched_getaffinity(0))
 
@@ -150,9 +170,11 @@ def dask(bench: Bench, files: list[str], rounds: int) -> None:
         one, two = f"one {label} worker", f"two {label} workers"
         cases |= {one: partial(on_workers, 1, started), two: partial(on_workers, 2, started)}
         against[one] = two
-    runs = in_turns(cases, rounds)
-    require_equal("builds", {name: run.printed["id"] for name, run in runs.items()})
-    print_table(runs, against)
+    loops = {"one bare loop": cores[:1], "two bare loops": cores[:2]}
+    runs = in_turns(cases | {name: partial(bare_loops, bench, files, own) for name, own in loops.items()}, rounds)
+    require_equal("builds", {name: runs[name].printed["id"] for name in cases})
+    require_equal("token counts", {name: run.tokens for name, run in runs.items()})
+    print_table(runs, against | {"one bare loop": "two bare loops"})
 
 
 def main() -> None:

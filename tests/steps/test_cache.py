@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import threading
+import time
 
 import pytest
 
@@ -158,6 +159,7 @@ def test_a_part_damaged_between_two_splits_is_checked_again(project, monkeypatch
 
     def then_damage(*arguments):
         packed, (part,) = pack(*arguments), parts(project)
+        time.sleep(0.05)  # some kernels keep a file's times to the tick
         with part.open("r+b") as file:
             file.write(bytes(50_000))
         return packed

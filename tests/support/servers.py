@@ -8,15 +8,22 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
+# A server binds its port a while after we choose it. So each process has a block of its own, and all lie below
+# 32768, where the kernel starts handing ports to other sockets.
+_PORTS = cycle(range(12_000, 32_000)[os.getpid() % 200 * 100 :][:100])
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in islice(_PORTS, 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no free port")
 
 
 def wait_for(condition, what, seconds=90):

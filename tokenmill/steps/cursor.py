@@ -145,7 +145,8 @@ class Cursor:
         picks = [self._pick(chosen, split)]
         if split == Fate.TRAIN:
             self._refuse_missing_scores(chosen)
-            self._ledger.distinct.add(chosen.hashes)
+            if shared.claimed is None:  # dedup leaves no duplicate to estimate
+                self._ledger.distinct.add(chosen.hashes)
             self._ledger.first_epoch_tokens += picks[0].tokens
             self._first_epoch += picks
         else:

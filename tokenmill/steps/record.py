@@ -75,7 +75,7 @@ def _source(plan: Plan, selection: Selection, name: str) -> SourceRecord:
         epochs=round(ledger.delivered["train"] / max(ledger.first_epoch_tokens, 1), 4),
         bytes_per_token=round(ledger.text_bytes / max(ledger.text_tokens, 1), 4),
         lengths=np.trim_zeros(ledger.lengths, "b").tolist(),
-        duplicate_rate=0.0 if plan.recipe.dedup else ledger.distinct.duplicate_rate(),
+        duplicate_rate=ledger.distinct.duplicate_rate(),
         bad_rows=[f"{place}: {why}" for place, (_, _, why) in zip(places, ledger.bad_rows, strict=True)],
         left_out=plan.sources[name].left_out,
         revision=plan.sources[name].revision,
@@ -164,7 +164,7 @@ def make_manifest(
         recipe_folder=redact(plan.loaded.folder),
         smoke=plan.smoke,
         sources={name: _source(plan, selection, name) for name in selection.ledgers},
-        duplicate_rate=0.0 if plan.recipe.dedup else everything.duplicate_rate(),
+        duplicate_rate=everything.duplicate_rate(),
         evaluations=list(_evaluations(selection, evaluations)) if evaluations else [],
         warnings=[],
     )

@@ -34,6 +34,11 @@ _NETWORK_ERRORS = {
 }
 
 
+def s3_config() -> dict[str, Any]:
+    """One attempt a request: `retrying` does the rest. New each time, since botocore changes what it is given."""
+    return {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
+
+
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.encoding.words import words_of
+from tokenmill.loader.search import runs
 
 #: An item shorter than its set's n-gram must match whole. Below this many words it is too common to mean anything.
 MIN_WORDS = 8
@@ -27,7 +28,7 @@ class Needles:
         lengths = np.minimum(sizes, ngram)
         counts = np.where(checked, sizes - lengths + 1, 0)
         item = np.repeat(np.arange(len(sizes)), counts)
-        self._firsts = self._words.firsts[item] + np.arange(len(item)) - np.repeat(np.cumsum(counts) - counts, counts)
+        self._firsts = runs(self._words.firsts[:-1], counts)
         self._lengths, self.sets = lengths[item], sets[item]
 
         sums = self._words.running_sums()

@@ -12,7 +12,7 @@ import numpy as np
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.loader.folder import Array, replaced
 from tokenmill.loader.prefetch import together
-from tokenmill.retry import causes, describe, http_status, is_transient, retrying
+from tokenmill.retry import causes, describe, http_status, is_transient, retrying, s3_config
 
 T = TypeVar("T")
 log = logging.getLogger("tokenmill")
@@ -66,8 +66,8 @@ class RemoteFolder:
         if self._process == os.getpid():
             return
         options: dict[str, Any] = {"use_listings_cache": False}
-        if self._protocol in ("s3", "s3a"):  # one attempt a request: _retrying does the rest
-            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
+        if self._protocol in ("s3", "s3a"):
+            options["config_kwargs"] = s3_config()
         try:
             import fsspec
 

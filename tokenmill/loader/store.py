@@ -20,8 +20,10 @@ from tokenmill.manifest import MANIFEST, PIECE
 
 _TOKENIZER = "tokenizer.json"
 _TOKENSTORE_FORMAT = "vimeml_sentence_tokens_v1"
-_TOKENSTORE_FIELDS = {
+#: What every token store's manifest says. The export writes these too.
+TOKENSTORE_FIELDS = {
     "status": "complete",
+    "format": _TOKENSTORE_FORMAT,
     "token_dtype": "uint16_le",
     "offset_dtype": "uint64_le",
     "offset_unit": "tokens",
@@ -64,7 +66,7 @@ def _open_build(folder: Folder, manifest: bytes, split: str) -> _Documents:
 
 def _open_tokenstore(folder: Folder, manifest: bytes, split: str) -> _Documents:
     fields = json.loads(manifest)
-    for key, expected in _TOKENSTORE_FIELDS.items():
+    for key, expected in TOKENSTORE_FIELDS.items():
         if fields[key] != expected:
             raise TokenmillError(f'{folder.url}: {MANIFEST} has {key} "{fields[key]}", not "{expected}".')
     split = split_name(split, list(fields["splits"]), folder.url)

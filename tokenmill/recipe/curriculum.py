@@ -31,8 +31,12 @@ class Curriculum:
 
     def budget(self, source: str) -> int | None:
         """The training tokens asked of a source; None stands for all."""
-        asked = [stage.asks[source].tokens for stage in self.stages if source in stage.asks]
-        return None if None in asked else sum(tokens or 0 for tokens in asked)
+        takes_all = any(stage.asks[source].tokens is None for stage in self.stages if source in stage.asks)
+        return None if takes_all else self.counted(source)
+
+    def counted(self, source: str, first_stage: int = 0) -> int:
+        """The tokens asked of a source by number, which leaves out a stage that takes all."""
+        return sum(stage.asks[source].tokens or 0 for stage in self.stages[first_stage:] if source in stage.asks)
 
     def share(self, split: str) -> Fraction:
         return share_of(self.held.get(split))

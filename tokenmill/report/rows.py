@@ -6,7 +6,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.loader.folder import Array
 from tokenmill.manifest import InputRecord, Manifest
 from tokenmill.retry import describe
-from tokenmill.sources.files import open_bytes, row_at
+from tokenmill.sources.files import InputChanged, check_unchanged, open_bytes
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 
@@ -14,11 +14,14 @@ BLOCK_BYTES = 4 << 20
 
 
 class _Lines:
-    """Counts through an input once, however many documents ask; `row_at` would start again for each."""
+    """Counts through an input once, however many documents ask."""
 
     def __init__(self, record: InputRecord) -> None:
-        row_at(record, 0)  # refuses an input that is gone or changed
         self._file = InputFile(**record)
+        try:
+            check_unchanged(self._file)
+        except InputChanged:
+            raise TokenmillError(f"{self._file.name} has changed or gone since the build read it.") from None
         self._before = [0]  # the line feeds before each block
 
     def rows(self, starts: Array) -> Array:

@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.manifest import InputRecord
 from tokenmill.retry import retrying
 from tokenmill.sources import hub
 from tokenmill.sources.identity import UNKNOWN, details, look_up
@@ -126,15 +125,3 @@ def count_lines(file: InputFile, starts: Sequence[int]) -> list[int]:
                 lines, position = lines + block.count(b"\n"), position + len(block)
             counts.append(lines)
     return counts
-
-
-def row_at(record: InputRecord, byte: int) -> int:
-    """The row of the JSONL line that starts at `byte`, if the input is still what the build read."""
-    file = InputFile(**record)
-    try:
-        check_unchanged(file)
-        return count_lines(file, [byte])[0]
-    except InputChanged:
-        raise TokenmillError(f"{file.name} has changed or gone since the build read it.") from None
-    except OSError as error:
-        raise TokenmillError(f"cannot read {file.name}: {error}") from None

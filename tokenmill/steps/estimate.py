@@ -161,7 +161,7 @@ def estimate(plan: Plan) -> Estimate:
     for stage in curriculum.stages:
         mix: dict[str, tuple[int | None, bool]] = {}
         for name, ask in stage.asks.items():
-            elsewhere = sum(each.asks[name].tokens or 0 for each in curriculum.stages if name in each.asks)
+            elsewhere = curriculum.counted(name)
             rest = None if (available := sources[name].available) is None else max(available - elsewhere, 0)
             mix[name] = (rest, sources[name].exact) if ask.tokens is None else (ask.tokens, True)
         stages.append((stage.name, mix))

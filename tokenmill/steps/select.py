@@ -78,14 +78,13 @@ def _ran_dry(name: str, asked: int, lack: int, repeats_left: int, ledger: Ledger
 
 
 def _train(plan: Plan, cursors: Mapping[str, Cursor], ledgers: Mapping[str, Ledger]) -> list[Choice]:
-    stages, choices = plan.curriculum.stages, []
-    for number, stage in enumerate(stages):
+    choices = []
+    for number, stage in enumerate(plan.curriculum.stages):
         picks = {}
         for name, ask in stage.asks.items():
             picks[name] = cursors[name].take(Fate.TRAIN, ask)
             if ask.tokens is not None and not ask.at_most and (lack := ask.tokens - _tokens(picks[name])) > 0:
-                later = sum(each.asks[name].tokens or 0 for each in stages[number + 1 :] if name in each.asks)
-                asked = sum(each.asks[name].tokens or 0 for each in stages if name in each.asks)
+                asked, later = plan.curriculum.counted(name), plan.curriculum.counted(name, number + 1)
                 raise _ran_dry(name, asked, lack + later, cursors[name].repeats_left(), ledgers[name])
         choices.append(Choice(stage.name, {name: ask.tokens for name, ask in stage.asks.items()}, picks))
     return choices

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.retry import retrying
+from tokenmill.retry import retrying, s3_config
 from tokenmill.storage.owner import owner_name
 
 TEMPORARY_SUFFIX = ".tmp"
@@ -69,8 +69,7 @@ class Location:
 
         options: dict[str, Any] = {"use_listings_cache": False}
         if self.is_s3:
-            # One attempt a request: `retrying` does the rest, and tells the user why it waits.
-            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
+            options["config_kwargs"] = s3_config()
         elif self.is_http:
             options = {}
         try:

@@ -65,7 +65,7 @@ def _find_header(lines: list[str], first_choice: str, reading: Reading) -> _Head
 
 
 class _Lines:
-    """Counts lines, and refuses one that would not fit in memory."""
+    """Keeps the last line, and refuses one that would not fit in memory."""
 
     def __init__(self, text: io.TextIOWrapper) -> None:
         self._text, self.last = text, ""

@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.loader.store import TOKENSTORE_FIELDS
 from tokenmill.storage.exports.portions import Portion
 from tokenmill.storage.exports.target import Folder
 
@@ -30,11 +31,7 @@ def write(folder: Folder, portions: list[Portion]) -> None:
         tokens = _write_split(folder, name, portion, eos if bos is None else None)
         splits[name] = {"sentences": portion.documents, "stored_tokens": tokens}
     manifest = {
-        "status": "complete",
-        "format": "vimeml_sentence_tokens_v1",
-        "token_dtype": "uint16_le",
-        "offset_dtype": "uint64_le",
-        "offset_unit": "tokens",
+        **TOKENSTORE_FIELDS,
         "vocab_size": vocab_size,
         "special_ids": {"bos": eos if bos is None else bos, "eos": eos},
         "splits": splits,

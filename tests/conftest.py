@@ -92,8 +92,8 @@ def hub():
 @pytest.fixture
 def small_units(monkeypatch):
     """Cut inputs of a few kB as inputs of many MB are cut."""
+    from tokenmill.parts import tokenize
     from tokenmill.sources import units
-    from tokenmill.steps import tokenize
 
     monkeypatch.setattr(units, "RANGE_BYTES", {"parquet": 8_000, "jsonl": 8_000})
     monkeypatch.setattr(tokenize, "PART_TEXT_BYTES", 20_000)
@@ -101,8 +101,8 @@ def small_units(monkeypatch):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    from tokenmill import retry
-    from tokenmill.steps import direct
+    from tokenmill.run import direct
+    from tokenmill.storage import retry
 
     monkeypatch.setattr(retry, "BACKOFF_SECONDS", (0.01,) * 4)
     monkeypatch.setattr(direct, "RETRY_SECONDS", [0.01])

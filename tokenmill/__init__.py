@@ -10,13 +10,13 @@ from tokenmill.errors import TokenmillError
 
 if TYPE_CHECKING:
     from tokenmill.api import build
+    from tokenmill.audit.trace import trace
     from tokenmill.recipe.model import Recipe
-    from tokenmill.report.trace import trace
 
 __version__ = "0.1.0"
 __all__ = ["Recipe", "TokenmillError", "build", "trace"]
 
-_HOMES = {"build": "tokenmill.api", "Recipe": "tokenmill.recipe.model", "trace": "tokenmill.report.trace"}
+_HOMES = {"build": "tokenmill.api", "Recipe": "tokenmill.recipe.model", "trace": "tokenmill.audit.trace"}
 
 
 def __getattr__(name: str) -> Any:

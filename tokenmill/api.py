@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from tokenmill.errors import TokenmillError
-from tokenmill.manifest import Manifest
+from tokenmill.format.manifest import Manifest
+from tokenmill.plan.plan import Options, make_plan
 from tokenmill.recipe.load import RecipeLike
-from tokenmill.steps.plan import Options, make_plan
-from tokenmill.steps.status import Progress, Result
+from tokenmill.run.status import Progress, Result
 
 #: Shows a build's progress, by polling, for as long as the context lasts.
 Watcher = Callable[[Callable[[], list[Progress]]], AbstractContextManager[object]]
@@ -23,8 +23,8 @@ def run(recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lam
         return Result.unchanged(str(current[0]), current[1])
 
     from tokenmill.flows.launch import run_with_prefect
+    from tokenmill.run.direct import run_direct
     from tokenmill.steps.build import Build
-    from tokenmill.steps.direct import run_direct
 
     with Build(plan) as running, watch(running.progress):
         return run_direct(running) if direct else run_with_prefect(running)

@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from tests.report.builds import build, write_jsonl
+from tests.audit.builds import build, write_jsonl
+from tokenmill.format.manifest import PIECE
 from tokenmill.loader import Loader
-from tokenmill.manifest import PIECE
 
 
 def run(*arguments, status=0):

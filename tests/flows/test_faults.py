@@ -10,8 +10,8 @@ import pytest
 from tests.support.hub import parquet
 from tests.support.project import Built, finish, jsonl, sentences
 from tests.support.servers import wait_for
-from tokenmill.report.verify import verify
-from tokenmill.steps import pack
+from tokenmill.audit.checks.verify import verify
+from tokenmill.packing import pack
 
 KEYS = {"shuffle": True, "validation": "2%", "shard_tokens": "300k"}
 

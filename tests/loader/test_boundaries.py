@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from tests.loader.builds import PIECE, write_documents, write_packed
 from tokenmill.errors import TokenmillError
-from tokenmill.loader import Loader, TokenStore, search
+from tokenmill.format import search
+from tokenmill.loader import Loader, TokenStore
 
 EOS = 0
 lengths = st.lists(st.integers(2, 30), min_size=1, max_size=40)

@@ -13,7 +13,8 @@ import pytest
 from tests.loader.builds import counting, edit_manifest, first_ids, write_build
 from tests.support.servers import wait_for
 from tokenmill.errors import TokenmillError
-from tokenmill.loader import Loader, disk
+from tokenmill.loader import Loader
+from tokenmill.storage.pinned import disk
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ import pytest
 from tests.loader.builds import counting, first_ids, upload, write_build, write_packed
 from tests.support.servers import wait_for
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.loader import Loader, TokenStore, remote
+from tokenmill.loader import Loader, TokenStore
 from tokenmill.loader import loader as loader_module
+from tokenmill.storage.pinned import remote
 
 
 @pytest.fixture(autouse=True)

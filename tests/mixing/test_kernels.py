@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenmill.mixing import hash_set, sorting
 from tokenmill.mixing import interleave as interleaving
 from tokenmill.mixing.best_fit import pack_rows
 from tokenmill.mixing.hashing import HASH, DistinctCounter, permutation, repeats, scramble
 from tokenmill.mixing.records import DOCUMENT, PADDING, blocks, copies_of
-from tokenmill.storage import hash_set, spill
+from tokenmill.storage import spill
 
 lengths = st.lists(st.integers(1, 70), min_size=1, max_size=60)
 few = st.integers(0, 5).map(lambda n: n << 61)
@@ -104,10 +105,10 @@ def test_the_sort_on_disk_is_stable(tables, rows):
     keys = np.array(sum(tables, []), float)
     edges = np.cumsum([len(table) for table in tables])[:-1]
     with pytest.MonkeyPatch.context() as patch, closing(spill.Spill()) as disk:
-        patch.setattr(spill, "SORT_ROWS", rows)
-        patch.setattr(spill, "MERGE_ROWS", rows)
+        patch.setattr(sorting, "SORT_ROWS", rows)
+        patch.setattr(sorting, "MERGE_ROWS", rows)
         pairs = zip(np.split(keys, edges), np.split(np.arange(len(keys)), edges), strict=True)
-        result = np.concatenate(list(spill.sorted_by_key(pairs, disk)))
+        result = np.concatenate(list(sorting.sorted_by_key(pairs, disk)))
     assert result.tolist() == sorted(range(len(keys)), key=keys.__getitem__)
 
 

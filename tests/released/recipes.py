@@ -19,7 +19,7 @@ class Steady(MemoryFileSystem):
     """A file's URL and version enter its parts' keys, so these are the same on every machine."""
 
     protocol = "steady"
-    store, pseudo_dirs = {}, [""]  # noqa: RUF012
+    store, pseudo_dirs = {}, [""]
 
     @classmethod
     def _strip_protocol(cls, path):

@@ -9,8 +9,8 @@ import pytest
 
 import tokenmill
 from tests.released import recipes
+from tokenmill.audit.checks.verify import verify
 from tokenmill.loader import Loader, load_state
-from tokenmill.report.verify import verify
 
 HERE = Path(__file__).parent
 RECORDED = json.loads((HERE / "recorded.json").read_text())

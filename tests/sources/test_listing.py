@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
-from tokenmill.sources.remote import merged_blocks
+from tokenmill.sources.origins.remote import merged_blocks
 from tokenmill.sources.units import InputFile, cut_units
 
 

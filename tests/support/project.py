@@ -15,7 +15,7 @@ import yaml
 
 import tokenmill
 from tokenmill import api
-from tokenmill.steps.plan import Options
+from tokenmill.plan.plan import Options
 
 BYTE_EOS = 256
 COMMAND = [sys.executable, "-m", "tokenmill"]

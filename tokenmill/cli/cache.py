@@ -8,7 +8,7 @@ import typer
 from tokenmill.cli.console import say
 
 if TYPE_CHECKING:
-    from tokenmill.storage.prune import Item
+    from tokenmill.parts.prune import Item
 
 app = typer.Typer(help="List or prune the cache of tokenized parts.", no_args_is_help=True)
 
@@ -16,7 +16,7 @@ Cache = Annotated[str | None, typer.Option(metavar="URL", help="Default: the use
 
 
 def _say_totals(heading: str, items: "list[Item]") -> None:
-    from tokenmill.report.text import plural, size
+    from tokenmill.format.text import plural, size
 
     say(f"{heading}: {size(sum(item.bytes for item in items))}")
     for kind in ("part", "sidecar", "listing", "leftover"):
@@ -29,7 +29,7 @@ def _say_totals(heading: str, items: "list[Item]") -> None:
 @app.command()
 def ls(cache: Cache = None) -> None:
     """Show what the cache holds."""
-    from tokenmill.storage.prune import cache_at, list_cache
+    from tokenmill.parts.prune import cache_at, list_cache
 
     _say_totals(str(cache_at(cache)), list_cache(cache_at(cache)))
 
@@ -46,7 +46,7 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Clear what killed runs left behind, and parts by age or size. Safe while builds run."""
-    from tokenmill.storage.prune import cache_at, list_cache, parse_age, parse_size, remove, to_prune
+    from tokenmill.parts.prune import cache_at, list_cache, parse_age, parse_size, remove, to_prune
 
     limits = (
         None if older_than is None else parse_age(older_than),

@@ -4,7 +4,7 @@ import logging
 from functools import cache
 from typing import TYPE_CHECKING
 
-from tokenmill.report.text import printable
+from tokenmill.format.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -15,7 +15,7 @@ _LOADER = "With --step: the run's loader options"
 
 
 def _show(renderable: "RenderableType") -> None:
-    from tokenmill.report.terminal import show
+    from tokenmill.audit.terminal import show
 
     show(renderable)
 
@@ -26,7 +26,7 @@ def inspect(
     split: Split = "train",
 ) -> None:
     """Show what a build holds, with decoded samples and their origin."""
-    from tokenmill.report.inspect import inspect
+    from tokenmill.audit.inspect import inspect
 
     _show(inspect(build, split, samples))
 
@@ -36,15 +36,15 @@ def diff(
     b: Annotated[str, Argument(metavar="B", help="Another build.")],
 ) -> None:
     """Show what changed in recipe, inputs and mix, and the first token at which two builds part."""
-    from tokenmill.report.diff import diff
+    from tokenmill.audit.diff import diff
 
     _show(diff(a, b))
 
 
 def verify(build: Build) -> None:
     """Check every file of a build, and name any that is damaged."""
-    from tokenmill.report.terminal import message
-    from tokenmill.report.verify import verify
+    from tokenmill.audit.checks.verify import verify
+    from tokenmill.audit.terminal import message
 
     verified = verify(build)
     _show(message([verified.summary], verified.warnings))
@@ -74,8 +74,8 @@ def trace(
     ] = None,
 ) -> None:
     """Find the documents behind a token, a window or a training step, with their source, file and row."""
-    from tokenmill.report import excerpts
-    from tokenmill.report.trace import trace
+    from tokenmill.audit import excerpts
+    from tokenmill.audit.trace import trace
 
     options = dict(
         order=order,
@@ -103,8 +103,8 @@ def export(
     per_stage: Annotated[bool, Option("--per-stage", help="Write a folder for each stage of train.")] = False,
 ) -> None:
     """Write a build's tokens in another trainer's format."""
-    from tokenmill.report.terminal import message
-    from tokenmill.storage.exports.export import export
+    from tokenmill.audit.terminal import message
+    from tokenmill.exports.export import export
 
     exported = export(build, format_name, to, per_stage=per_stage)
     _show(message(exported.lines(), exported.notes, label="note"))

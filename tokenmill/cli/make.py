@@ -10,7 +10,7 @@ import typer
 from tokenmill.cli.console import console, say
 
 if TYPE_CHECKING:
-    from tokenmill.steps.plan import Options
+    from tokenmill.plan.plan import Options
 
 RecipePath = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's path or URL.")]
 Output = Annotated[str | None, typer.Option(metavar="URL", help="In place of the recipe's output.")]
@@ -25,7 +25,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on s
 
 def _build(recipe: str, options: "Options", direct: bool, as_json: bool) -> None:
     from tokenmill.api import run
-    from tokenmill.report.progress import showing_progress
+    from tokenmill.cli.progress import showing_progress
 
     result = run(recipe, options, direct, partial(showing_progress, console(stderr=True)))
     if as_json:
@@ -33,7 +33,7 @@ def _build(recipe: str, options: "Options", direct: bool, as_json: bool) -> None
     if result.up_to_date:
         say(f"{result.output} is already up to date (build {result.manifest['id']}).", stderr=as_json)
         return
-    from tokenmill.report.summary import summary
+    from tokenmill.audit.report.summary import summary
 
     console(stderr=as_json).print(summary(result.manifest))
     say(
@@ -48,8 +48,8 @@ def demo(
     direct: Direct = False,
 ) -> None:
     """Write a recipe to edit, and build it from Python's own library and help topics."""
-    from tokenmill.demo import write_demo
-    from tokenmill.steps.plan import Options
+    from tokenmill.cli.demo import write_demo
+    from tokenmill.plan.plan import Options
 
     recipe = write_demo(folder, tokenizer)
     _build(str(recipe), Options(), direct, as_json=False)
@@ -69,7 +69,7 @@ def build(
     as_json: AsJson = False,
 ) -> None:
     """Build train.bin and val.bin from a recipe."""
-    from tokenmill.steps.plan import Options
+    from tokenmill.plan.plan import Options
 
     _build(recipe, Options(output, cache, workers, dask, smoke, overwrite, not no_accelerator), direct, as_json)
 
@@ -78,9 +78,9 @@ def plan(recipe: RecipePath, cache: Cache = None, as_json: AsJson = False) -> No
     """Show the mix and estimate its cost, without building."""
     from dataclasses import asdict
 
-    from tokenmill.report.plan import plan_tree
-    from tokenmill.steps.estimate import estimate
-    from tokenmill.steps.plan import Options, make_plan
+    from tokenmill.cli.plan_tree import plan_tree
+    from tokenmill.plan.plan import Options, make_plan
+    from tokenmill.run.estimate import estimate
 
     planned, current = make_plan(recipe, Options(cache=cache), for_writing=False)
     figures = estimate(planned)
@@ -105,7 +105,7 @@ def serve(
 ) -> None:
     """Build a recipe on a schedule, for as long as this runs."""
     from tokenmill.flows import serve as serving
-    from tokenmill.steps.plan import Options
+    from tokenmill.plan.plan import Options
 
     serving.serve(
         recipe,

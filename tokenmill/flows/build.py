@@ -10,10 +10,10 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from tokenmill.errors import redact
 from tokenmill.flows.notices import Notices
+from tokenmill.plan.plan import Options, make_plan
+from tokenmill.run.direct import SOURCES_AT_ONCE, raise_failures
+from tokenmill.run.status import Result
 from tokenmill.steps.build import Build
-from tokenmill.steps.direct import SOURCES_AT_ONCE, raise_failures
-from tokenmill.steps.plan import Options, make_plan
-from tokenmill.steps.status import Result
 from tokenmill.tasks.steps import pack_task, tokenize_task
 
 #: A build that this process has already planned. As a parameter it would be stored in Prefect's database.

@@ -9,10 +9,10 @@ from tokenmill.concurrency import Threads
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.notices import Notices
 from tokenmill.flows.server import LocalServer, api_url, dashboard_port, keep_prefect_private
-from tokenmill.retry import describe
+from tokenmill.run.direct import SOURCES_AT_ONCE
+from tokenmill.run.status import Result
 from tokenmill.steps.build import Build
-from tokenmill.steps.direct import SOURCES_AT_ONCE
-from tokenmill.steps.status import Result
+from tokenmill.storage.retry import describe
 
 
 def check_server() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.flows.server import LocalServer, announced, api_url, dashboard_port, keep_prefect_private
-from tokenmill.steps.plan import Options, make_plan
+from tokenmill.plan.plan import Options, make_plan
 from tokenmill.storage.location import Location
 
 POLL_SECONDS = 5

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.folder import Array
-from tokenmill.loader.search import SortedTable, runs
-from tokenmill.loader.stream import Stream
+from tokenmill.format.search import SortedTable, runs
+from tokenmill.loader.stream import ServedTokens
+from tokenmill.storage.pinned.folder import Array
 
 IGNORE = -100  # the target that torch's cross entropy skips
 NO_WINDOW = -1  # in place of a start: the row is padding
@@ -41,7 +41,7 @@ def finish(arrays: dict[str, Any], max_seqlen: int, widen: Callable[[Any], Any],
 
 
 class BatchReader:
-    def __init__(self, stream: Stream, *, seq_len: int, width: int, boundaries: bool, int32: bool) -> None:
+    def __init__(self, stream: ServedTokens, *, seq_len: int, width: int, boundaries: bool, int32: bool) -> None:
         self._stream = stream
         self._seq_len, self._width = seq_len, width
         self._boundaries = boundaries

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.atomic import local_path, replacing
 from tokenmill.loader.delivery import find_device
+from tokenmill.loader.saving import local_path, saving
 
 CHECKPOINT_VERSION = 1
 _VERSION_KEY, _TREE_KEY = "tokenmill_checkpoint", "tree"
@@ -133,7 +133,7 @@ def save_state(state: Any, path: str | os.PathLike[str]) -> None:
             from safetensors.torch import save_file  # type: ignore[assignment,no-redef]
 
             arrays = {n: torch.from_numpy(a) if isinstance(a, np.ndarray) else a for n, a in arrays.items()}
-    with replacing(path) as aside:
+    with saving(path) as aside:
         try:
             save_file(arrays, aside, metadata)
         except safetensors.SafetensorError as error:

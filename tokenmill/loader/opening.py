@@ -5,14 +5,14 @@ import os
 from typing import Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.format.files import BuildFiles, find_manifest, no_build
+from tokenmill.format.manifest import FORMAT, MANIFEST
 from tokenmill.loader import raw
-from tokenmill.loader.files import BuildFiles, find_manifest, no_build
-from tokenmill.loader.folder import open_folder, resolve
-from tokenmill.loader.stream import Stream, build_stream
-from tokenmill.manifest import FORMAT, MANIFEST
+from tokenmill.loader.stream import ServedTokens, build_stream
+from tokenmill.storage.pinned.open import open_folder, resolve
 
 
-def open_stream(data: Any, split: str, *, source: str | None, boundaries: bool, dtype: Any) -> Stream:
+def open_stream(data: Any, split: str, *, source: str | None, boundaries: bool, dtype: Any) -> ServedTokens:
     dtype = None if dtype is None else raw.token_dtype(dtype)
     if not isinstance(data, str | os.PathLike):
         if not isinstance(data, list | tuple | range) and not hasattr(data, "__array__"):
@@ -22,7 +22,7 @@ def open_stream(data: Any, split: str, *, source: str | None, boundaries: bool, 
         parent, _, name = url.rpartition("/")
         folder = open_folder(parent or "/")
         if _is_ours(manifest := folder.read(MANIFEST)) and manifest:
-            build = BuildFiles(folder, manifest)
+            build = BuildFiles(folder, manifest, tokens_only=True)
             for held, record in build.manifest["splits"].items():
                 if [shard["file"] for shard in record["shards"]] == [name]:
                     if split != "train" and build.split_name(split) != held:
@@ -34,7 +34,7 @@ def open_stream(data: Any, split: str, *, source: str | None, boundaries: bool, 
     else:
         folder, manifest = find_manifest(url)
         if manifest is not None and (dtype is None or _is_ours(manifest)):
-            return _from_build(BuildFiles(folder, manifest), split, source, boundaries, dtype)
+            return _from_build(BuildFiles(folder, manifest, tokens_only=True), split, source, boundaries, dtype)
         if not (names := raw.shard_names(folder, split)):
             raise no_build(folder.url)
         stream = raw.file_stream(folder, names, dtype)
@@ -58,7 +58,7 @@ def _is_ours(manifest: bytes | None) -> bool:
         return isinstance(error, ValueError)
 
 
-def _from_build(build: BuildFiles, split: str, source: str | None, boundaries: bool, dtype: Any) -> Stream:
+def _from_build(build: BuildFiles, split: str, source: str | None, boundaries: bool, dtype: Any) -> ServedTokens:
     if dtype not in (None, build.manifest["dtype"]):
         raise TokenmillError(f"{build.url} holds {build.manifest['dtype']}, not {dtype}. Leave dtype out.")
     return build_stream(build, split, source, boundaries)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenmill.loader.folder import Array
 from tokenmill.loader.shuffle import hashed, permuted
+from tokenmill.storage.pinned.folder import Array
 
 ORDERS = ("curriculum", "sequential", "shuffled", "random")
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.arrays import MemoryFile, StoredArray, each_file
-from tokenmill.loader.atomic import replacing
-from tokenmill.loader.folder import Array, Folder, PinnedFile
+from tokenmill.format.arrays import MemoryFile, StoredArray, each_file
+from tokenmill.loader.saving import saving
 from tokenmill.loader.shuffle import hashed, permuted
-from tokenmill.loader.stream import Stream
+from tokenmill.loader.stream import ServedTokens
+from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder
 
 SUFFIXES = (".bin", ".npy", ".ds")
 _NOT_TOKENS = (".offsets.bin", ".pieces.bin", ".piece_order.bin")
@@ -56,7 +56,7 @@ def _narrow(ids: Any, dtype: str | None) -> Array:
 def write_tokens(path: str | os.PathLike[str], ids: Any, dtype: Any = "uint16") -> None:
     """Write ids as a raw little-endian file, in one step. Ids that do not fit `dtype` are refused."""
     array = _narrow(ids, token_dtype(dtype))
-    with replacing(path) as aside:
+    with saving(path) as aside:
         array.tofile(aside)
 
 
@@ -68,12 +68,12 @@ def periodic_tokens(count: int, *, seed: int = 0) -> Array:
     return np.tile(cycle.astype(np.uint16), -(-count // _PERIOD))[:count]
 
 
-def _stream(name: str, tokens: StoredArray, folder: Folder | None) -> Stream:
+def _stream(name: str, tokens: StoredArray, folder: PinnedFolder | None) -> ServedTokens:
     # Nothing says that one shard continues another, so a window stays inside its shard.
-    return Stream(name=name, tokens=tokens, stretches=list(pairwise(tokens.edges)), folder=folder)
+    return ServedTokens(name=name, tokens=tokens, stretches=list(pairwise(tokens.edges)), folder=folder)
 
 
-def array_stream(data: Any, dtype: str | None) -> Stream:
+def array_stream(data: Any, dtype: str | None) -> ServedTokens:
     """One array of ids, or a list of arrays as shards."""
     several = isinstance(data, list | tuple) and len(data) > 0 and np.ndim(data[0]) > 0
     arrays = [_narrow(array, dtype) for array in (data if several else [data])]
@@ -82,7 +82,7 @@ def array_stream(data: Any, dtype: str | None) -> Stream:
     return _stream("the array of tokens", StoredArray(files, widest), None)
 
 
-def shard_names(folder: Folder, split: str) -> list[str]:
+def shard_names(folder: PinnedFolder, split: str) -> list[str]:
     """The token files of a split. If no name holds a word for a split, they are all training data."""
     names = [n for n in folder.names() if n.endswith(SUFFIXES) and not n.endswith(_NOT_TOKENS)]
     names = [name for name in names if not name.startswith(".")]
@@ -127,7 +127,7 @@ def _header(file: PinnedFile) -> tuple[int, str | None]:
     return size, dtype
 
 
-def file_stream(folder: Folder, names: list[str], dtype: str | None) -> Stream:
+def file_stream(folder: PinnedFolder, names: list[str], dtype: str | None) -> ServedTokens:
     pinned = folder.pin(names)
     if None in pinned:
         raise TokenmillError(f"there is no file {folder.url}/{names[pinned.index(None)]}.")

@@ -4,22 +4,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.stream import Stream
+from tokenmill.loader.stream import ServedTokens
 
 #: Covers the layout of the state and the order of the windows.
 STATE_VERSION = 1
 
 
-def _stages(stream: Stream) -> list[dict[str, Any]]:
+def _stages(stream: ServedTokens) -> list[dict[str, Any]]:
     return [{"name": s["name"], "start": s["start"], "end": s["end"], "hash": s["hash"]} for s in stream.stages]
 
 
-def make_state(stream: Stream, settings: dict[str, Any], windows: int) -> dict[str, Any]:
+def make_state(stream: ServedTokens, settings: dict[str, Any], windows: int) -> dict[str, Any]:
     state = {"version": STATE_VERSION, "windows": windows, "build": stream.id}
     return state | settings | {"stages": _stages(stream)}
 
 
-def read_state(state: Any, stream: Stream, settings: dict[str, Any], allow_new_build: bool) -> int:
+def read_state(state: Any, stream: ServedTokens, settings: dict[str, Any], allow_new_build: bool) -> int:
     """The count of windows at which to go on, if this loader would have given the same ones so far."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise TokenmillError("this is not a loader's state. Pass what Loader.state_dict() returned.")

@@ -12,22 +12,14 @@ from typing import Any, Self
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.arrays import StoredArray
-from tokenmill.loader.files import BuildFiles, find_manifest, no_build, pin_sized, split_name
-from tokenmill.loader.folder import Array, Folder
-from tokenmill.loader.text import TextCodec
-from tokenmill.manifest import MANIFEST, PIECE
+from tokenmill.format.arrays import StoredArray
+from tokenmill.format.codec import TextCodec
+from tokenmill.format.files import BuildFiles, find_manifest, no_build, pin_sized, split_name
+from tokenmill.format.manifest import MANIFEST, PIECE
+from tokenmill.format.tokenstore import TOKENSTORE_FIELDS, TOKENSTORE_FORMAT
+from tokenmill.storage.pinned.folder import Array, PinnedFolder
 
 _TOKENIZER = "tokenizer.json"
-_TOKENSTORE_FORMAT = "vimeml_sentence_tokens_v1"
-#: What every token store's manifest says. The export writes these too.
-TOKENSTORE_FIELDS = {
-    "status": "complete",
-    "format": _TOKENSTORE_FORMAT,
-    "token_dtype": "uint16_le",
-    "offset_dtype": "uint64_le",
-    "offset_unit": "tokens",
-}
 
 
 @dataclass(frozen=True)
@@ -43,8 +35,8 @@ class _Documents:
     pieces: tuple[StoredArray, StoredArray, int] | None = None  # their order by document, and a row's size
 
 
-def _open_build(folder: Folder, manifest: bytes, split: str) -> _Documents:
-    build = BuildFiles(folder, manifest)
+def _open_build(folder: PinnedFolder, manifest: bytes, split: str) -> _Documents:
+    build = BuildFiles(folder, manifest, tokens_only=True)
     split, record = build.split_name(split), build.split(split)
     special: dict[str, Any] = build.manifest["special_ids"]
     pieces = None
@@ -64,7 +56,7 @@ def _open_build(folder: Folder, manifest: bytes, split: str) -> _Documents:
     )
 
 
-def _open_tokenstore(folder: Folder, manifest: bytes, split: str) -> _Documents:
+def _open_tokenstore(folder: PinnedFolder, manifest: bytes, split: str) -> _Documents:
     fields = json.loads(manifest)
     for key, expected in TOKENSTORE_FIELDS.items():
         if fields[key] != expected:
@@ -86,7 +78,7 @@ def _open_tokenstore(folder: Folder, manifest: bytes, split: str) -> _Documents:
 
 def _is_tokenstore(manifest: bytes) -> bool:
     try:
-        return _TOKENSTORE_FORMAT.encode() in manifest and json.loads(manifest)["format"] == _TOKENSTORE_FORMAT
+        return TOKENSTORE_FORMAT.encode() in manifest and json.loads(manifest)["format"] == TOKENSTORE_FORMAT
     except (ValueError, KeyError, TypeError):
         return False
 

@@ -7,18 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from tokenmill.errors import TokenmillError, suggest
-from tokenmill.loader.arrays import StoredArray
-from tokenmill.loader.files import BuildFiles
-from tokenmill.loader.folder import Folder
-from tokenmill.manifest import PIECE, Span
+from tokenmill.format.arrays import StoredArray
+from tokenmill.format.files import BuildFiles
+from tokenmill.format.manifest import PIECE, Span
+from tokenmill.storage.pinned.folder import PinnedFolder
 
 
 @dataclass(frozen=True)
-class Stream:
+class ServedTokens:
     name: str  # for messages
     tokens: StoredArray
     stretches: list[tuple[int, int]]  # the token ranges that no window may leave
-    folder: Folder | None = None
+    folder: PinnedFolder | None = None
     split: str | None = None
     build_id: str | None = None
     stages: list[Span] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Stream:
         described = np.array(self.stretches, "<i8").tobytes() + sample.astype("<u4").tobytes()
         return hashlib.sha256(described).hexdigest()
 
-    def in_memory(self) -> "Stream":
+    def in_memory(self) -> "ServedTokens":
         if self.folder is None:
             return self
         places = None if self.places is None else self.places.in_memory()
@@ -46,7 +46,7 @@ class Stream:
         return held
 
 
-def build_stream(build: BuildFiles, split: str, source: str | None, boundaries: bool) -> Stream:
+def build_stream(build: BuildFiles, split: str, source: str | None, boundaries: bool) -> ServedTokens:
     """One split of a build, or one source's range of it."""
     split, manifest = build.split_name(split), build.manifest
     record, name = manifest["splits"][split], f'split "{split}" of {build.url}'
@@ -63,7 +63,7 @@ def build_stream(build: BuildFiles, split: str, source: str | None, boundaries: 
         places = build.array(f"{split}.pieces.bin", PIECE)
     elif boundaries:
         places = build.array(f"{split}.offsets.bin", "<u8")
-    return Stream(
+    return ServedTokens(
         name=name,
         tokens=tokens,
         stretches=[stretch],

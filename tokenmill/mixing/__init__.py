@@ -1,1 +1,1 @@
-"""Splits, budgets, stages and order, in NumPy. No I/O."""
+"""Parts into a layout: rules, splits, budgets and order."""

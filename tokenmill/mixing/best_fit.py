@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.manifest import PIECE
+from tokenmill.format.manifest import PIECE
 from tokenmill.mixing.records import COPY, PADDING, ends, joined, reaching, token_count
 
 #: Documents are packed a window at a time, so that none moves far from its place in the curriculum.

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from tokenmill.errors import TokenmillError, raise_together, suggest
-from tokenmill.manifest import MANIFEST, Manifest, parse_manifest
+from tokenmill.format.manifest import MANIFEST, Manifest, parse_manifest
 from tokenmill.recipe.conflicts import conflicts
 from tokenmill.recipe.model import BestFit, Evaluation, Recipe, Source, Stage, TokenizerChoice
 from tokenmill.recipe.yaml_text import MAX_RECIPE_BYTES, Document, Place, parse_yaml
-from tokenmill.retry import describe
 from tokenmill.storage.location import Location
+from tokenmill.storage.retry import describe
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.encoding.utf8 import text_buffer
 from tokenmill.sources.conditions import passes, scores
 from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, Reading, Rows, undecodable
+from tokenmill.tokenizer.utf8 import text_buffer
 
 COLUMN_JOINER = b"\n\n"
 BAD_ROWS_LISTED = 1000

@@ -1,81 +1,21 @@
-"""Open an input file as bytes, wherever it lies, and notice when it changes."""
+"""Open an input file as a stream of its content."""
 
 import io
 import lzma
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, partial
 from tempfile import TemporaryFile
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import pyarrow as pa
 
 from tokenmill.concurrency import check_stop
-from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.retry import retrying
-from tokenmill.sources import hub
-from tokenmill.sources.identity import UNKNOWN, details, look_up
-from tokenmill.sources.remote import RemoteFile
+from tokenmill.sources.origins.stored import Ranges, open_bytes
 from tokenmill.sources.units import InputFile
-from tokenmill.storage.location import Location
-
-Ranges = Iterable[tuple[int, int]]
 
 #: Collects the stored files behind the streams opened in this context, for an estimate to ask how far they are.
 OPENED: ContextVar[list[IO[bytes]] | None] = ContextVar("opened", default=None)
-
-
-class InputChanged(TokenmillError):
-    """The file is no longer the one that was listed."""
-
-
-def check_unchanged(file: InputFile) -> None:
-    if file.url.startswith(hub.PINNED) or file.identity.startswith(UNKNOWN):
-        return
-    try:
-        now = look_up(Location(file.url))
-    except FileNotFoundError:
-        now = None
-    if now != (file.size, file.identity):
-        raise InputChanged(f"{file.name} has changed or gone since the build listed it. Run the build again.")
-
-
-def _fetch(file: InputFile, start: int, end: int) -> bytes:
-    if file.url.startswith(hub.PINNED):
-        data = retrying(lambda: hub.fetch(file.url, start, end), f"reading {file.name}")
-    else:
-        data = Location(file.url).read(start, end)
-    if len(data) != end - start:
-        check_unchanged(file)
-        raise TransientError(f"reading {file.name}: asked for {end - start} bytes and got {len(data)}.")
-    return data
-
-
-@lru_cache(maxsize=1024)
-def _serves_ranges(file: InputFile) -> bool:
-    return not Location(file.url).is_http or bool(details(Location(file.url))["ranges"])
-
-
-def _download(file: InputFile) -> IO[bytes]:
-    location, copy = Location(file.url), TemporaryFile()  # noqa: SIM115
-
-    def attempt() -> None:
-        copy.seek(0)
-        location.fs.get_file(location.url, copy)
-
-    retrying(attempt, f"reading {file.name}")
-    copy.seek(0)
-    return copy
-
-
-def open_bytes(file: InputFile, wanted: Ranges = ()) -> IO[bytes]:
-    """The file as stored, seekable. `wanted` lets a remote file merge its requests and read ahead."""
-    if Location(file.url).is_local:
-        return open(file.url, "rb")
-    if not _serves_ranges(file):
-        return _download(file)
-    return cast(IO[bytes], RemoteFile(partial(_fetch, file), file.size, wanted))
 
 
 @contextmanager

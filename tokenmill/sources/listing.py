@@ -9,11 +9,11 @@ from glob import has_magic, iglob
 
 from tokenmill.errors import TokenmillError
 from tokenmill.recipe.model import Input
-from tokenmill.retry import retrying
-from tokenmill.sources.identity import local_identity, look_up, remote_identity
 from tokenmill.sources.kinds import kind_of
+from tokenmill.sources.origins.identity import local_identity, look_up, remote_identity
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location, is_url
+from tokenmill.storage.retry import retrying
 
 _MARKERS = re.compile(r"_(success|metadata|common_metadata|started_.*|committed_.*)|thumbs\.db|desktop\.ini")
 _NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?")

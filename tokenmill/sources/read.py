@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from tokenmill.concurrency import Stopped, Threads, check_stop, ordered_map
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.retry import describe, http_status, is_transient
 from tokenmill.sources.documents import Documents, documents_of
-from tokenmill.sources.files import check_unchanged
+from tokenmill.sources.origins.stored import check_unchanged
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, ColumnError, Reading, Rows, undecodable
 from tokenmill.sources.units import InputFile, Unit
 from tokenmill.storage.location import Location
+from tokenmill.storage.retry import describe, http_status, is_transient
 
 _MODULES = {"json": "json_array", "csv": "delimited", "tsv": "delimited", "datasets": "streamed"}
 SMALL_FILES_AT_ONCE = 16

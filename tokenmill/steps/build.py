@@ -7,34 +7,35 @@ from functools import cached_property
 from threading import Event, Lock
 from typing import TYPE_CHECKING, Self
 
+from tokenmill.audit.report.html import render_report
 from tokenmill.concurrency import STOP, cores
 from tokenmill.digest import digest
-from tokenmill.encoding.encoder import release_encoders
-from tokenmill.encoding.tokenizer import FILE as TOKENIZER_FILE
-from tokenmill.encoding.tokenizer import is_accelerated
 from tokenmill.errors import TokenmillError, TransientError
+from tokenmill.mixing.select import Selection, select
 from tokenmill.mixing.sieve import Sieve
-from tokenmill.report.html import render_report
-from tokenmill.retry import describe
+from tokenmill.packing.pack import pack_split
+from tokenmill.packing.publish import swap_in
+from tokenmill.packing.record import make_manifest, take_samples
+from tokenmill.parts.cache import PartCache
+from tokenmill.parts.columns.evaluations import Evaluations, read_evaluations
+from tokenmill.parts.tokenize import UnitJob
+from tokenmill.plan.plan import Plan
+from tokenmill.run.status import Progress, Result
+from tokenmill.run.workers import Workers
 from tokenmill.sources.rows import Reading
 from tokenmill.sources.units import Unit
-from tokenmill.steps.evaluations import Evaluations, read_evaluations
-from tokenmill.steps.pack import pack_split
-from tokenmill.steps.plan import Plan
-from tokenmill.steps.record import make_manifest, take_samples
-from tokenmill.steps.select import Selection, select
-from tokenmill.steps.status import Progress, Result
 from tokenmill.steps.stream import Stream
-from tokenmill.steps.tokenize import UnitJob
-from tokenmill.steps.workers import Workers
 from tokenmill.storage.location import Location
-from tokenmill.storage.parts import PartCache
+from tokenmill.storage.retry import describe
 from tokenmill.storage.spill import Spill
 from tokenmill.storage.staging import staging_folder
 from tokenmill.storage.writer import FileWriter
+from tokenmill.tokenizer.encoder import release_encoders
+from tokenmill.tokenizer.resolve import FILE as TOKENIZER_FILE
+from tokenmill.tokenizer.resolve import is_accelerated
 
 if TYPE_CHECKING:
-    from tokenmill.steps.cluster import Cluster
+    from tokenmill.run.cluster import Cluster
 
 #: A step that fails for a passing reason is tried again after each of these pauses.
 RETRY_SECONDS = [2.0, 10.0]
@@ -110,7 +111,7 @@ class Build:
             streams = [stream for stream in self._all_streams() if not stream.source.local]
             files = [stream.jobs[0].unit.files[0] for stream in streams if stream.jobs]
             try:
-                from tokenmill.steps.cluster import Cluster
+                from tokenmill.run.cluster import Cluster
 
                 self._workers.cluster = Cluster(self.plan.options.dask, self.plan.tokenizer, self.plan.cache, files)
             except TokenmillError as error:
@@ -221,7 +222,7 @@ class Build:
                 with FileWriter(staging / name) as writer:
                     writer.write(data)
                 staged[name], manifest["files"][name] = staging / name, writer.close()
-            folder = plan.output.publish(staged, manifest)
+            folder = swap_in(plan.output, staged, manifest)
         self._packing = self._packing._replace(done=True)
         streams = self._all_streams()
         tokenized, cached = sum(len(s.tokenized) for s in streams), sum(s.cached for s in streams)

@@ -10,10 +10,10 @@ import numpy as np
 from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError, TransientError
+from tokenmill.parts.tokenize import Slice, unit_slices
 from tokenmill.sources.documents import Documents
 from tokenmill.steps.batches import map_batches
 from tokenmill.steps.stream import Entry, Stream
-from tokenmill.steps.tokenize import Slice, unit_slices
 
 
 @dataclass(frozen=True)

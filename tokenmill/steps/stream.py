@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from tokenmill.concurrency import STOP, Threads, ordered_map, result_of
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.manifest import SourceRecord, UnitRecord
+from tokenmill.format.manifest import SourceRecord, UnitRecord
+from tokenmill.parts.cache import INDEX_BYTES, DamagedPart, Index
+from tokenmill.parts.tokenize import Outcome, Part, UnitJob, cached_parts, remake_part
 from tokenmill.recipe.model import Source
+from tokenmill.run.workers import Workers
 from tokenmill.sources.bad_rows import check_bad_rows
-from tokenmill.steps.tokenize import Outcome, Part, UnitJob, cached_parts, remake_part
-from tokenmill.steps.workers import Workers
-from tokenmill.storage.parts import INDEX_BYTES, DamagedPart, Index
 
 #: Usable tokens for each listed byte, before any unit is known. Too high is safe: less is read ahead.
 FIRST_GUESS = 2.0

@@ -1,1 +1,1 @@
-"""Files through fsspec: the part cache, packing, publishing and exports."""
+"""The one door to disks and fsspec: ranges, safe writes, locks and retries."""

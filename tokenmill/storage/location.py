@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.retry import retrying, s3_config
-from tokenmill.storage.owner import owner_name
+from tokenmill.storage.atomic import replacing
+from tokenmill.storage.retry import retrying, s3_config
 
-TEMPORARY_SUFFIX = ".tmp"
+#: What tells a remote file's versions apart, best first. The first one present enters its parts' keys.
+VERSION_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "Last-Modified", "last_modified", "mtime", "created")
+
+
+def version_mark(info: dict[str, Any]) -> str | None:
+    """Of fsspec's details of a file."""
+    return next((str(info[key]).strip('"') for key in VERSION_MARKS if info.get(key)), None)
 
 
 def is_url(text: str) -> bool:
@@ -65,17 +71,18 @@ class Location:
 
     @property
     def fs(self) -> Any:
-        import fsspec
-
         options: dict[str, Any] = {"use_listings_cache": False}
         if self.is_s3:
             options["config_kwargs"] = s3_config()
         elif self.is_http:
             options = {}
         try:
+            import fsspec
+
             return fsspec.filesystem(self.protocol, **options)
         except (ImportError, ValueError) as error:
-            raise TokenmillError(f"cannot open {self}: {error}") from None
+            hint = "A URL needs fsspec, and S3 needs s3fs: pip install s3fs"
+            raise TokenmillError(f"cannot open {self}: {str(error).rstrip('.')}. {hint}") from None
 
     @property
     def path(self) -> str:
@@ -103,15 +110,8 @@ class Location:
             self.parent.make_folder()
             retrying(lambda: self.fs.pipe_file(self.path, data), f"writing {self}")
             return
-        self.parent.make_folder()
-        aside = f"{self.url}.{owner_name()}{TEMPORARY_SUFFIX}"
-        try:
-            with open(aside, "wb") as file:
-                file.writelines(pieces)
-            os.replace(aside, self.url)
-        except BaseException:
-            Location(aside).remove()
-            raise
+        with replacing(self.url, durable=False) as aside, open(aside, "wb") as file:
+            file.writelines(pieces)
 
     def make_folder(self) -> None:
         if self.is_local:

@@ -1,13 +1,12 @@
 """Names that say which process left a thing behind, so that a killed run's leftovers can be cleared at once."""
 
+import hashlib
 import os
 import re
 import socket
 import uuid
 from contextlib import suppress
 from functools import cache
-
-from tokenmill.digest import digest
 
 _OWNER = re.compile(r"([0-9a-f]{8})-(\d+)-[0-9a-f]{12}$")
 
@@ -18,7 +17,7 @@ def _machine() -> str:
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
-    return digest(socket.gethostname(), namespace)[:8]
+    return hashlib.sha256(f"{socket.gethostname()} {namespace}".encode()).hexdigest()[:8]
 
 
 def owner_name() -> str:

@@ -5,17 +5,21 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
-from tokenmill.manifest import StoredFile
-from tokenmill.retry import retrying
 from tokenmill.storage.location import Location
+from tokenmill.storage.retry import retrying
 
 UPLOAD_BYTES = 16 << 20
 UPLOADS_AT_ONCE = 4
 S3_MAX_UPLOADS = 10_000
 _HASH_ASIDE_BYTES = 1 << 19
 _HASHES_BEHIND = 4
+
+
+class StoredFile(TypedDict):
+    bytes: int
+    sha256: str
 
 
 def upload_bytes(expected_bytes: int, number: int) -> int:

@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 from prefect import artifacts
 
+from tokenmill.audit.report.chart import curriculum_svg
+from tokenmill.audit.report.summary import summary_rows
 from tokenmill.concurrency import Threads
-from tokenmill.report.chart import curriculum_svg
-from tokenmill.report.summary import summary_rows
-from tokenmill.report.text import count, one_line
-from tokenmill.steps.status import Progress, Result
+from tokenmill.format.text import count, one_line
+from tokenmill.run.status import Progress, Result
 from tokenmill.storage.location import is_url
 
 T = TypeVar("T")

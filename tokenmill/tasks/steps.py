@@ -8,8 +8,8 @@ from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
 from tokenmill.errors import TransientError
+from tokenmill.run.status import Result
 from tokenmill.steps.build import RETRY_SECONDS, Build
-from tokenmill.steps.status import Result
 from tokenmill.storage.home import home
 from tokenmill.tasks.artifacts import publish_artifacts, with_progress_bar
 

@@ -8,8 +8,9 @@ from threading import Lock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.sources.files import Ranges, open_bytes, open_stream, unpacked_copy
+from tokenmill.sources.files import open_stream, unpacked_copy
 from tokenmill.sources.formats.columns import Columns
+from tokenmill.sources.origins.stored import Ranges, open_bytes
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location

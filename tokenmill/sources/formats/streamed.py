@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tokenmill.sources.formats.columns import Columns
-from tokenmill.sources.hub import parse_pinned
+from tokenmill.sources.origins.hub import parse_pinned
 from tokenmill.sources.rows import Reading, Rows
 from tokenmill.sources.units import InputFile
 

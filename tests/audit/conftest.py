@@ -1,0 +1,3 @@
+from tests.audit.builds import builds, ranged
+
+__all__ = ["builds", "ranged"]

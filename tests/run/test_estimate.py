@@ -1,0 +1,65 @@
+import gzip
+import json
+
+import pytest
+
+from tests.support.project import jsonl, sentences
+from tokenmill.plan.plan import Options, make_plan
+from tokenmill.run import estimate as estimating
+
+
+def estimate(recipe):
+    return estimating.estimate(make_plan(recipe, Options(), for_writing=False)[0])
+
+
+def test_plan_shows_the_mix_warns_and_writes_nothing(project):
+    sources = {
+        "web": project.write("web.jsonl", sentences(3000)),
+        "[tiny]": {"path": project.write("tiny.jsonl", sentences(10)), "max_epochs": 20},
+        "dry": project.write("dry.jsonl", sentences(10)),
+    }
+    stages = [
+        {"name": "main", "mix": {"web": "90k", "[tiny]": "10k"}},
+        {"name": "anneal", "mix": {"web": "all", "dry": "5k"}},
+    ]
+    shown = project.command("plan", project.recipe(sources, stages=stages), environment={"COLUMNS": "200"}).stdout
+    for expected in (
+        "main  100k",
+        "web  90k  90%",
+        "web  ~",
+        '"dry" is likely to run dry',
+        '"[tiny]" would be repeated',
+    ):
+        assert expected in shown
+    assert not (project.folder / "out").exists()
+    assert not (project.folder / "cache").exists()
+
+
+def test_what_is_cached_is_exact(project):
+    recipe = project.recipe({"a": project.write("a.jsonl", sentences(500))}, validation="10%")
+    built = project.run(recipe)
+    printed = json.loads(project.command("plan", recipe, "--json").stdout)
+    source = printed["sources"]["a"]
+    assert (source["exact"], source["cache_bytes"], printed["up_to_date"]) == (True, 0, True)
+    assert source["train"] == source["cached"] == len(built.tokens())
+
+
+def test_the_head_of_a_compressed_stream_stands_for_the_rest(project, hub, monkeypatch):
+    monkeypatch.setattr(estimating, "FILE_TEXT_BYTES", 24 << 20)
+    texts = sentences(2000, words=(100, 400)) * 8
+    hub.files["a.jsonl.gz"] = gzip.compress(jsonl(texts), 1)
+    source = estimate(project.recipe({"a": {"path": f"{hub.url}/files/a.jsonl.gz", "max_length": 2000}})).sources["a"]
+    assert source.available == pytest.approx(sum(len(text) + 1 for text in texts if len(text) <= 2000), rel=0.3)
+    assert source.download_bytes == len(hub.files["a.jsonl.gz"])
+
+
+def test_estimates_on_the_corpus_are_within_15_percent(project, gpt2, corpus):
+    sources = {path.stem: str(path) for path in corpus.glob("*.parquet")}
+    recipe = project.recipe(sources, tokenizer=gpt2, validation="2%")
+    figures = estimate(recipe)
+    built = project.run(recipe)
+    for name, source in built.sources.items():
+        assert figures.sources[name].train == pytest.approx(source["delivered"]["train"], rel=0.15)
+    assert figures.output_bytes == pytest.approx(len(built.data()) + len(built.data("val")), rel=0.15)
+    cached = sum(path.stat().st_size for path in project.folder.glob("cache/parts/*/*"))
+    assert sum(source.cache_bytes for source in figures.sources.values()) == pytest.approx(cached, rel=0.15)

@@ -1,3 +1,0 @@
-from tests.report.builds import builds, ranged
-
-__all__ = ["builds", "ranged"]

@@ -1,0 +1,1 @@
+"""Read a finished build: inspect, trace, verify, diff and the report."""

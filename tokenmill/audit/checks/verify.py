@@ -1,0 +1,134 @@
+"""`tokenmill verify`: read a build once, in flat memory, and name whatever is wrong with it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from tokenmill.audit.checks import overlap, traits
+from tokenmill.audit.checks.structure import index_problem, token_problem
+from tokenmill.concurrency import in_parallel
+from tokenmill.errors import TokenmillError, redact
+from tokenmill.format.checksums import Damaged, check_file, how_to_rebuild, shard_chunks
+from tokenmill.format.files import BuildFiles, open_build
+from tokenmill.format.search import runs
+from tokenmill.format.splits import SplitReader, ranges
+from tokenmill.format.text import one_line, plural, size
+from tokenmill.storage.location import Location
+from tokenmill.storage.pinned.folder import Array
+
+#: Tokens checked at a time: few enough for the hash's 64-bit columns to stay in the processor's cache.
+CHECK_TOKENS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Verified:
+    summary: str
+    warnings: list[str]
+
+
+def verify(path: str) -> Verified:
+    """Raises TokenmillError with every problem found."""
+    with open_build(path) as build, TemporaryDirectory(prefix="tokenmill-verify-") as scratch:
+        manifest = build.manifest
+        shards = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
+        faults = in_parallel(lambda name: _file_problem(build, name, name not in shards), manifest["files"], 4)
+        problems = {name: fault for name, fault in zip(manifest["files"], faults, strict=True) if fault}
+
+        filled = {name: split["documents"] for name, split in manifest["splits"].items() if split["documents"]}
+        buckets = 1 + sum(filled.values()) // overlap.BUCKET_DOCUMENTS
+        compared = filled if len(filled) > 1 else {}
+        hashes = {name: overlap.DocumentHashes(Path(scratch), name, buckets) for name in compared}
+        eos = manifest["special_ids"]["eos"] or 0
+        reserved = "tokenizer.json" not in problems and traits.is_reserved(build.read("tokenizer.json"), eos)
+        for name in manifest["splits"]:
+            problems.update(_split_problems(build, name, set(problems), hashes.get(name), reserved))
+
+        found = list(problems.values())
+        shared = [] if found else list(_shared_documents(build, list(hashes.values())))
+        if shared and traits.is_lossless(build.read("tokenizer.json")):
+            found = shared
+        if found:
+            heading = f"{build.url} has {plural(len(found), 'problem')}:"
+            lines = [heading, *(f"- {problem}" for problem in found), how_to_rebuild(build)]
+            raise TokenmillError("\n".join(map(one_line, lines)))
+
+    stored = size(sum(file["bytes"] for file in manifest["files"].values()))
+    return Verified(
+        f"{redact(build.url)} is intact: {plural(len(manifest['files']), 'file')}, {stored}, "
+        f"{plural(sum(filled.values()), 'document')}.",
+        [f"{fact} This tokenizer can give different texts the same tokens." for fact in shared],
+    )
+
+
+def _file_problem(build: BuildFiles, name: str, read: bool) -> str | None:
+    try:
+        actual, expected = (Location(build.url) / name).size(), build.manifest["files"][name]["bytes"]
+    except OSError as error:
+        return f"{name} cannot be read: {error}."
+    if actual is None:
+        return f"{name} is missing."
+    if actual != expected:
+        return f"{name} is damaged: it has {actual:,} bytes, and the manifest says {expected:,}."
+    try:
+        if read:
+            check_file(build, name)
+    except Damaged as damage:
+        return damage.problem
+    return None
+
+
+def _split_problems(
+    build: BuildFiles, name: str, damaged: set[str], hashes: overlap.DocumentHashes | None, eos_reserved: bool
+) -> Iterator[tuple[str, str]]:
+    """Problems by file. Every shard gets its checksum; its tokens are judged only against sound indices."""
+    split = None
+    if damaged.isdisjoint(f"{name}.{x}" for x in ("offsets.bin", "docs.parquet", "pieces.bin", "piece_order.bin")):
+        split = SplitReader(build, name)
+        if problem := index_problem(split):
+            split = None
+            yield name, problem
+    if damaged.isdisjoint(shard["file"] for shard in build.split(name)["shards"]):
+        build.tokens(name)  # pins the shards with one listing, and not with requests for each
+    end = 0
+    for shard in build.split(name)["shards"]:
+        position, end, problem = end, end + shard["tokens"], None
+        try:
+            for chunk in shard_chunks(build, shard) if shard["file"] not in damaged else ():
+                if split and not problem:
+                    problem = _tokens_problem(split, position, chunk, hashes, eos_reserved)
+                position += len(chunk)
+        except Damaged as damage:
+            yield shard["file"], damage.problem
+        else:
+            if problem:
+                yield shard["file"], f"{shard['file']}: {problem}"
+
+
+def _tokens_problem(
+    split: SplitReader, position: int, chunk: Array, hashes: overlap.DocumentHashes | None, eos_reserved: bool
+) -> str | None:
+    for low, high in ranges(0, len(chunk), CHECK_TOKENS):
+        start, tokens = position + low, chunk[low:high]
+        pieces = split.pieces_at(start, position + high)
+        lengths = split.lengths(pieces.document)
+        if problem := token_problem(split, start, tokens, pieces, lengths, eos_reserved):
+            return problem
+        if hashes:
+            unpadded = tokens[runs(pieces.position - start, pieces.length)] if split.packed else tokens
+            hashes.add(unpadded, pieces, lengths)
+    return None
+
+
+def _shared_documents(build: BuildFiles, hashes: list[overlap.DocumentHashes]) -> Iterator[str]:
+    for one, other, documents, (here, there) in overlap.overlaps(hashes):
+        # Two equal 64-bit hashes are not proof among billions of documents.
+        (left,) = SplitReader(build, one).documents([here])
+        (right,) = SplitReader(build, other).documents([there])
+        if np.array_equal(left, right):
+            yield (
+                f"{one} and {other} overlap in {plural(documents, 'document')}: "
+                f"document {here} of {one} has the same tokens as document {there} of {other}."
+            )

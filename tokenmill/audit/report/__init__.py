@@ -1,0 +1,1 @@
+"""A manifest for people: the summary and report.html."""

@@ -1,0 +1,57 @@
+"""The rows of documents that are known by their byte in a JSONL input."""
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.format.manifest import InputRecord, Manifest
+from tokenmill.sources.origins.stored import InputChanged, check_unchanged, open_bytes
+from tokenmill.sources.units import InputFile
+from tokenmill.storage.location import Location
+from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.retry import describe
+
+BLOCK_BYTES = 4 << 20
+
+
+class _LineCounter:
+    """Counts through an input once, however many documents ask."""
+
+    def __init__(self, record: InputRecord) -> None:
+        self._file = InputFile(**record)
+        try:
+            check_unchanged(self._file)
+        except InputChanged:
+            raise TokenmillError(f"{self._file.name} has changed or gone since the build read it.") from None
+        self._before = [0]  # the line feeds before each block
+
+    def rows(self, starts: Array) -> Array:
+        rows, blocks = np.empty(len(starts), np.int64), starts // BLOCK_BYTES
+        needed = sorted({*np.unique(blocks).tolist(), *range(len(self._before) - 1, blocks.max())})
+        spans = [(block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, self._file.size)) for block in needed]
+        with open_bytes(self._file, spans) as stored:
+            for block, (start, end) in zip(needed, spans, strict=True):
+                stored.seek(start)
+                feeds = start + np.flatnonzero(np.frombuffer(stored.read(end - start), np.uint8) == ord("\n"))
+                if block + 1 == len(self._before):
+                    self._before.append(self._before[block] + len(feeds))
+                chosen = blocks == block
+                rows[chosen] = self._before[block] + np.searchsorted(feeds, starts[chosen])
+        return rows
+
+
+class InputRows:
+    def __init__(self, manifest: Manifest, *, remote: bool = True) -> None:
+        self._manifest, self._remote = manifest, remote
+        self._inputs: dict[tuple[str, str], _LineCounter] = {}
+
+    def at(self, source: str, file: str, starts: Array) -> Array:
+        """The row of the line at each byte. Raises TokenmillError if the input cannot be counted."""
+        try:
+            if (source, file) not in self._inputs:
+                record = next(each for each in self._manifest["sources"][source]["inputs"] if each["name"] == file)
+                if not self._remote and not Location(record["url"]).is_local:
+                    raise TokenmillError(f"{file} is not on this machine.")
+                self._inputs[source, file] = _LineCounter(record)
+            return self._inputs[source, file].rows(starts)
+        except OSError as error:
+            raise TokenmillError(f"cannot read {file}: {describe(error)}.") from None

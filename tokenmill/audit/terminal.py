@@ -1,0 +1,51 @@
+"""Rich's parts, made so that users' text is never read as markup or as a terminal's command."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from tokenmill.format.text import one_line
+
+
+def line(text: str, style: str = "") -> Text:
+    return Text(one_line(text), style)
+
+
+def table(headers: list[str], rows: Iterable[Iterable[str]], *, numbers: Iterable[str] = ()) -> Table:
+    """A table whose `numbers` columns are set right. Cells fold, since a cut figure would mislead."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    right = set(numbers)
+    for header in headers:
+        result.add_column(line(header), justify="right" if header in right else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*map(line, row))
+    return result
+
+
+def labelled(rows: Iterable[tuple[str, str]]) -> Table:
+    result = Table.grid(padding=(0, 2))
+    result.add_column(style="dim", overflow="fold")
+    result.add_column(overflow="fold")
+    for row in rows:
+        result.add_row(*map(line, row))
+    return result
+
+
+def message(lines: Iterable[str], remarks: Iterable[str], label: str = "warning") -> Group:
+    return Group(*map(line, lines), *(line(f"{label}: {remark}", "yellow") for remark in remarks))
+
+
+def show(renderable: RenderableType) -> None:
+    """Print to stdout. A pipe gets unbroken lines, so that a path in them can be searched for."""
+    console = Console(highlight=False)
+    if console.is_terminal:
+        console.print(renderable)
+        return
+    console.width = 100_000
+    with console.capture() as captured:
+        console.print(renderable)
+    text = "".join(each.rstrip(" ") + "\n" for each in captured.get().split("\n")[:-1])
+    console.file.write(text.encode(console.encoding, "backslashreplace").decode(console.encoding))

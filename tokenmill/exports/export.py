@@ -1,0 +1,83 @@
+"""`tokenmill export`: choose the format, check the build and the folder, and write all or nothing."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tokenmill.errors import TokenmillError, suggest
+from tokenmill.exports import llmc, megatron, nanotron, olmo, tokenstore
+from tokenmill.exports.portions import portions_by_folder
+from tokenmill.exports.target import ASIDE_PREFIX, FileSet, Target
+from tokenmill.format.checksums import check_file
+from tokenmill.format.files import open_build
+from tokenmill.format.manifest import FORMAT, LATEST, MANIFEST
+from tokenmill.format.text import one_line, plural, size
+from tokenmill.storage.location import Location
+from tokenmill.storage.retry import describe
+
+LISTED_FILES = 20
+#: Each has `write`, and `NAMES`: a pattern for what it may put at the top of the folder.
+FORMATS = {"megatron": megatron, "llmc": llmc, "nanotron": nanotron, "olmo": olmo, "tokenstore": tokenstore}
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: str
+    files: dict[str, int]  # bytes by name
+    notes: list[str]
+
+    def lines(self) -> Iterator[str]:
+        yield f"Wrote {plural(len(self.files), 'file')}, {size(sum(self.files.values()))}, to {self.folder}"
+        for name in list(self.files)[:LISTED_FILES]:
+            yield f"{size(self.files[name]):>9}  {name}"
+        if len(self.files) > LISTED_FILES:
+            yield f"{'':>9}  and {len(self.files) - LISTED_FILES:,} more"
+
+
+def export(path: str, format_name: str, to: str, *, per_stage: bool = False) -> Exported:
+    if (format_ := FORMATS.get(format_name.lower())) is None:
+        raise TokenmillError(f'there is no format "{format_name}". {suggest(format_name, FORMATS)}')
+    with open_build(path) as build:
+        manifest = build.manifest
+        if manifest["packing"] and format_ is not tokenstore:
+            raise TokenmillError(
+                f"{build.url} is packed in rows, and the {format_name} format cannot mark their padding or "
+                "pieces. Remove `packing` from the recipe and build again, which only repacks the cache."
+            )
+        shards = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
+        for name in sorted(manifest["files"].keys() - shards - {"report.html"}):
+            check_file(build, name)  # shards are checked as they are copied
+        folders = portions_by_folder(build, per_stage)
+        target = Target(Location.of(to))
+        try:
+            _check_folder(target, format_.NAMES, folders)
+            for prefix, portions in folders.items():
+                format_.write(FileSet(target, prefix), portions)
+            files = target.commit()
+        except BaseException as error:
+            target.abort()
+            if isinstance(error, OSError | NotImplementedError) or "botocore" in type(error).__module__:
+                raise TokenmillError(f"cannot write to {target.folder}: {describe(error)}.") from None
+            raise
+    empty = [name for name, split in manifest["splits"].items() if not split["documents"]]
+    notes = [*target.notes, *(f"{name} has no documents, so it has no files." for name in empty)]
+    return Exported(str(target.folder), files, notes)
+
+
+def _check_folder(target: Target, names: str, prefixes: Iterable[str]) -> None:
+    folder = target.folder
+    if folder.is_http:
+        raise TokenmillError(f"cannot write to {folder}: HTTP is read-only. Export to disk or object storage.")
+    present = sorted(folder.children())
+    if LATEST in present or (MANIFEST in present and f'"{FORMAT}"'.encode() in (folder / MANIFEST).read()):
+        raise TokenmillError(f"{folder} holds a build. Export to a folder of its own.")
+    pattern = re.compile("|".join([names, *(prefix[:-1] for prefix in prefixes if prefix)]), re.IGNORECASE)
+    if taken := [one_line(name) for name in present if pattern.fullmatch(name)]:
+        listed = ", ".join(taken[:5]) + (f" and {len(taken) - 5:,} more" if len(taken) > 5 else "")
+        raise TokenmillError(
+            f"{folder} already holds {listed}, and an export replaces nothing. "
+            "Remove the earlier files, or choose another folder with --to."
+        )
+    for name in present:
+        if name.startswith(ASIDE_PREFIX):
+            target.notes[f"{folder / name} is from another export. If that was stopped, remove it."] = None

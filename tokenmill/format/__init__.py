@@ -1,0 +1,1 @@
+"""What a build's files are, typed and checked on reading, and how to find and read them."""

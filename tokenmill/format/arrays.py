@@ -1,0 +1,110 @@
+"""Long one-dimensional arrays, held in files or in memory and read a piece at a time."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tokenmill.concurrency import together
+from tokenmill.storage.pinned.folder import Array, PinnedFile
+
+T = TypeVar("T")
+REMOTE_FILES_AT_ONCE = 8
+
+
+def each_file(action: Callable[[Any], T], items: Sequence[Any], files: Sequence[PinnedFile]) -> list[T]:
+    """Map over `items`, several at a time if `files` are remote."""
+    return together(action, items, REMOTE_FILES_AT_ONCE if files[0].remote else 1)
+
+
+class MemoryFile:
+    """An array in memory, read like a file."""
+
+    remote = False
+
+    def __init__(self, array: Array) -> None:
+        self.url = "an array in memory"
+        self.size = array.nbytes
+        self._bytes = np.ascontiguousarray(array).view(np.uint8)
+
+    def read(self, start: int, end: int) -> Array:
+        data = self._bytes[start:end]
+        data.flags.writeable = False
+        return data
+
+    view = read
+
+    def gather(self, starts: Array, length: int, spread: int) -> Array:
+        return np.ndarray((self.size - length + 1, length), np.uint8, self._bytes, strides=(1, 1))[starts]
+
+
+class StoredArray:
+    """The items of one or more files, end to end. `headers` gives the bytes to skip in each."""
+
+    def __init__(self, files: Sequence[PinnedFile], dtype: Any, headers: Sequence[int] = ()) -> None:
+        self.dtype: np.dtype[Any] = np.dtype(dtype).newbyteorder("<")
+        self._files = list(files)
+        self._headers = list(headers) or [0] * len(files)
+        sizes = (file.size - header for file, header in zip(files, self._headers, strict=True))
+        #: Where each file starts, in items, and where the last one ends.
+        self.edges = list(accumulate((size // self.dtype.itemsize for size in sizes), initial=0))
+        self._edges = np.array(self.edges, np.int64)
+
+    def __len__(self) -> int:
+        return self.edges[-1]
+
+    def _byte(self, shard: int, position: Any) -> Any:
+        return (position - self.edges[shard]) * self.dtype.itemsize + self._headers[shard]
+
+    def read(self, start: int, end: int, *, mapped: bool = False) -> Array:
+        """Items `start` to `end`, read-only. With `mapped`, a view of the file where that is possible."""
+        start, end = int(start), int(end)
+        if not 0 <= start <= end <= len(self):
+            raise IndexError(f"the range {start} to {end} is outside 0 to {len(self)}")
+        pieces = []
+        while start < end:
+            shard = bisect_right(self.edges, start) - 1
+            stop, file = min(end, self.edges[shard + 1]), self._files[shard]
+            pieces.append((file.view if mapped else file.read)(*(self._byte(shard, p) for p in (start, stop))))
+            start = stop
+        data = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint8), *pieces])
+        data.flags.writeable = False
+        return data.view(self.dtype)
+
+    def gather(self, starts: Array, length: int) -> Array:
+        """`length` items from each start, as the rows of a new array."""
+        if len(starts) == 0:
+            return np.empty((0, length), self.dtype)
+        low, high = int(starts.min()), int(starts.max()) + length
+        if low < 0 or high > len(self):
+            raise IndexError(f"the range {low} to {high} is outside 0 to {len(self)}")
+
+        def from_shard(shard: int, chosen: Array) -> Array:
+            size, spread = length * self.dtype.itemsize, (high - low) * self.dtype.itemsize
+            return self._files[shard].gather(self._byte(shard, chosen), size, spread).view(self.dtype)
+
+        shard = bisect_right(self.edges, low) - 1
+        if high <= self.edges[shard + 1]:
+            return from_shard(shard, starts)
+        rows = np.empty((len(starts), length), self.dtype)
+        shards = np.searchsorted(self._edges, starts, side="right") - 1
+        inside = starts + length <= self._edges[shards + 1]
+
+        def fill(shard: int) -> None:
+            chosen = np.flatnonzero(inside & (shards == shard))
+            rows[chosen] = from_shard(shard, starts[chosen])
+
+        each_file(fill, np.unique(shards[inside]).tolist(), self._files)
+        for row in np.flatnonzero(~inside).tolist():
+            rows[row] = self.read(starts[row], starts[row] + length)
+        return rows
+
+    def in_memory(self) -> "StoredArray":
+        """A copy in RAM, which no longer depends on the files."""
+        items = np.empty(len(self), self.dtype)
+        for start in range(0, len(self), 1 << 22):
+            end = min(start + (1 << 22), len(self))
+            items[start:end] = self.read(start, end)
+        return StoredArray([MemoryFile(items)], self.dtype)

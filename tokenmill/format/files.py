@@ -1,0 +1,125 @@
+"""Open a build, on disk or at a URL, so that every byte read from it belongs to one publish."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+from tokenmill.errors import TokenmillError, suggest
+from tokenmill.format.arrays import StoredArray
+from tokenmill.format.manifest import LATEST, MANIFEST, Split, parse_manifest
+from tokenmill.storage.pinned.folder import PinnedFile, PinnedFolder, replaced
+from tokenmill.storage.pinned.open import open_folder, resolve
+
+_SPLIT_ALIASES = {"val": "validation", "validation": "val"}
+
+
+def find_manifest(path: str | os.PathLike[str]) -> tuple[PinnedFolder, bytes | None]:
+    """The folder that `path` means, through latest.json if need be, and its manifest if it has one."""
+    url = resolve(path)
+    parent, _, name = url.rpartition("/")
+    folder = open_folder(parent or "/" if name in (MANIFEST, LATEST) else url)
+    if name != LATEST and (manifest := folder.read(MANIFEST)) is not None:
+        return folder, manifest
+    if name == MANIFEST or (latest := folder.read(LATEST)) is None:
+        return folder, None
+    try:
+        newest = open_folder(folder.url + "/" + json.loads(latest)["path"])
+    except (ValueError, KeyError, TypeError):
+        raise TokenmillError(f"{folder.url}/{LATEST} is damaged. Give the folder of one build.") from None
+    if (manifest := newest.read(MANIFEST)) is None:
+        raise TokenmillError(f"{folder.url}/{LATEST} names {newest.url}, which holds no build.")
+    return newest, manifest
+
+
+def no_build(url: str) -> TokenmillError:
+    return TokenmillError(f"there is no build at {url}: no {MANIFEST}. Make one with `tokenmill build`.")
+
+
+def open_build(path: str | os.PathLike[str]) -> "BuildFiles":
+    """Open a build by its folder, its manifest.json, or the folder that holds latest.json."""
+    folder, manifest = find_manifest(path)
+    if manifest is None:
+        raise no_build(folder.url)
+    return BuildFiles(folder, manifest)
+
+
+def split_name(split: str, known: Sequence[str], url: str) -> str:
+    """The name under which `split` is stored: val and validation are one split."""
+    for name in (split, _SPLIT_ALIASES.get(split, split)):
+        if name in known:
+            return name
+    raise TokenmillError(f'{url} has no split "{split}". {suggest(str(split), known)}')
+
+
+def pin_sized(folder: PinnedFolder, sizes: dict[str, int], manifest: bytes) -> list[PinnedFile]:
+    """Pin files that `manifest` describes, and check their sizes."""
+    pinned = folder.pin(list(sizes))
+    # A publish changes the manifest before any other file, so if it still stands, these files are its own.
+    if (now := folder.read(MANIFEST)) != manifest:
+        if now is not None and b'"publishing"' in now:
+            parse_manifest(now, folder.url)
+        raise replaced(folder.url)
+    files = []
+    for (name, size), file in zip(sizes.items(), pinned, strict=True):
+        if file is None or file.size != size:
+            found = "is missing" if file is None else f"has {file.size:,} bytes"
+            raise TokenmillError(
+                f"{folder.url}/{name} {found}, and the manifest says {size:,} bytes. "
+                "Copy the build again, or rebuild it."
+            )
+        files.append(file)
+    return files
+
+
+class BuildFiles:
+    """The files of one build. After a new publish, a read gives this build's bytes or an error."""
+
+    def __init__(self, folder: PinnedFolder, manifest: bytes, *, tokens_only: bool = False) -> None:
+        self.url = folder.url
+        self.manifest = parse_manifest(manifest, folder.url, tokens_only=tokens_only)
+        self.folder = folder
+        self._manifest_bytes = manifest
+        self._pinned: dict[str, PinnedFile] = {}
+
+    def _pin(self, sizes: dict[str, int]) -> list[PinnedFile]:
+        if new := {name: size for name, size in sizes.items() if name not in self._pinned}:
+            self._pinned.update(zip(new, pin_sized(self.folder, new, self._manifest_bytes), strict=True))
+        return [self._pinned[name] for name in sizes]
+
+    def file(self, name: str) -> PinnedFile:
+        if name not in self.manifest["files"]:
+            raise TokenmillError(f"{self.url}: the manifest lists no file {name}.")
+        return self._pin({name: self.manifest["files"][name]["bytes"]})[0]
+
+    def split(self, split: str) -> Split:
+        return self.manifest["splits"][self.split_name(split)]
+
+    def split_name(self, split: str) -> str:
+        return split_name(split, list(self.manifest["splits"]), self.url)
+
+    def read(self, name: str) -> bytes:
+        """A whole file."""
+        if name == MANIFEST:
+            return self._manifest_bytes
+        file = self.file(name)
+        return file.read(0, file.size).tobytes()
+
+    def array(self, name: str, dtype: Any) -> StoredArray:
+        return StoredArray([self.file(name)], dtype)
+
+    def tokens(self, split: str) -> StoredArray:
+        """A split's tokens, across its shards."""
+        record, dtype = self.split(split), self.manifest["dtype"]
+        width = 2 if dtype == "uint16" else 4
+        sizes = {shard["file"]: shard["tokens"] * width for shard in record["shards"]}
+        return StoredArray(self._pin(sizes), dtype)
+
+    def close(self) -> None:
+        self.folder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

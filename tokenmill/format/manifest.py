@@ -1,0 +1,184 @@
+"""The shape of `manifest.json`, shared by the builder and every reader. docs/format.md describes it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, TypedDict, cast
+
+from tokenmill.errors import TokenmillError
+from tokenmill.format.shape import misshapen
+from tokenmill.storage.writer import StoredFile
+
+MANIFEST = "manifest.json"
+LATEST = "latest.json"
+FORMAT = "tokenmill"
+FORMAT_VERSION = 1
+
+#: One record of `SPLIT.pieces.bin`, as a NumPy dtype.
+PIECE = [("position", "<u8"), ("document", "<u8"), ("start", "<u4"), ("length", "<u4")]
+
+
+class Shard(TypedDict):
+    file: str
+    tokens: int
+    sha256: str
+
+
+class Span(TypedDict):
+    """A stretch of a split: a stage of `train`, or one source's range in `val` and `test`."""
+
+    name: str
+    start: int
+    end: int
+    first_document: int
+    documents: int
+    padding: int
+    hash: str  # of the span's tokens and boundaries, wherever it lies and however it is sharded
+    asked: dict[str, int | None]  # tokens by source; None stands for all, or for a share
+    delivered: dict[str, int]
+
+
+class Split(TypedDict):
+    tokens: int  # as stored, padding included
+    padding: int
+    documents: int
+    shards: list[Shard]
+    spans: list[Span]
+
+
+class Packing(TypedDict):
+    row_tokens: int
+    cut_documents: int  # training documents in more than one piece
+    cut_by_concatenation: int  # those that would cross a row's edge without packing
+
+
+class TokenizerRecord(TypedDict):
+    name: str
+    revision: str | None
+    sha256: str
+    encoders: list[str]
+
+
+class InputRecord(TypedDict):
+    name: str  # as in the `file` column of `SPLIT.docs.parquet`
+    url: str
+    size: int
+    identity: str
+    order_name: str  # the path below the pattern's fixed prefix, which seeds the file's place
+    format: str
+    compression: str | None
+
+
+class UnitRecord(TypedDict):
+    inputs: list[int]  # indices into the source's inputs
+    start: int
+    end: int | None
+    parts: list[str]  # a digest of each part's texts and their places
+
+
+class SourceRecord(TypedDict):
+    asked: int | None  # training tokens; None stands for all
+    delivered: dict[str, int]  # tokens by split, repeats included and padding not
+    kept: dict[str, int]  # rows by split, each counted once
+    dropped: dict[str, int]  # rows by reason
+    rows_read: int  # the sum of kept and dropped
+    repaired: int  # rows in which a lone surrogate became U+FFFD
+    epochs: float
+    bytes_per_token: float
+    lengths: list[int]  # entry k counts the training documents of 2**k to 2**(k+1) - 1 tokens
+    duplicate_rate: float
+    bad_rows: list[str]
+    left_out: list[str]  # files that were found and not read
+    revision: str | None
+    inputs: list[InputRecord]  # only those that the build read
+    units: list[UnitRecord]
+    validation_units: list[UnitRecord]
+
+
+class Contamination(TypedDict):
+    source: str
+    file: str
+    words: str
+
+
+class EvaluationRecord(TypedDict):
+    name: str
+    ngram: int
+    items: int
+    too_short: int
+    dropped: int
+    examples: list[Contamination]
+    revision: str | None
+    digest: str  # of the items' texts
+
+
+class Manifest(TypedDict):
+    format: str
+    format_version: int
+    status: Literal["complete", "publishing"]
+    id: str
+    fingerprint: str
+    name: str
+    created: str
+    tokenmill: str
+    dtype: Literal["uint16", "uint32"]
+    vocab_size: int  # the largest id, plus one
+    special_ids: dict[str, int | None]  # "eos", and "bos" or None
+    tokenizer: TokenizerRecord
+    packing: Packing | None
+    splits: dict[str, Split]
+    files: dict[str, StoredFile]  # every file of the build but the manifest, shards too
+    recipe: dict[str, Any]
+    recipe_folder: str
+    smoke: bool
+    sources: dict[str, SourceRecord]
+    duplicate_rate: float
+    evaluations: list[EvaluationRecord]
+    warnings: list[str]
+
+
+#: The keys without which no token can be read. The others say how the build was made.
+_FOR_TOKENS: dict[Any, set[str]] = {
+    Manifest: {"id", "dtype", "vocab_size", "special_ids", "packing", "splits", "files"},
+    Span: {"name", "start", "end", "hash"},
+    Packing: {"row_tokens"},
+}
+
+
+def _inconsistent(manifest: Manifest, tokens_only: bool) -> Iterator[str]:
+    if manifest["special_ids"].keys() != {"eos", "bos"} or "train" not in manifest["splits"]:
+        yield "it lacks a special id or the train split"
+    width = 2 if manifest["dtype"] == "uint16" else 4
+    for name, split in manifest["splits"].items():
+        if sum(shard["tokens"] for shard in split["shards"]) != split["tokens"]:
+            yield f"the shards of {name} do not add up"
+        for shard in () if tokens_only else split["shards"]:
+            file = manifest["files"].get(shard["file"])
+            if not file or (file["bytes"], file["sha256"]) != (shard["tokens"] * width, shard["sha256"]):
+                yield f"it describes {shard['file']} in two ways"
+
+
+def parse_manifest(data: bytes, where: str, *, tokens_only: bool = False) -> Manifest:
+    """Read the manifest of a finished build, or say why the build at `where` cannot be used.
+
+    It has no checksum of its own, so each key is checked. With `tokens_only`, only those that a loader reads.
+    """
+    try:
+        manifest = json.loads(data)
+    except ValueError as error:
+        raise TokenmillError(f"{where}: {MANIFEST} is damaged ({error}). Run the build again.") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise TokenmillError(f"{where}: {MANIFEST} was not written by tokenmill.")
+    if manifest.get("format_version") != FORMAT_VERSION:
+        raise TokenmillError(
+            f"{where} has format version {manifest.get('format_version')}, and this tokenmill reads "
+            f"version {FORMAT_VERSION}. Upgrade tokenmill."
+        )
+    if manifest.get("status") != "complete":
+        raise TokenmillError(
+            f"{where} is being published, or its build was stopped while publishing. "
+            "Wait, or run the same `tokenmill build` again."
+        )
+    faults = misshapen(manifest, Manifest, _FOR_TOKENS if tokens_only else {})
+    if fault := next(faults, None) or next(_inconsistent(cast(Manifest, manifest), tokens_only), None):
+        raise TokenmillError(f"{where}: {MANIFEST} is damaged ({fault}). Copy it again, or build its recipe again.")
+    return cast(Manifest, manifest)

@@ -1,0 +1,76 @@
+"""Where a build goes, and what is there now."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from tokenmill.errors import TokenmillError
+from tokenmill.format.manifest import FORMAT, FORMAT_VERSION, LATEST, MANIFEST, Manifest, parse_manifest
+from tokenmill.storage.location import Location
+
+_PLACEHOLDER = re.compile(r"\{(date|id)\}")
+BUILD_FILE = re.compile(
+    r"(train|val|test)(-\d+\.bin|\.(bin|offsets\.bin|docs\.parquet|pieces\.bin|piece_order\.bin))"
+    r"|tokenizer\.json|report\.html|manifest\.json"
+)
+
+
+def owned_files(folder: Location) -> set[str]:
+    """The files that a tokenmill build, finished or not, has put in the folder."""
+    with suppress(ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_if_present() or b"")
+        if manifest["format"] == FORMAT and manifest["format_version"] <= FORMAT_VERSION:
+            return {MANIFEST, *filter(BUILD_FILE.fullmatch, manifest["files"])}
+    return set()
+
+
+@dataclass(frozen=True)
+class Output:
+    root: Location
+    pattern: str  # below the root, with placeholders; empty when the root is the build
+    overwrite: bool
+
+    @staticmethod
+    def of(typed: str, folder: str, overwrite: bool, smoke: bool) -> "Output":
+        if unknown := re.search(r"\{[^}]*\}", _PLACEHOLDER.sub("", typed)):
+            raise TokenmillError(f"output has the placeholder {unknown[0]}; there are only {{date}} and {{id}}.")
+        steps = typed.rstrip("/").split("/")
+        fixed = next((index for index, step in enumerate(steps) if _PLACEHOLDER.search(step)), len(steps))
+        root = Location.of("/".join(steps[:fixed]) or ("/" if fixed else "."), folder)
+        pattern = "/".join(steps[fixed:])
+        if smoke:
+            inside = pattern or (not root.is_local and root.url.count("/") == 2)  # a bucket has no neighbour
+            root, pattern = root / "smoke" if inside else Location(root.url + "-smoke"), ""
+        return Output(root, pattern, overwrite)
+
+    def __str__(self) -> str:
+        return str(self.root / self.pattern if self.pattern else self.root)
+
+    def place(self, manifest: Manifest) -> str:
+        date = datetime.fromisoformat(manifest["created"]).date().isoformat()
+        return self.pattern.replace("{date}", date).replace("{id}", manifest["id"])
+
+    def current(self) -> tuple[Location, Manifest] | None:
+        """The newest build here, if it is finished and has all its files."""
+        with suppress(TokenmillError, OSError, ValueError, KeyError):
+            place = json.loads((self.root / LATEST).read())["path"] if self.pattern else ""
+            folder = self.root / place if place else self.root
+            manifest = parse_manifest((folder / MANIFEST).read(), str(folder))
+            sizes = folder.children()
+            whole = all(sizes.get(name) == file["bytes"] for name, file in manifest["files"].items())
+            if whole and place == self.place(manifest):
+                return folder, manifest
+        return None
+
+    def refuse_foreign_files(self, folder: Location) -> None:
+        def foreign() -> set[str]:
+            return set(filter(BUILD_FILE.fullmatch, folder.children())) - owned_files(folder)
+
+        # Asked twice, since another build may publish between the listing and the manifest.
+        if not self.overwrite and foreign() and (names := sorted(foreign())):
+            raise TokenmillError(
+                f"{folder} holds {', '.join(names[:5])}, which no tokenmill build wrote. "
+                "Choose another output, or pass --overwrite to replace them."
+            )

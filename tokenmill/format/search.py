@@ -1,0 +1,52 @@
+"""Find the entries of a sorted table that lie near given token positions, without reading all of it."""
+
+import numpy as np
+
+from tokenmill.format.arrays import StoredArray
+from tokenmill.storage.pinned.folder import Array
+
+PAGE_ENTRIES = 1024
+
+
+class SortedTable:
+    """A stored array, sorted by its values or by one `field` of them, and read by pages."""
+
+    def __init__(self, table: StoredArray, field: str | None = None) -> None:
+        self._table, self._field = table, field
+        self._page = max(min(PAGE_ENTRIES, len(table)), 1)
+        self._pages = -(-len(table) // self._page)
+        self._first_keys = np.zeros(self._pages, np.int64)  # plus one; 0 until read
+
+    def keys(self, entries: Array) -> Array:
+        return (entries[self._field] if self._field else entries).astype(np.int64)
+
+    def _first_key(self, pages: Array) -> Array:
+        if len(unread := np.unique(pages[self._first_keys[pages] == 0])):
+            self._first_keys[unread] = self.keys(self._table.gather(unread * self._page, 1)[:, 0]) + 1
+        return self._first_keys[pages] - 1
+
+    def _page_of(self, keys: Array) -> Array:
+        low, high = np.zeros(len(keys), np.int64), np.full(len(keys), self._pages)
+        while (high - low > 1).any():
+            middle = (low + high) // 2
+            reached = self._first_key(middle) <= keys
+            low, high = np.where(reached, middle, low), np.where(reached, high, middle)
+        return low
+
+    def around(self, starts: Array, length: int) -> Array:
+        """Entries in order, among them all whose keys lie in `length` positions from any start."""
+        firsts, lasts = self._page_of(np.concatenate([starts, starts + length - 1])).reshape(2, -1)
+        pages = np.unique(runs(firsts, lasts + 1 - firsts)) * self._page
+        read_from = np.minimum(pages, len(self._table) - self._page)  # the last page overlaps the one before
+        entries = self._table.gather(read_from, self._page).reshape(-1)
+        overlap = int(pages[-1] - read_from[-1])
+        if not overlap:
+            return entries
+        return np.concatenate([entries[: -self._page], entries[overlap - self._page :]])
+
+
+def runs(starts: Array, lengths: Array) -> Array:
+    """`arange(start, start + length)` for each pair, end to end."""
+    result = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    result += np.arange(len(result))
+    return result

@@ -1,0 +1,145 @@
+"""From token positions to documents and back, in a plain or a packed split."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.format.arrays import StoredArray
+from tokenmill.format.files import BuildFiles
+from tokenmill.format.manifest import PIECE
+from tokenmill.format.search import runs
+from tokenmill.storage.pinned.folder import Array
+
+#: Entries of an index that are in memory at a time.
+INDEX_BLOCK = 1 << 16
+TOKEN_BLOCK = 1 << 20
+
+
+def ranges(start: int, end: int, step: int) -> Iterator[tuple[int, int]]:
+    return ((low, min(low + step, end)) for low in range(start, end, step))
+
+
+def take(array: StoredArray, indices: Array) -> Array:
+    """`array[indices]`, with one read for each block that they touch."""
+    result = np.empty(len(indices), array.dtype)
+    blocks = indices // INDEX_BLOCK
+    for block in np.unique(blocks):
+        chosen = blocks == block
+        wanted = indices[chosen]
+        low = wanted.min()
+        result[chosen] = array.read(low, wanted.max() + 1)[wanted - low]
+    return result
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Columns of int64: `length` tokens at `position` are those of `document` from its token `start` on."""
+
+    position: Array
+    document: Array
+    start: Array
+    length: Array
+
+    @staticmethod
+    def of(records: Array) -> "Pieces":
+        return Pieces(*(records[name].astype(np.int64) for name, _ in PIECE))
+
+    def __getitem__(self, chosen: slice) -> "Pieces":
+        return Pieces(self.position[chosen], self.document[chosen], self.start[chosen], self.length[chosen])
+
+    def within(self, start: int, end: int) -> "Pieces":
+        low = np.maximum(self.position, start)
+        length = np.minimum(self.position + self.length, end) - low
+        kept = length > 0
+        return Pieces(low[kept], self.document[kept], (self.start + low - self.position)[kept], length[kept])
+
+
+class SplitReader:
+    """A split's tokens and indices. In a plain split, each document is one piece."""
+
+    def __init__(self, build: BuildFiles, split: str) -> None:
+        self.build = build
+        self.name = build.split_name(split)
+        self.record = build.split(split)
+        self.packed = build.manifest["packing"] is not None
+        self.offsets = build.array(f"{self.name}.offsets.bin", "<u8")
+        if self.packed:
+            self.pieces = build.array(f"{self.name}.pieces.bin", PIECE)
+            self.piece_order = build.array(f"{self.name}.piece_order.bin", "<u8")
+        self._tokens: StoredArray | None = None
+
+    @property
+    def tokens(self) -> StoredArray:
+        """Opened on first use, so that the indices can be checked when a shard is missing."""
+        if self._tokens is None:
+            self._tokens = self.build.tokens(self.name)
+        return self._tokens
+
+    def offset(self, document: int) -> int:
+        return int(self.offsets.read(document, document + 1)[0])
+
+    def lengths(self, documents: Array) -> Array:
+        return (take(self.offsets, documents + 1) - take(self.offsets, documents)).astype(np.int64)
+
+    def _position(self, piece: int) -> int:
+        return int(self.pieces.read(piece, piece + 1)["position"][0]) if self.packed else self.offset(piece)
+
+    def pieces_at(self, start: int, end: int) -> Pieces:
+        """What lies at token positions `start` to `end`. The gaps between the pieces are padding."""
+        every = range(len(self.pieces) if self.packed else self.record["documents"])
+        first = max(bisect_right(every, start, key=self._position) - 1, 0)
+        last = bisect_left(every, end, first, min(first + end - start + 1, len(every)), key=self._position)
+        return (Pieces.of(self.pieces.read(first, last)) if self.packed else self._whole(first, last)).within(
+            start, end
+        )
+
+    def _whole(self, first: int, last: int) -> Pieces:
+        offsets = self.offsets.read(first, last + 1).astype(np.int64)
+        return Pieces(offsets[:-1], np.arange(first, last), np.zeros(last - first, np.int64), np.diff(offsets))
+
+    def ordered_pieces(self, low: int, high: int) -> Pieces:
+        """Entries `low` to `high` of a packed split's pieces, in the order of their documents."""
+        return Pieces.of(take(self.pieces, self.piece_order.read(low, high).astype(np.int64)))
+
+    def _ordered(self, entries: Array) -> Pieces:
+        return Pieces.of(take(self.pieces, take(self.piece_order, entries).astype(np.int64)))
+
+    def _first_entries(self, documents: Array) -> Array:
+        """Where each document starts in that order, by one binary search for them all."""
+        low, high = documents.copy(), documents + len(self.pieces) - self.record["documents"]
+        while (unsettled := np.flatnonzero(low < high)).size:
+            middle = (low[unsettled] + high[unsettled]) // 2
+            before = self._ordered(middle).document < documents[unsettled]
+            low[unsettled[before]], high[unsettled[~before]] = middle[before] + 1, middle[~before]
+        return low
+
+    def positions(self, documents: Sequence[int]) -> list[int]:
+        """Where each document's first token lies."""
+        numbers = np.array(documents, np.int64)
+        return (
+            self._ordered(self._first_entries(numbers)).position if self.packed else take(self.offsets, numbers)
+        ).tolist()
+
+    def gather(self, pieces: Pieces) -> Array:
+        """The tokens of these pieces, end to end, with one read for each block in which any starts."""
+        result = np.empty(pieces.length.sum(), self.tokens.dtype)
+        targets, blocks = np.cumsum(pieces.length) - pieces.length, pieces.position // TOKEN_BLOCK
+        for block in np.unique(blocks):
+            chosen = blocks == block
+            starts, lengths = pieces.position[chosen], pieces.length[chosen]
+            held = self.tokens.read(starts.min(), (starts + lengths).max())
+            result[runs(targets[chosen], lengths)] = held[runs(starts - starts.min(), lengths)]
+        return result
+
+    def documents(self, documents: Sequence[int]) -> list[Array]:
+        """The tokens of a few documents, with their BOS and EOS."""
+        numbers = np.array(documents, np.int64)
+        lengths = self.lengths(numbers)
+        if self.packed:
+            firsts = self._first_entries(numbers)
+            pieces = self._ordered(runs(firsts, self._first_entries(numbers + 1) - firsts))
+        else:
+            pieces = Pieces(take(self.offsets, numbers).astype(np.int64), numbers, 0 * numbers, lengths)
+        return np.split(self.gather(pieces), np.cumsum(lengths))[:-1]

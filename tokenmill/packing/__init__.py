@@ -1,0 +1,1 @@
+"""A layout into shards, tables and a manifest, and the publishing of them."""

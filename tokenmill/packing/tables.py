@@ -1,0 +1,97 @@
+"""Write what lies beside a split's tokens: offsets, provenance and, with packed rows, the pieces."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.mixing.best_fit import Packed
+from tokenmill.mixing.records import ends, joined
+from tokenmill.storage.location import Location
+from tokenmill.storage.writer import FileWriter, StoredFile
+
+ROW_GROUP_DOCUMENTS = 1 << 17
+_NAME = pa.dictionary(pa.int32(), pa.string())
+_SCHEMA = pa.schema([("source", _NAME), ("file", _NAME), ("row", pa.int64()), ("byte", pa.int64())])
+
+
+def _numbers(values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
+    """From buffers, here and below: `pa.array` imports pandas, which takes longer than a small build."""
+    bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [bitmap, pa.py_buffer(values)])
+
+
+def _names(indices: np.ndarray, names: list[str]) -> pa.Array:
+    encoded = [name.encode(errors="backslashreplace") for name in names]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.DictionaryArray.from_arrays(_numbers(indices), pa.Array.from_buffers(pa.string(), len(names), buffers))
+
+
+class SplitTables:
+    """`files` holds the source and name that each document's `file` number stands for."""
+
+    def __init__(
+        self, staging: Location, split: str, files: Sequence[tuple[str, str]], packed: bool, stack: ExitStack
+    ) -> None:
+        kinds = ["offsets.bin", "docs.parquet", *(["pieces.bin", "piece_order.bin"] if packed else [])]
+        self._locations = {kind: staging / f"{split}.{kind}" for kind in kinds}
+        self._writers = {kind: stack.enter_context(FileWriter(at)) for kind, at in self._locations.items()}
+        self._files = files
+        self._parquet = pq.ParquetWriter(
+            pa.PythonFile(self._writers["docs.parquet"], "w"),
+            _SCHEMA,
+            use_dictionary=["source", "file"],
+            write_statistics=False,
+            store_schema=False,
+        )
+        stack.callback(self._abandon)
+        self._held: list[np.ndarray] = []
+        self._tokens = self._pieces = self.documents = 0
+        self._writers["offsets.bin"].write(np.zeros(1, "<u8"))
+
+    def add_pieces(self, packed: Packed, position: int) -> None:
+        """Call it before adding the documents that were packed."""
+        pieces = packed.pieces.copy()
+        pieces["position"] += position
+        pieces["document"] += self.documents
+        self._writers["pieces.bin"].write(pieces.view(np.uint8))
+        self._writers["piece_order.bin"].write(packed.piece_order + self._pieces)
+        self._pieces += len(pieces)
+
+    def add_documents(self, documents: np.ndarray) -> None:
+        offsets = self._tokens + ends(documents)
+        self._writers["offsets.bin"].write(offsets)
+        self._tokens, self.documents = int(offsets[-1]), self.documents + len(documents)
+        self._held.append(documents)
+        if sum(map(len, self._held)) >= ROW_GROUP_DOCUMENTS:
+            self._write_row_group()
+
+    def _write_row_group(self) -> None:
+        documents, self._held = joined(self._held), []
+        present = np.bincount(documents["file"]) > 0
+        files = [self._files[number] for number in np.flatnonzero(present).tolist()]
+        file_indices = (np.cumsum(present, dtype=np.int32) - 1)[documents["file"]]
+        sources = {source: index for index, source in enumerate(dict.fromkeys(source for source, _ in files))}
+        source_indices = np.array([sources[source] for source, _ in files], np.int32)[file_indices]
+        places = np.ascontiguousarray(documents["place"])
+        columns = [
+            _names(source_indices, list(sources)),
+            _names(file_indices, [name for _, name in files]),
+            _numbers(places, places >= 0),
+            _numbers(~places, places < 0),
+        ]
+        self._parquet.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
+
+    def _abandon(self) -> None:
+        with suppress(Exception):  # or the writer would try again, aloud, when it is collected
+            self._parquet.close()
+        self._parquet.is_open = False
+
+    def close(self) -> dict[str, tuple[Location, StoredFile]]:
+        if self._held:
+            self._write_row_group()
+        self._parquet.close()
+        return {at.name: (at, self._writers[kind].close()) for kind, at in self._locations.items()}

@@ -1,0 +1,76 @@
+"""Read the evaluation sets that `decontaminate` names."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.digest import digest
+from tokenmill.errors import TokenmillError, redact
+from tokenmill.format.manifest import EvaluationRecord
+from tokenmill.parts.cache import checksum
+from tokenmill.parts.columns.needles import MIN_WORDS, Needles
+from tokenmill.plan.plan import Inputs, Plan
+from tokenmill.recipe.model import Evaluation
+from tokenmill.sources.bad_rows import check_bad_rows
+from tokenmill.sources.documents import Documents
+from tokenmill.sources.read import read_unit
+from tokenmill.sources.rows import Reading
+from tokenmill.tokenizer.utf8 import text_buffer
+
+#: The needles are held in memory, at some fifteen times the size of their text.
+MAX_EVALUATION_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Evaluations:
+    needles: Needles
+    records: list[EvaluationRecord]  # with nothing dropped yet
+    key: str
+
+
+def _items(given: Evaluation, inputs: Inputs, room: int) -> pa.LargeBinaryArray:
+    batches, bad_rows = [Documents.none()], 0
+    for unit in inputs.units:
+        for batch in read_unit(unit, Reading.of(given)):
+            bad_rows += batch.tally.dropped["bad_row"]
+            check_bad_rows(unit, batch.tally.bad_rows, bad_rows, given)
+            batches.append(batch)
+            if (room := room - batch.text_bytes) < 0:
+                raise TokenmillError(
+                    f"the evaluation sets are above the limit of {MAX_EVALUATION_BYTES >> 20} MiB of text."
+                )
+    if not len(items := Documents.joined(batches).texts):
+        raise TokenmillError("it has no item. Check its text and where.")
+    return items
+
+
+def read_evaluations(plan: Plan) -> Evaluations:
+    sets: list[pa.LargeBinaryArray] = []
+    records: list[EvaluationRecord] = []
+    for index, (given, inputs) in enumerate(zip(plan.recipe.decontaminate, plan.evaluations, strict=True)):
+        name = given.name or redact(given.hub or ", ".join(given.path))
+        try:
+            sets.append(_items(given, inputs, MAX_EVALUATION_BYTES - sum(each.nbytes for each in sets)))
+            items_digest = checksum(text_buffer(sets[-1]))
+            if plan.loaded.pinned and plan.loaded.pinned["evaluations"][index]["digest"] != items_digest:
+                raise TokenmillError("it has changed since the build. Put it back, or build from the recipe.")
+        except TokenmillError as error:
+            raise type(error)(f'evaluation set "{name}": {error}') from None
+        records.append(
+            EvaluationRecord(
+                name=name,
+                ngram=given.ngram,
+                items=len(sets[-1]),
+                too_short=0,
+                dropped=0,
+                examples=[],
+                revision=inputs.revision,
+                digest=items_digest,
+            )
+        )
+    owners = np.repeat(np.arange(len(sets)), [len(each) for each in sets])
+    needles = Needles(pa.concat_arrays(sets), owners, [record["ngram"] for record in records])
+    for record, too_short in zip(records, needles.too_short, strict=True):
+        record["too_short"] = too_short
+    return Evaluations(needles, records, digest(MIN_WORDS, [(each["digest"], each["ngram"]) for each in records]))

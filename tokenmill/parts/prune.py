@@ -1,0 +1,115 @@
+"""List a cache, and choose what to remove from it.
+
+Removing anything is safe at any time: a running build checks each part as it reads it, and makes a missing one again.
+"""
+
+import re
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from tokenmill.concurrency import in_parallel
+from tokenmill.errors import TokenmillError
+from tokenmill.storage import staging
+from tokenmill.storage.atomic import TEMPORARY_SUFFIX
+from tokenmill.storage.home import home, scratch_folder
+from tokenmill.storage.location import Location
+from tokenmill.storage.owner import owner_is_dead
+
+#: Only these names are ever removed, whatever else the folder holds.
+_OURS = re.compile(r"(?P<key>(\w\w/)?[0-9a-f]{32})\.(?P<kind>part|receipt|sidecar|json)(?P<unfinished>\..*\.tmp)?")
+UNFINISHED_SECONDS = 24 * 3600
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_BYTES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: str  # part, sidecar, listing or leftover
+    files: list[Location]
+    bytes: int
+    used: float  # on object storage, when it was written
+
+
+def cache_at(typed: str | None) -> Location:
+    return Location.of(typed) if typed else home()
+
+
+def parse_age(text: str) -> float:
+    if not (
+        match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|h|d|w)(?:ec|econd|in|inute|our|ay|eek)?s?", text.strip().lower())
+    ):
+        raise TokenmillError(f'"{text}" is not an age. Write it like 30d, 12h or 2w.')
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def parse_size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", text.strip().lower())):
+        raise TokenmillError(f'"{text}" is not a size. Write it like 50GB, 500MB or 1TiB.')
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** _BYTES[match[2]])
+
+
+def _time(info: dict[str, Any]) -> float:
+    when = next(
+        (info[key] for key in ("mtime", "LastModified", "last_modified", "created") if info.get(key)),
+        time.time(),
+    )
+    return when.timestamp() if isinstance(when, datetime) else float(when)
+
+
+def _scratch_leftovers() -> list[Item]:
+    items = []
+    for name in filter(owner_is_dead, scratch_folder().children()):
+        entry = scratch_folder() / name
+        folder = Location(entry.read().decode()) if name.startswith(staging.PREFIX) else entry
+        if folder.name == name:
+            size = sum(info["size"] for info in folder.files_below().values())
+            items.append(Item("leftover", [folder, entry], size, 0))
+    return items
+
+
+def list_cache(cache: Location) -> list[Item]:
+    """Least recently used first."""
+    items = _scratch_leftovers()
+    groups: dict[Location, dict[str, tuple[Location, dict[str, Any]]]] = defaultdict(dict)
+    for folder in (cache / "parts", cache / "listings"):
+        for path, info in folder.files_below().items():
+            if not (match := _OURS.fullmatch(path)):
+                continue
+            if not match["unfinished"]:
+                groups[folder / match["key"]][match["kind"]] = folder / path, info
+            elif owner_is_dead(path.removesuffix(TEMPORARY_SUFFIX)) or time.time() - _time(info) > UNFINISHED_SECONDS:
+                items.append(Item("leftover", [folder / path], info["size"], 0))
+    kinds = {("part", "receipt"): "part", ("sidecar",): "sidecar", ("json",): "listing"}
+    for group in groups.values():
+        files, infos = zip(*(group[kind] for kind in sorted(group, reverse=True)), strict=True)  # the receipt first
+        kind = kinds.get(tuple(sorted(group)), "leftover")
+        items.append(Item(kind, list(files), sum(info["size"] for info in infos), max(map(_time, infos))))
+    return sorted(items, key=lambda item: item.used)
+
+
+def to_prune(items: list[Item], older_than: float | None, max_bytes: int | None) -> list[Item]:
+    """Leftovers always; then the least recently used, until both limits hold."""
+    chosen = [item for item in items if item.kind == "leftover"]
+    rest = [item for item in items if item.kind != "leftover"]
+    size = sum(item.bytes for item in rest)
+    for item in rest:
+        if (older_than is not None and time.time() - item.used >= older_than) or (
+            max_bytes is not None and size > max_bytes
+        ):
+            chosen.append(item)
+            size -= item.bytes
+    return chosen
+
+
+def remove(items: list[Item]) -> None:
+    def remove_one(item: Item) -> None:
+        for file in item.files:
+            if owner_is_dead(file.name):
+                staging.clear_staging(file)
+            file.remove()
+
+    in_parallel(remove_one, items)

@@ -1,0 +1,1 @@
+"""Pin and list a recipe's inputs, and check them."""

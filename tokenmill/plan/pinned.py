@@ -1,0 +1,56 @@
+"""The tokenizer and units that a manifest pins, for making the same build again."""
+
+import hashlib
+from dataclasses import replace
+
+from tokenmill.concurrency import in_parallel
+from tokenmill.errors import TokenmillError
+from tokenmill.format.manifest import InputRecord, UnitRecord
+from tokenmill.recipe.load import Loaded
+from tokenmill.recipe.model import TokenizerChoice
+from tokenmill.sources.origins.hub import PINNED
+from tokenmill.sources.origins.identity import look_up
+from tokenmill.sources.units import InputFile, Unit
+from tokenmill.storage.location import Location
+from tokenmill.tokenizer.resolve import FILE, Tokenizer, resolve_tokenizer
+
+
+def tokenizer(loaded: Loaded) -> Tokenizer:
+    """The build's own copy if it is there and whole, or else the one that the recipe names."""
+    assert loaded.pinned and loaded.pinned_at
+    record, special = loaded.pinned["tokenizer"], loaded.pinned["special_ids"]
+    choice = TokenizerChoice(path=record["name"], revision=record["revision"], eos=special["eos"], bos=special["bos"])
+    copy = (loaded.pinned_at / FILE).read_if_present() or b""
+    whole = hashlib.sha256(copy).hexdigest() == record["sha256"]
+    resolved = resolve_tokenizer(choice, loaded.folder, copy if whole else None)
+    if resolved.sha256 != record["sha256"]:
+        raise TokenmillError(
+            f"{record['name']} has changed since the build. Put the build's {FILE} beside its manifest."
+        )
+    return resolved
+
+
+def _as_it_is_now(record: InputRecord) -> InputFile:
+    """A copy of a file has a new identity and the same texts, so only the texts can tell: see `Stream`."""
+    file = InputFile(**record)
+    if file.url.startswith(PINNED):
+        return file
+    try:
+        size, identity = look_up(Location(file.url)) or (None, "")
+    except FileNotFoundError:
+        raise TokenmillError(f"{Location(file.url)} is gone. Put it back, or build from the recipe.") from None
+    if size != file.size:
+        raise TokenmillError(f"{file.name} has changed since the build. Put it back, or build from the recipe.")
+    return replace(file, identity=identity)
+
+
+def inputs(loaded: Loaded, source: str) -> tuple[list[Unit], list[Unit], list[str], str | None]:
+    """A source's units, its validation units, the files left out and its revision."""
+    assert loaded.pinned
+    record = loaded.pinned["sources"][source]
+    files = in_parallel(_as_it_is_now, record["inputs"])
+
+    def units(records: list[UnitRecord]) -> list[Unit]:
+        return [Unit(tuple(files[index] for index in unit["inputs"]), unit["start"], unit["end"]) for unit in records]
+
+    return units(record["units"]), units(record["validation_units"]), record["left_out"], record["revision"]

@@ -1,1 +1,0 @@
-"""What a build holds, for people: summary, trace, checks and HTML."""

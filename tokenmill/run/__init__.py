@@ -1,0 +1,1 @@
+"""The steps in order, the workers that they run on, progress and estimates."""

@@ -1,0 +1,43 @@
+"""What a build tells whoever watches it, and what it returns."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tokenmill.format.manifest import Manifest
+
+
+class Progress(NamedTuple):
+    name: str
+    tokens: int
+    goal: int | None  # an estimate when all of a source is asked for
+    done: bool
+    tokenized: int = 0  # units
+    cached: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    manifest: Manifest
+    output: str
+    tokenized: int  # units
+    cached: int
+    up_to_date: bool
+
+    @staticmethod
+    def unchanged(output: str, manifest: Manifest) -> "Result":
+        units = sum(len(source["units"]) + len(source["validation_units"]) for source in manifest["sources"].values())
+        return Result(manifest, output, 0, units, True)
+
+    def as_json(self) -> dict[str, Any]:
+        splits = self.manifest["splits"]
+        return {
+            "id": self.manifest["id"],
+            "output": self.output,
+            "up_to_date": self.up_to_date,
+            "dtype": self.manifest["dtype"],
+            "tokens": {name: split["tokens"] for name, split in splits.items()},
+            "documents": {name: split["documents"] for name, split in splits.items()},
+            "units": {"tokenized": self.tokenized, "cached": self.cached},
+            "encoders": self.manifest["tokenizer"]["encoders"],
+            "warnings": self.manifest["warnings"],
+        }

@@ -1,0 +1,115 @@
+"""Encode a batch of texts to the tokens that a build stores: BOS if any, the text's ids, and one EOS."""
+
+import logging
+from threading import Lock
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from tokenmill.concurrency import Stopped, Threads
+from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer.accelerator import Accelerator
+from tokenmill.tokenizer.reference import Encoded, Reference, plain_definition
+from tokenmill.tokenizer.resolve import Tokenizer
+
+log = logging.getLogger("tokenmill")
+
+SPOT_CHECK_BYTES = 16 << 10
+
+
+class Disagreement(Exception):
+    """The accelerator failed a spot check."""
+
+
+class EncodedBatch(NamedTuple):
+    tokens: np.ndarray
+    lengths: np.ndarray  # uint32, BOS and EOS included
+    hashes: bytes  # 16 for each text
+
+
+class Encoder:
+    """Safe to share among threads."""
+
+    def __init__(self, tokenizer: Tokenizer, accelerate: bool, threads: int) -> None:
+        self._tokenizer = tokenizer
+        definition = plain_definition(tokenizer)
+        self._accelerator = None
+        with Threads(1) as beside:
+            reference = beside.submit(Reference, tokenizer, definition)
+            try:
+                self._accelerator = Accelerator(tokenizer, definition, reference, threads) if accelerate else None
+            except (KeyboardInterrupt, SystemExit, Stopped):
+                raise
+            except BaseException as error:  # a Rust panic is no Exception
+                log.info("gigatoken is not used for %s: %s", tokenizer.name, error)
+        self._reference = reference.result()
+        self.name = self._reference.name
+        if self._accelerator:
+            self.name = f"{self._accelerator.name}, checked against {self._reference.name}"
+
+    def encode(self, texts: pa.LargeBinaryArray, spot_check: bool) -> EncodedBatch:
+        as_bytes = texts.to_pylist()
+        hashes = b"".join(map(xxhash.xxh3_128_digest, as_bytes))
+        if self._accelerator:
+            encoded = self._accelerator.encode(texts, as_bytes)
+            if spot_check and as_bytes and not self._agrees(as_bytes, encoded, hashes[0]):
+                raise Disagreement
+        else:
+            try:
+                encoded = self._reference.encode(list(map(bytes.decode, as_bytes)))
+            except Exception as error:  # the library raises bare Exception
+                raise TokenmillError(f"the tokenizer {self._tokenizer.name} cannot encode a text: {error}") from None
+        lengths = (np.diff(encoded.offsets) + self._tokenizer.specials).astype(np.uint32)
+        return EncodedBatch(self._with_specials(encoded), lengths, hashes)
+
+    def _agrees(self, texts: list[bytes], encoded: Encoded, luck: int) -> bool:
+        """Compare a stretch of the batch, of at least one document, with the reference's tokens for it."""
+        first = last = luck * len(texts) >> 8
+        size = 0
+        while last < len(texts) and size < SPOT_CHECK_BYTES:
+            size, last = size + len(texts[last]), last + 1
+        expected = self._reference.encode([text.decode() for text in texts[first:last]])
+        offsets = encoded.offsets[first : last + 1]
+        same_tokens = np.array_equal(expected.tokens, encoded.tokens[offsets[0] : offsets[-1]])
+        return same_tokens and np.array_equal(expected.offsets, offsets - offsets[0])
+
+    def _with_specials(self, encoded: Encoded) -> np.ndarray:
+        """Arrow's string join copies whole documents at once, where `np.insert` would go token by token."""
+        dtype, count = encoded.tokens.dtype, len(encoded.offsets) - 1
+        buffers = [None, pa.py_buffer(encoded.offsets * dtype.itemsize), pa.py_buffer(encoded.tokens)]
+        bos, eos = ([] if id_ is None else [id_] for id_ in (self._tokenizer.bos, self._tokenizer.eos))
+        before, after = (_constant(np.array(ids, dtype)) for ids in (bos, eos))
+        # The documents are the separators: BOS, document, EOS.
+        joined = pc.binary_join_element_wise(before, after, pa.Array.from_buffers(pa.large_binary(), count, buffers))
+        return np.frombuffer(joined.buffers()[2] or b"", dtype, len(encoded.tokens) + count * self._tokenizer.specials)
+
+
+def _constant(tokens: np.ndarray) -> pa.Scalar:
+    """`pa.scalar` would import pandas, which takes longer than a small build."""
+    buffers = [None, pa.py_buffer(np.array([0, tokens.nbytes], np.int64)), pa.py_buffer(tokens.tobytes())]
+    return pa.Array.from_buffers(pa.large_binary(), 1, buffers)[0]
+
+
+_loading = Lock()
+_loaded: dict[tuple[str, int, int | None, bool, int], Encoder] = {}
+
+
+def encoder_for(tokenizer: Tokenizer, accelerate: bool, threads: int) -> Encoder:
+    """One for each process, so that its word cache stays warm from unit to unit."""
+    key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate, threads
+    with _loading:
+        if key not in _loaded:
+            if len(_loaded) == 2:
+                _loaded.clear()
+            _loaded[key] = Encoder(tokenizer, accelerate, threads)
+        return _loaded[key]
+
+
+def release_encoders() -> None:
+    """Give back their word caches, and Arrow's idle buffers. The next unit loads an encoder again."""
+    with _loading:
+        _loaded.clear()
+    pa.default_memory_pool().release_unused()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from tokenmill.errors import TokenmillError
 from tokenmill.format.shape import misshapen
@@ -66,6 +66,7 @@ class InputRecord(TypedDict):
     order_name: str  # the path below the pattern's fixed prefix, which seeds the file's place
     format: str
     compression: str | None
+    options: NotRequired[str]
 
 
 class UnitRecord(TypedDict):

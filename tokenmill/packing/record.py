@@ -49,7 +49,7 @@ def _units(cursor: Cursor | None, numbers: dict[InputFile, int]) -> list[UnitRec
 
 
 def _input(file: InputFile) -> InputRecord:
-    return InputRecord(
+    record = InputRecord(
         name=file.name,
         url=redact(file.url),
         size=file.size,
@@ -58,6 +58,9 @@ def _input(file: InputFile) -> InputRecord:
         format=file.format,
         compression=file.compression,
     )
+    if file.options:
+        record["options"] = file.options
+    return record
 
 
 def _source(plan: Plan, selection: Selection, name: str) -> SourceRecord:

@@ -16,7 +16,7 @@ from tokenmill.mixing.hashing import HASH
 from tokenmill.mixing.sieve import Sieve
 from tokenmill.parts.cache import DamagedPart, Index, PartCache, Receipt
 from tokenmill.sources.documents import Documents, Tally
-from tokenmill.sources.origins.hub import PINNED
+from tokenmill.sources.keys import file_key, reading_key
 from tokenmill.sources.origins.stored import check_unchanged
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import Reading
@@ -46,18 +46,12 @@ class UnitJob:
     @cached_property
     def key(self) -> str:
         """Everything that changes the unit's documents or tokens, and nothing else."""
-        files = [
-            # A Hub file's identity is a hash of its content, and holds from commit to commit.
-            (None if file.url.startswith(PINNED) else file.url, file.identity, file.format, file.compression)
-            for file in self.unit.files
-        ]
-        reading, tokenizer = self.reading, self.tokenizer
-        where = [(each.column, each.operator, each.values) for each in reading.where]
+        files, tokenizer = list(map(file_key, self.unit.files)), self.tokenizer
         # Versions of `tokenizers` normalise a few rare characters differently.
         library = tokenizers.__version__.partition(".")[0] if tokenizer.normalizes else None
         return digest(
             (PART_VERSION, PART_TEXT_BYTES, PART_DOCUMENTS, files, self.unit.start, self.unit.end),
-            (reading.text, where, reading.encoding, reading.separator),
+            reading_key(self.unit.files, self.reading),
             (tokenizer.sha256, tokenizer.eos, tokenizer.bos, library),
         )
 

@@ -82,6 +82,8 @@ class Input(_Keys):
     format: Annotated[Format, BeforeValidator(_lower)] | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
     separator: Annotated[Text, AfterValidator(_unescape)] | None = None
+    quotes: Annotated[Literal["csv", "none"], BeforeValidator(_lower)] | None = None
+    field: Text | None = None
     text: Texts = []
     where: Annotated[list[Annotated[str, AfterValidator(_comparison)]], BeforeValidator(_listed)] = []
     on_bad_row: Annotated[Literal["stop", "skip"], BeforeValidator(_lower)] = "stop"

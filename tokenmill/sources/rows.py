@@ -1,7 +1,8 @@
 """What every format's reader is asked for, and what it gives back."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,14 @@ class Reading:
     where: tuple[Comparison, ...] = ()
     encoding: str = "utf-8"
     separator: str | None = None
+    quotes: str | None = None
+    field: str | None = None
     score: str | None = None  # a numeric column to bring along
 
     @staticmethod
     def of(given: Input) -> "Reading":
-        return Reading(tuple(given.text), tuple(map(parse_comparison, given.where)), given.encoding, given.separator)
+        where = tuple(map(parse_comparison, given.where))
+        return Reading(tuple(given.text), where, given.encoding, given.separator, given.quotes, given.field)
 
     @property
     def values(self) -> list[str]:
@@ -57,8 +61,8 @@ class Rows:
 
     places: np.ndarray
     texts: list[pa.Array] | list[list[Any]]  # Arrow columns, or Python values that have yet to be checked
-    values: dict[str, Any] = field(default_factory=dict)
-    bad: dict[int, str] = field(default_factory=dict)  # why, by index in the batch
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    bad: dict[int, str] = dataclasses.field(default_factory=dict)  # why, by index in the batch
 
 
 def match_column(wanted: str, names: Collection[str]) -> str | None:

@@ -24,6 +24,7 @@ class InputFile:
     order_name: str  # the path below the pattern's fixed prefix: the same wherever the data is moved
     format: str
     compression: str | None
+    options: str = ""  # JSON: how this file is read, where its folder or its dataset's card has a say
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,9 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
 from threading import Event, Thread
@@ -148,3 +149,27 @@ def together(action: Callable[[Any], T], items: Sequence[Any], most: int) -> lis
     if errors:
         raise errors[0]
     return [results[index] for index in range(len(items))]
+
+
+def in_background(action: Callable[[], object]) -> Thread:
+    """For work that only waits, and so must not hold up the process's exit. It inherits the caller's context."""
+    thread = Thread(target=copy_context().run, args=(action,), daemon=True)
+    thread.start()
+    return thread
+
+
+@contextmanager
+def ticking(seconds: float, action: Callable[[], object], patience: float | None = None) -> Iterator[None]:
+    """Call `action` at intervals while the context lasts. Leaving waits up to `patience` for a call under way."""
+    over = Event()
+
+    def tick() -> None:
+        while not over.wait(seconds):
+            action()
+
+    thread = in_background(tick)
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join(patience)

@@ -1,7 +1,7 @@
 """Turn a reader's rows into documents: valid UTF-8 texts, with every other row counted under a reason."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.sources.conditions import passes, scores
-from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, Reading, Rows, undecodable
+from tokenmill.sources.rows import EMPTY_COLUMN, MAX_DOCUMENT_BYTES, TOO_LARGE, WHITE_SPACE, Reading, Rows, undecodable
 from tokenmill.tokenizer.utf8 import text_buffer
 
 COLUMN_JOINER = b"\n\n"
@@ -24,18 +24,31 @@ class BadRow(NamedTuple):
     why: str
 
 
+class RowNote(NamedTuple):
+    """Rows that are legal and seldom meant, with the first of them."""
+
+    rows: int
+    file: int  # index in the unit
+    place: int
+    detail: str
+
+
 @dataclass
 class Tally:
-    """The rows that gave no document, and those that needed a repair."""
+    """The rows that gave no document, those that needed a repair, and those that may deserve a warning."""
 
     dropped: Counter[str] = field(default_factory=Counter)
     bad_rows: list[BadRow] = field(default_factory=list)
     repaired: int = 0
+    notes: dict[str, RowNote] = field(default_factory=dict)  # by kind
 
     def add(self, other: "Tally") -> None:
         self.dropped += other.dropped
         self.bad_rows += other.bad_rows[: BAD_ROWS_LISTED - len(self.bad_rows)]
         self.repaired += other.repaired
+        for kind, note in other.notes.items():
+            first = self.notes.get(kind)
+            self.notes[kind] = first._replace(rows=first.rows + note.rows) if first else note
 
 
 @dataclass(frozen=True)
@@ -137,19 +150,36 @@ def _joined_columns(columns: list[pa.LargeBinaryArray]) -> pa.LargeBinaryArray:
     return joined
 
 
+def _sizes(texts: pa.LargeBinaryArray) -> np.ndarray:
+    sizes = np.diff(text_buffer(texts)[1])
+    if texts.null_count:
+        sizes[texts.is_null().to_numpy(zero_copy_only=False)] = 0
+    return sizes
+
+
+def _noted(
+    columns: list[pa.LargeBinaryArray], kept: pa.LargeBinaryArray, keep: np.ndarray, reading: Reading
+) -> Iterator[tuple[str, Sequence[int] | np.ndarray, str]]:
+    """What the documents themselves show: a kind of note, its rows, and the first one's detail."""
+    blank = pc.utf8_is_space(kept.view(pa.large_string()))  # it stops at each text's first other character
+    if blank.true_count:
+        yield WHITE_SPACE, np.flatnonzero(keep)[blank.to_numpy(zero_copy_only=False)], ""
+    if len(columns) > 1:
+        empty = np.array([_sizes(column) == 0 for column in columns]) & keep
+        if len(lacking := np.flatnonzero(empty.any(axis=0))):
+            yield EMPTY_COLUMN, lacking, reading.text[empty[:, lacking[0]].argmax()]
+
+
 def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     """`files` is the index in the unit of each row's file."""
     bad = dict(rows.bad)
     repaired: set[int] = set()
-    texts = _joined_columns(
-        [
-            _from_python(column, bad, repaired) if isinstance(column, list) else _decoded(column, reading.encoding, bad)
-            for column in rows.texts
-        ]
-    )
-    sizes = np.diff(text_buffer(texts)[1])
-    if texts.null_count:
-        sizes[texts.is_null().to_numpy(zero_copy_only=False)] = 0
+    columns = [
+        _from_python(column, bad, repaired) if isinstance(column, list) else _decoded(column, reading.encoding, bad)
+        for column in rows.texts
+    ]
+    texts = _joined_columns(columns)
+    sizes = _sizes(texts)
     wanted = np.ones(len(texts), bool)
     for comparison in reading.where if rows.values else ():
         wanted &= passes(comparison, rows.values[comparison.column], bad)
@@ -161,10 +191,16 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     keep = filled & wanted
     counts = Counter(bad_row=len(bad), empty=int(good.sum() - filled.sum()), where=int(filled.sum() - keep.sum()))
     listed = [BadRow(int(files[index]), int(rows.places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
-    tally = Tally(+counts, listed, sum(bool(keep[index]) for index in repaired))
+    kept = texts if keep.all() else texts.filter(keep)
+    noted = list(_noted(columns, kept, keep, reading))
+    for kind, details in rows.noted.items():
+        if indices := [index for index in sorted(details) if good[index] and wanted[index]]:
+            noted.append((kind, indices, details[indices[0]]))
+    notes = {kind: RowNote(len(at), int(files[at[0]]), int(rows.places[at[0]]), detail) for kind, at, detail in noted}
+    tally = Tally(+counts, listed, sum(bool(keep[index]) for index in repaired), notes)
     kept_scores = scores(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
     return Documents(
-        texts if keep.all() else texts.filter(keep),
+        kept,
         files[keep].astype(np.uint32),
         rows.places[keep],
         np.empty(0) if kept_scores is None else kept_scores,

@@ -18,6 +18,13 @@ BATCH_ROWS = 1 << 15
 MAX_DOCUMENT_BYTES = 64 << 20
 TOO_LARGE = f"it is above the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. Cut it into shorter ones"
 DEFAULT_TEXT = ("text", "content")
+LIKELY_TEXT = (*DEFAULT_TEXT, "body")
+
+# The kinds of note, and what each one's detail is.
+OTHER_KEY = "other_key"  # rows with no text under the chosen key; the key that held some
+REPEATED_HEADER = "repeated_header"  # documents that are a CSV header again; the `where` that drops them
+EMPTY_COLUMN = "empty_column"  # documents that lack one of several text columns; that column
+WHITE_SPACE = "white_space"  # documents of white space alone; nothing
 
 
 class ColumnError(TokenmillError):
@@ -63,6 +70,7 @@ class Rows:
     texts: list[pa.Array] | list[list[Any]]  # Arrow columns, or Python values that have yet to be checked
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     bad: dict[int, str] = dataclasses.field(default_factory=dict)  # why, by index in the batch
+    noted: dict[str, dict[int, str]] = dataclasses.field(default_factory=dict)  # by kind of note: details, by index
 
 
 def match_column(wanted: str, names: Collection[str]) -> str | None:
@@ -89,7 +97,7 @@ def choose_columns(
     for wanted, name in zip(reading.text or DEFAULT_TEXT, texts, strict=False):
         if name is None or name not in text_names:
             lack = f'has no column "{wanted}"' if name is None else f'has no text in its column "{name}"'
-            likely = next((each for each in text_names if each.lower() in (*DEFAULT_TEXT, "body")), None)
+            likely = next((each for each in text_names if each.lower() in LIKELY_TEXT), None)
             fix = f"Set text: {likely}." if likely else "Set text to one of them."
             raise ColumnError(f"{lack}. Its text columns: {_listed(text_names)}. {fix}")
     values = {wanted: match_column(wanted, names) for wanted in reading.values}

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from tokenmill.recipe.where import unequal
 from tokenmill.sources.files import open_stream
 from tokenmill.sources.rows import (
     DEFAULT_TEXT,
     MAX_DOCUMENT_BYTES,
+    REPEATED_HEADER,
     TOO_LARGE,
     ColumnError,
     Reading,
@@ -24,6 +26,7 @@ from tokenmill.sources.units import InputFile
 
 #: The header is sought in this many lines, below any title.
 HEADER_LINES = 30
+_BOM = "\ufeff"
 _DELIMITERS = ",;\t|"
 _ESCAPED = re.compile("[\udc80-\udcff]")
 
@@ -109,6 +112,26 @@ def _records(lines: Iterator[str], header: _Header, source: _Lines) -> Iterator[
             yield cells, sum(map(len, cells))
 
 
+def _value(cell: str) -> str | None:
+    return cell.removeprefix(_BOM).strip() or None
+
+
+def _repeated_headers(rows: list[list[str]], header: _Header, column: int) -> dict[int, str]:
+    """The rows that `cat` leaves where one file meets the next, each with the `where` that drops it."""
+
+    def plain(cell: str) -> str:
+        return cell.strip(_BOM + '" ').casefold()  # after a byte-order mark, quotes are read as text
+
+    names, name = list(map(plain, header.names)), header.names[column].strip()
+    return {
+        index: unequal(name, _value(cells[column]) or "")
+        for index, cells in enumerate(rows)
+        if len(cells[column]) < len(name) + 8
+        and plain(cells[column]) == names[column]
+        and list(map(plain, cells[: len(names)])) == names
+    }
+
+
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
     with open_stream(file, [] if end == 0 else None) as stream:
@@ -130,5 +153,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
             for column in columns.values():
                 if _ESCAPED.search("".join(column)):
                     bad |= {i: undecodable(reading.encoding) for i, cell in enumerate(column) if _ESCAPED.search(cell)}
-            cells = {wanted: [cell.strip() or None for cell in columns[name]] for wanted, name in values.items()}
-            yield Rows(places, [columns[name] for name in texts], cells, bad)
+            cells = {wanted: [_value(cell) for cell in columns[name]] for wanted, name in values.items()}
+            repeats = _repeated_headers(rows, header, at[texts[0]])
+            noted = {REPEATED_HEADER: repeats} if repeats else {}
+            yield Rows(places, [columns[name] for name in texts], cells, bad, noted)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.sources.rows import Reading, Rows, choose_columns
+from tokenmill.sources.rows import LIKELY_TEXT, OTHER_KEY, Reading, Rows, choose_columns
 
 MAX_NESTING = 500
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
@@ -69,4 +69,19 @@ class Fields:
 
     def rows(self, records: Sequence[dict[str, Any]], places: np.ndarray, bad: dict[int, str]) -> Rows:
         texts = [self._column(records, path) for path in self._texts]
-        return Rows(places, texts, {name: self._column(records, path) for name, path in self._values.items()}, bad)
+        values = {name: self._column(records, path) for name, path in self._values.items()}
+        other_keys = {}
+        for index in [index for index, text in enumerate(texts[0]) if not text] if not all(texts[0]) else ():
+            if not any(column[index] for column in texts) and (key := self._other_key(records[index])):
+                other_keys[index] = key
+        return Rows(places, texts, values, bad, {OTHER_KEY: other_keys} if other_keys else {})
+
+    def _other_key(self, record: dict[str, Any]) -> str | None:
+        """Where a row with no text seems to keep it. One that has the chosen key is more likely just empty."""
+        leaves = dict(_leaves(record))
+        held = {path: len(value) for path, value in leaves.items() if isinstance(value, str) and value.strip()}
+        likely = [path for path in held if path[-1].lower() in LIKELY_TEXT]
+        chosen = {".".join(path).lower() for path in self._texts}
+        absent = not any(".".join(path).lower() in chosen for path in leaves)
+        best = max(likely or (held if absent else ()), key=held.__getitem__, default=None)
+        return best and ".".join(best).encode(errors="replace").decode()[:80]  # type: ignore[return-value]

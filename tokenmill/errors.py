@@ -7,11 +7,30 @@ from difflib import get_close_matches
 # A name with no password is a secret only in HTTP: elsewhere it is a login, or Azure's container.
 _USER_INFO = re.compile(r"(?:(?<=://)[^/\s:@]*:(?!\d+/)[^\s@]*|(?:(?<=http://)|(?<=https://))[^/\s@]*)@(?:[^/\s@]*@)*")
 _QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*[^\s'\".,:;)]")
+_SECRET_NAME = re.compile(
+    r"sig|token|key|secret|auth|pass|pwd|credential|policy|session|code|hmac|jwt|ticket|access|sas", re.IGNORECASE
+)
+#: A value this long may be a secret under any name.
+_SECRET_LENGTH = 12
 
 
 def redact(text: str) -> str:
     """Remove the user, password and query of every URL in `text`; signed URLs keep secrets in the query."""
     return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
+
+
+def _may_be_secret(field: str) -> bool:
+    name, equals, value = field.partition("=")
+    return bool(_SECRET_NAME.search(name)) or len(value if equals else name) >= _SECRET_LENGTH
+
+
+def without_credentials(text: str) -> str:
+    """As `redact`, but a query such as `?id=1`, with nothing in it that may be a secret, stays."""
+
+    def shown(url: re.Match[str]) -> str:
+        return url[1] if any(map(_may_be_secret, re.split("[&;]", url[0].partition("?")[2]))) else url[0]
+
+    return _QUERY.sub(shown, _USER_INFO.sub("", text))
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -25,7 +44,7 @@ class TokenmillError(Exception):
     """Something that the user can fix. The message says what, where and what to do."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
+        super().__init__(without_credentials(message))
 
 
 class TransientError(TokenmillError):

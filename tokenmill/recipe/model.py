@@ -4,12 +4,15 @@ import codecs
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
 
 from tokenmill.recipe.amounts import ALL, parse_amount, parse_count
 from tokenmill.recipe.where import parse_comparison
 
 MAX_ROW_TOKENS = 1 << 24
+_SWITCHES = dict.fromkeys(("true", "yes", "y", "on"), True) | dict.fromkeys(
+    ("false", "no", "n", "off", "none", "null", "nil"), False
+)
 
 
 def _text(value: Any) -> Any:
@@ -22,6 +25,11 @@ def _listed(value: Any) -> Any:
 
 def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
+
+
+def _switch(value: Any) -> Any:
+    """These words are tokens of most vocabularies, and nobody means those. An id still names one."""
+    return _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _budget(value: Any) -> int | str:
@@ -57,6 +65,7 @@ Texts = Annotated[list[Text], BeforeValidator(_listed)]
 Count = Annotated[int, BeforeValidator(parse_count)]
 Positive = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
 Holdout = Annotated[int | str | dict[str, int], BeforeValidator(_holdout)]
+SpecialToken = Annotated[StrictBool | int | str | None, BeforeValidator(_switch)]
 Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]
 
 
@@ -67,8 +76,8 @@ class _Keys(BaseModel):
 class TokenizerChoice(_Keys):
     path: Text
     revision: Text | None = None
-    eos: int | str | None = None
-    bos: int | str | None = None
+    eos: SpecialToken = None
+    bos: SpecialToken = None
 
 
 class Input(_Keys):
@@ -98,6 +107,8 @@ class Source(Input):
     order_by: Text | None = None
     validation_split: Texts = []
     local: bool = False
+    special_tokens: Annotated[Literal["text", "parse"], BeforeValidator(_lower)] | None = None
+    accept: Texts = []
 
 
 class Evaluation(Input):
@@ -134,3 +145,4 @@ class Recipe(_Keys):
     dedup: Annotated[Literal["exact"], BeforeValidator(_lower)] | None = None
     decontaminate: Annotated[list[Evaluation], BeforeValidator(_listed)] = []
     packing: BestFit | None = None
+    accept: Texts = []

@@ -180,7 +180,7 @@ def resolve_tokenizer(choice: TokenizerChoice, folder: str, data: bytes | None =
         data=data,
         sha256=hashlib.sha256(data).hexdigest(),
         eos=_special_id("eos", eos, ids, specials),
-        bos=None if choice.bos is None else _special_id("bos", choice.bos, ids, specials),
+        bos=None if choice.bos is None or choice.bos is False else _special_id("bos", choice.bos, ids, specials),
         vocab_size=vocab_size,
         normalizes=bool(definition.get("normalizer")),
     )

@@ -13,12 +13,12 @@ from tokenmill.errors import TokenmillError, suggest
 from tokenmill.recipe.model import Input
 from tokenmill.sources.kinds import kind_of
 from tokenmill.sources.listing import Listing
+from tokenmill.sources.origins.corrections import STREAMED
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import http_status, retrying
 
 PINNED = "hub://"  # then the quoted name, the commit and the path. The commit makes the content immutable
-STREAMED = "datasets"  # the format of a split that only `datasets` can read; its path is config/split
 
 _OUR_BUILDERS = {"parquet", "arrow", "json", "csv"}
 _PLAIN_SETTINGS = {"name", "version", "data_dir", "data_files", "description", "features"}

@@ -13,7 +13,7 @@ from tokenmill.errors import TokenmillError, suggest
 from tokenmill.recipe.model import Input
 from tokenmill.sources.kinds import kind_of
 from tokenmill.sources.listing import Listing
-from tokenmill.sources.origins.corrections import STREAMED
+from tokenmill.sources.origins.corrections import STREAMED as STREAMED
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import http_status, retrying

@@ -1,5 +1,6 @@
-"""Threads that can be told to stop, and an ordered map with bounded read-ahead."""
+"""The only module that starts threads, and what work on them inherits: a stop event, a listener and a subject."""
 
+import logging
 import os
 import time
 from collections import deque
@@ -8,7 +9,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
-from threading import Event, Thread
+from threading import Event, Lock, Semaphore, Thread
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -16,6 +17,35 @@ R = TypeVar("R")
 
 #: Work in this context ends soon after the event is set. Python cannot interrupt a thread in any other way.
 STOP: ContextVar[Event | None] = ContextVar("stop", default=None)
+
+
+#: Hears how the work in this context is getting on. It may be called from any thread.
+LISTENER: ContextVar[Callable[[Any], object] | None] = ContextVar("listener", default=None)
+#: What the work in this context is about, such as a source. It starts each of its log lines.
+SUBJECT: ContextVar[str | None] = ContextVar("subject", default=None)
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def tell(news: object) -> None:
+    if listener := LISTENER.get():
+        listener(news)
+
+
+def _name_the_subject(record: logging.LogRecord) -> bool:
+    if subject := SUBJECT.get():
+        record.msg, record.args = f"{subject}: {record.getMessage()}", None
+    return True
+
+
+logging.getLogger("tokenmill").addFilter(_name_the_subject)
 
 
 class Stopped(Exception):
@@ -92,6 +122,59 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], at_once: int = 1
     """For requests, whose time is spent waiting."""
     with Threads(at_once) as threads:
         return list(ordered_map(threads, function, items, 2 * at_once))
+
+
+class Cores(Executor):
+    """Shares the cores among the jobs that are running. With a job for every core, each works on its own batches,
+    which stay in its core's cache. With fewer, the spare cores help, so that one large file keeps them all busy."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self._helpers = count, Threads(count, "tokenmill-batch")
+        self._turns, self._lock = Semaphore(count), Lock()
+        self._jobs = self._handed_over = 0
+
+    def _change(self, jobs: int = 0, handed_over: int = 0) -> None:
+        with self._lock:
+            self._jobs += jobs
+            self._handed_over += handed_over
+
+    def _in_turn(self, function: Callable[..., R], *arguments: Any) -> R:
+        with self._turns, setting(CORES, None):
+            return function(*arguments)
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> "Future[R]":
+        if self._handed_over < 4 * (self.count - self._jobs):
+            self._change(handed_over=1)
+            future = self._helpers.submit(self._in_turn, fn, *args)
+            future.add_done_callback(lambda _: self._change(handed_over=-1))
+            return future
+        future = Future()
+        try:
+            future.set_result(self._in_turn(fn, *args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def run_job(self, job: Callable[..., R], *arguments: Any) -> R:
+        self._change(jobs=1)
+        try:
+            with setting(CORES, self):
+                return job(*arguments)
+        finally:
+            self._change(jobs=-1)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._helpers.shutdown(wait, cancel_futures=cancel_futures)
+
+
+CORES: ContextVar[Cores | None] = ContextVar("cores", default=None)
+
+
+def with_spare_cores(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """`function` of each item, in order. In a worker's job, cores that have no job of their own help."""
+    if (shared := CORES.get()) is None:
+        return (function(item) for item in items)
+    return ordered_map(shared, function, items, 2 * shared.count)
 
 
 def read_ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:

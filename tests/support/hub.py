@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pyarrow as pa
@@ -65,9 +66,12 @@ class _Handler(BaseHTTPRequestHandler):
         hub, address = self.server, urlsplit(self.path)
         hub.requests.append((self.command, path := unquote(address.path), self.headers.get("Authorization")))
         time.sleep(hub.latency)
+        if refusal := hub.refusal(path):
+            self.close_connection = refusal == "hang up"
+            return None if self.close_connection else self.reply(refusal)
         if path.startswith("/files/"):
             return self.send_file(hub.files[path[7:]]) if path[7:] in hub.files else self.reply(404)
-        route = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(resolve|revision|tree)/([^/]+)/?(.*)", path)
+        route = re.fullmatch(r"(?:/api)?(?:/datasets)?/([^/]+/[^/]+)/(resolve|revision|tree)/([^/]+)/?(.*)", path)
         if not route or route[1] not in hub.heads:
             return self.reply(404, X_Error_Code="RepoNotFound")
         repo, kind, revision, name = route.groups()
@@ -96,7 +100,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    """`fault(path, start, end)` may return a status or "drop", in place of a file's bytes."""
+    """`fault(path, start, end)` may return a status or "drop", in place of a file's bytes.
+
+    `refusal(path)` may return a status or "hang up", in place of any reply.
+    """
 
     request_queue_size = 128
 
@@ -107,6 +114,7 @@ class Hub(ThreadingHTTPServer):
         self.requests, self.bytes_sent = [], 0
         self.latency, self.token, self.ranges = 0.0, None, True
         self.fault = lambda path, start, end: None
+        self.refusal = lambda path: None
         Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def handle_error(self, request, address):
@@ -126,6 +134,27 @@ class Hub(ThreadingHTTPServer):
     def environment(self, folder):
         """The client reads these when it is imported, so builds against the stand-in run as commands."""
         return {"HF_ENDPOINT": self.url, "HF_DATASETS_CACHE": f"{folder}/hf", "HF_HUB_CACHE": f"{folder}/hf-hub"}
+
+    def serve_this_process(self, folder, monkeypatch):
+        """Set what the clients took from the environment, and spare the tests their waits."""
+        import datasets.config
+        from huggingface_hub import HfFileSystem, constants, hf_api
+        from huggingface_hub.utils import _http
+
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for owner, name, value in [
+            (constants, "ENDPOINT", self.url),
+            (constants, "HUGGINGFACE_CO_URL_TEMPLATE", template),
+            (constants, "HF_HUB_CACHE", f"{folder}/hf-hub"),
+            (hf_api.api, "endpoint", self.url),
+            (datasets.config, "HF_ENDPOINT", self.url),
+            (datasets.config, "HUB_DATASETS_URL", self.url + "/datasets/{repo_id}/resolve/{revision}/{path}"),
+            (datasets.config, "HF_DATASETS_CACHE", f"{folder}/hf"),
+            (_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})),
+        ]:
+            monkeypatch.setattr(owner, name, value)
+        HfFileSystem.clear_instance_cache()
+        return self
 
     def close(self):
         self.shutdown()

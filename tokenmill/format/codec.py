@@ -25,8 +25,11 @@ def make_plain(
     model, added = definition["model"], definition.get("added_tokens") or []
     if "dropout" in model:
         model["dropout"] = None
-    for token in added if hide_specials else ():
+    for token in added:
         token["special"] = token.get("special") or token["id"] in special_ids
+        # Normalised, `<s>` would be known as `▁<s>`. No special is sought in text, so no id moves.
+        token["normalized"] = token.get("normalized", False) and not token["special"]
+    for token in added if hide_specials else ():
         # A Unigram model holds its specials as ordinary pieces too, and would find `</s>` in a document.
         is_piece = isinstance(model["vocab"], list) and token["id"] < len(model["vocab"])
         if token["special"] and is_piece and token["id"] != model.get("unk_id"):

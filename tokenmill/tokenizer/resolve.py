@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,13 +10,13 @@ import orjson
 
 from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.recipe.model import TokenizerChoice
-from tokenmill.storage.location import Location, is_url
-from tokenmill.storage.retry import describe, http_status
+from tokenmill.tokenizer import traits
+from tokenmill.tokenizer.config import TokenizerConfig, missing_tokens, read_config
+from tokenmill.tokenizer.locate import FILE as FILE
+from tokenmill.tokenizer.locate import locate, not_a_tokenizer
 
 BYTES = "bytes"
-FILE = "tokenizer.json"
-_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
-_HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
+_NOT_TOKENS = ("auto", "default", "bos", "eos")
 _PLAUSIBLE_EOS = re.compile(r"[\W_]*(eos|eot(_id)?|end[\W_▁]?of[\W_▁]?\w+|(im_)?end|sep)[\W_]*|</s>", re.IGNORECASE)
 
 
@@ -31,6 +30,12 @@ class Tokenizer:
     bos: int | None
     vocab_size: int  # the largest id, plus one
     normalizes: bool
+    template_bos: str | None = None  # what its own template puts before a text
+    #: What base models put between documents, when the EOS came from the config and ends the chat template's turns.
+    base_separator: str | None = None
+    unknown: int | None = None  # the id of the token for what it cannot spell
+    loses_text: bool = False  # whether it skips what it cannot spell
+    special_spellings: tuple[str, ...] = field(default=(), repr=False)  # the build's BOS and EOS among them, if added
 
     @property
     def dtype(self) -> str:
@@ -45,9 +50,7 @@ class Tokenizer:
 
 def bytes_tokenizer() -> bytes:
     """Ids 0 to 255 are the UTF-8 bytes and 256 is the EOS, as an ordinary byte-level tokenizer.json."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    vocab = {chr(byte if byte in printable else 256 + others.index(byte)): byte for byte in range(256)}
+    vocab = {character: byte for byte, character in enumerate(traits.byte_characters())}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return json.dumps(
@@ -59,64 +62,6 @@ def bytes_tokenizer() -> bytes:
             "model": {"type": "BPE", "vocab": vocab, "merges": []},
         }
     ).encode()
-
-
-def _in_hub_cache(choice: TokenizerChoice) -> Location | None:
-    """By the cache's documented layout: importing the client to ask takes as long as an unchanged build."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repo = Location.of(HF_HUB_CACHE) / f"models--{choice.path.replace('/', '--')}"
-    revision = choice.revision or "main"
-    commit = ((repo / f"refs/{revision}").read_if_present() or revision.encode()).decode().strip()
-    config_known = any(
-        (repo / f"{kind}/{commit}/{_CONFIGS[0]}").size() is not None for kind in ("snapshots", ".no_exist")
-    )
-    location = repo / f"snapshots/{commit}/{FILE}"
-    return location if config_known and location.size() else None
-
-
-def _download(choice: TokenizerChoice) -> Location:
-    from huggingface_hub import hf_hub_download
-
-    name = FILE
-    try:
-        location = Location(hf_hub_download(choice.path, name, revision=choice.revision))
-        hf_hub_download(choice.path, name := _CONFIGS[0], revision=location.parent.name)
-    except Exception as error:
-        if name == FILE or http_status(error) not in (404, None):
-            raise TokenmillError(
-                f'cannot get {name} of the tokenizer "{choice.path}" from the Hub: {describe(error)}. Check '
-                "the name or path, and HF_TOKEN for a gated model. Offline, use the built-in tokenizer: bytes."
-            ) from None
-    return location
-
-
-def _from_hub(choice: TokenizerChoice) -> tuple[Location, str]:
-    """A tokenizer that has been downloaded is used without a request, so builds work offline and stay the same."""
-    location = _in_hub_cache(choice) or _download(choice)
-    return location, location.parent.name
-
-
-def _locate(choice: TokenizerChoice, folder: str) -> tuple[Location, str | None]:
-    location = Location.of(choice.path, folder)
-    named_file = location.name.lower().endswith(".json")
-    if is_url(choice.path) or named_file or not _HUB_NAME.fullmatch(choice.path):
-        return location if named_file or os.path.isfile(location.url) else location / FILE, None
-    if location.is_local and os.path.isfile((location / FILE).url):
-        return location / FILE, None
-    return (location, None) if os.path.isfile(location.url) else _from_hub(choice)
-
-
-def _configured_eos(beside: Location) -> str | None:
-    """A config describes the tokenizer.json in its folder, and no other file that happens to lie there."""
-    for name in _CONFIGS if beside.name == FILE and not beside.is_http else ():
-        try:
-            token = json.loads((beside.parent / name).read_if_present() or b"{}").get("eos_token")
-        except ValueError as error:
-            raise TokenmillError(f"{beside.parent / name} is not valid JSON: {error}. Fix it, or set eos.") from None
-        if token:
-            return token["content"] if isinstance(token, dict) else token
-    return None
 
 
 def token_ids(definition: dict[str, Any]) -> dict[str, int]:
@@ -131,7 +76,12 @@ def token_ids(definition: dict[str, Any]) -> dict[str, int]:
 def _special_id(key: str, token: int | str, ids: dict[str, int], specials: list[str]) -> int:
     if str(token).isdecimal() and int(token) in ids.values():
         return int(token)
-    if token not in ids:
+    if token not in ids or (token in _NOT_TOKENS and token not in specials):
+        if token in ids:
+            raise TokenmillError(
+                f'{key}: {token} would be the word "{token}". For the tokenizer\'s own, set {key}: true; '
+                f"or name a token. For that word, set {key}: {ids[str(token)]}."
+            )
         hint = suggest(str(token), specials[:20]) if specials else "Name one of its tokens, or an id."
         raise TokenmillError(f'the tokenizer has no token "{token}" for {key}. {hint}')
     return ids[str(token)]
@@ -151,38 +101,61 @@ def _only_plausible_eos(name: str, definition: dict[str, Any], ids: dict[str, in
     )
 
 
-def resolve_tokenizer(choice: TokenizerChoice, folder: str, data: bytes | None = None) -> Tokenizer:
-    """`data` stands in for the file when a build is made again, and then `choice` must name the EOS."""
-    name, location, revision = redact(choice.path), None, choice.revision
-    if data is None and choice.path.lower() == BYTES:
-        data = bytes_tokenizer()
-    elif data is None:
-        location, revision = _locate(choice, folder)
-        try:
-            data = location.read()
-        except TokenmillError:
-            raise
-        except Exception as error:
-            raise TokenmillError(f"cannot read the tokenizer {location}: {describe(error)}. Check its path.") from None
+def _parsed(data: bytes, name: str) -> tuple[dict[str, Any], dict[str, int], int]:
+    """The definition, its ids and the size of its vocabulary."""
     try:
         definition = orjson.loads(data)
         ids = token_ids(definition)
-        vocab_size = max(max(ids.values()) + 1, len(definition["model"]["vocab"]))
+        return definition, ids, max(max(ids.values()) + 1, len(definition["model"]["vocab"]))
     except (ValueError, KeyError, TypeError):
-        raise TokenmillError(f"{location or name} is not a tokenizer.json of the `tokenizers` library.") from None
-    specials = [token["content"] for token in definition.get("added_tokens") or [] if token.get("special")]
-    eos = choice.eos
-    if eos is None:
-        eos = (location and _configured_eos(location)) or _only_plausible_eos(name, definition, ids, specials)
+        raise not_a_tokenizer(name) from None
+
+
+def _chosen_bos(choice: TokenizerChoice, own: str | None) -> int | str | None:
+    if choice.bos is True and own is None:
+        raise TokenmillError('bos is true, but the tokenizer names no BOS. Name one, as in bos: "<s>", or remove bos.')
+    return own if choice.bos is True else None if choice.bos is False else choice.bos
+
+
+def resolve_tokenizer(choice: TokenizerChoice, folder: str, data: bytes | None = None) -> Tokenizer:
+    """`data` stands in for the file when a build is made again, and then `choice` must name the EOS."""
+    if choice.eos is False:
+        raise TokenmillError("eos cannot be turned off: it ends every document. Remove eos, or name a token.")
+    name, files = redact(choice.path), None
+    if data is None and choice.path.lower() == BYTES:
+        data = bytes_tokenizer()
+    elif data is None:
+        files = locate(choice, folder)
+        data = files.definition()
+    definition, ids, vocab_size = _parsed(data, str(files.location) if files else name)
+    config = read_config(files) if files else TokenizerConfig()
+    if missing := missing_tokens(config, definition, ids, vocab_size):
+        data = orjson.dumps(definition | {"added_tokens": [*(definition.get("added_tokens") or []), *missing]})
+        definition, ids, vocab_size = _parsed(data, name)
+
+    added = definition.get("added_tokens") or []
+    specials = [token["content"] for token in added if token.get("special")]
+    eos, separator = choice.eos, None
+    if eos is None or eos is True:
+        eos = config.named("eos") or _only_plausible_eos(name, definition, ids, specials)
+        separator = traits.base_separator(files, config, specials) if files else None
+    template_bos = traits.template_bos(definition, config, ids)
+    bos = _chosen_bos(choice, template_bos or config.named("bos"))
+    ends = _special_id("eos", eos, ids, specials), None if bos is None else _special_id("bos", bos, ids, specials)
     return Tokenizer(
         name=name,
-        revision=revision,
+        revision=files.revision if files else choice.revision,
         data=data,
         sha256=hashlib.sha256(data).hexdigest(),
-        eos=_special_id("eos", eos, ids, specials),
-        bos=None if choice.bos is None or choice.bos is False else _special_id("bos", choice.bos, ids, specials),
+        eos=ends[0],
+        bos=ends[1],
         vocab_size=vocab_size,
         normalizes=bool(definition.get("normalizer")),
+        template_bos=template_bos,
+        base_separator=separator,
+        unknown=traits.unknown_id(definition, ids),
+        loses_text=traits.loses_text(definition, ids),
+        special_spellings=tuple(token["content"] for token in added if token.get("special") or token["id"] in ends),
     )
 
 

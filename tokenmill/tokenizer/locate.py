@@ -1,0 +1,173 @@
+"""Find a tokenizer.json and the files beside it. A file is absent only when its storage says so."""
+
+import json
+import logging
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.errors import TokenmillError, TransientError
+from tokenmill.recipe.model import TokenizerChoice
+from tokenmill.storage.location import Location, is_url
+from tokenmill.storage.retry import causes, describe, http_status, is_transient
+
+log = logging.getLogger("tokenmill")
+
+FILE = "tokenizer.json"
+CONFIG, SPECIAL_MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+CONVERT = (
+    "Write one with transformers: AutoTokenizer.from_pretrained(FOLDER_OR_NAME).save_pretrained('tokenizer'), "
+    "and set tokenizer to that folder."
+)
+_HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
+_TIKTOKEN = re.compile(r"tiktoken[:/].*|.*\.tiktoken|(r|p|cl|o)\d+k_[a-z]+|gpt-?(3\.5|4|5)[\w.-]*", re.IGNORECASE)
+_SENTENCEPIECE = re.compile(r"\.(model(\.v\d+)?|spm)$", re.IGNORECASE)
+
+
+def not_a_tokenizer(name: str) -> TokenmillError:
+    if _TIKTOKEN.fullmatch(name):
+        return TokenmillError(
+            f'"{name}" is a tiktoken encoding, and a build needs a {FILE}. For r50k_base, set tokenizer: '
+            "openai-community/gpt2. Convert another with transformers.integrations.tiktoken.convert_tiktoken_to_fast"
+            "(ENCODING, 'tokenizer'), and set tokenizer to that folder."
+        )
+    kind = "is a SentencePiece or tiktoken model, not" if _SENTENCEPIECE.search(name) else "is not"
+    return TokenmillError(f"{name} {kind} a {FILE} of the `tokenizers` library. {CONVERT}")
+
+
+def _repo_folder(repo: str) -> Location:
+    """By the cache's documented layout: importing the client to ask takes as long as an unchanged build."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Location.of(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
+def _is_offline() -> bool:
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+
+    return HF_HUB_OFFLINE
+
+
+def _cannot_get(repo: str, name: str, error: Exception) -> TokenmillError:
+    advice = "Check the name or path, and HF_TOKEN for a gated model. Offline, use the built-in tokenizer: bytes."
+    if name not in (FILE, CONFIG):
+        advice = "It may name the EOS or add tokens. Run again, or set HF_HUB_OFFLINE=1 to go by what is downloaded."
+    elif name == FILE and http_status(error) == 404:
+        advice += f" If the model has no {FILE}: {CONVERT}"
+    kind = TransientError if is_transient(error) and not _is_offline() else TokenmillError
+    return kind(f'cannot get {name} of the tokenizer "{repo}" from the Hub: {describe(error)}. {advice}')
+
+
+def _hub_file(repo: str, commit: str, name: str) -> bytes | None:
+    """Asks the Hub once. From then on its cache holds the file, or the mark that there is none."""
+    absent = _repo_folder(repo) / f".no_exist/{commit}/{name}"
+    data = (_repo_folder(repo) / f"snapshots/{commit}/{name}").read_if_present()
+    if data is not None or absent.size() is not None:
+        return data
+    if _is_offline() and name != CONFIG:
+        log.info('%s of the tokenizer "%s" was never downloaded, and the Hub is off.', name, repo)
+        return None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+
+    try:
+        return Location(hf_hub_download(repo, name, revision=commit)).read()
+    except Exception as error:
+        if http_status(error) != 404:
+            raise _cannot_get(repo, name, error) from None
+        if not any(isinstance(cause, RepositoryNotFoundError | RevisionNotFoundError) for cause in causes(error)):
+            with suppress(OSError):  # the client leaves this mark only on headers that a mirror may drop
+                absent.write(b"")
+        return None
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    location: Location  # of the tokenizer.json
+    repo: str | None = None
+    eos_is_named: bool = False
+
+    @property
+    def revision(self) -> str | None:
+        return self.location.parent.name if self.repo else None
+
+    def definition(self) -> bytes:
+        try:
+            return self.location.read()
+        except TokenmillError:
+            raise
+        except Exception as error:
+            folder = self.location.parent
+            if isinstance(error, FileNotFoundError) and folder.is_local and _holds_another_kind(folder):
+                raise TokenmillError(f"{folder} holds a tokenizer, but no {FILE}. {CONVERT}") from None
+            raise TokenmillError(
+                f"cannot read the tokenizer {self.location}: {describe(error)}. Check its path."
+            ) from None
+
+    def beside(self, name: str) -> bytes | None:
+        """A config describes the tokenizer.json in its folder, and no other file that happens to lie there."""
+        if self.repo:
+            return _hub_file(self.repo, self.location.parent.name, name)
+        if not self.location.url.endswith(f"/{FILE}"):  # nor does a signature open another file
+            return None
+        try:
+            return (self.location.parent / name).read_if_present()
+        except TokenmillError:
+            raise
+        except Exception as error:
+            # A bucket that may not be listed refuses a missing file too.
+            if self.eos_is_named and http_status(error) in (401, 403):
+                return None
+            raise TokenmillError(
+                f"cannot read {self.location.parent / name}: {describe(error)}. It may name the EOS or add tokens. "
+                "Give access to it, or set eos if there is no such file."
+            ) from None
+
+    def settings(self, name: str) -> dict[str, Any]:
+        try:
+            parsed = json.loads(self.beside(name) or b"{}")
+            if not isinstance(parsed, dict):
+                raise ValueError("it holds no object")
+        except ValueError as error:
+            raise TokenmillError(
+                f"{self.location.parent / name} is not valid JSON: {error}. Fix it, or remove it and set eos."
+            ) from None
+        return parsed
+
+
+def _holds_another_kind(folder: Location) -> bool:
+    names = folder.children() if os.path.isdir(folder.url) else {}
+    return any(_SENTENCEPIECE.search(name) or name.endswith((".tiktoken", "vocab.json", "vocab.txt")) for name in names)
+
+
+def _from_hub(choice: TokenizerChoice) -> Location:
+    """A tokenizer that has been downloaded is used without a request, so builds work offline and stay the same."""
+    repo, revision = _repo_folder(choice.path), choice.revision or "main"
+    commit = ((repo / f"refs/{revision}").read_if_present() or revision.encode()).decode().strip()
+    location = repo / f"snapshots/{commit}/{FILE}"
+    has_config = any((repo / f"{kind}/{commit}/{CONFIG}").size() is not None for kind in ("snapshots", ".no_exist"))
+    if has_config and location.size():
+        return location
+    from huggingface_hub import hf_hub_download
+
+    try:
+        location = Location(hf_hub_download(choice.path, FILE, revision=choice.revision))
+    except Exception as error:
+        raise _cannot_get(choice.path, FILE, error) from None
+    for name in (SPECIAL_MAP, ADDED, CONFIG):  # the config last, so that it stands for a whole download
+        _hub_file(choice.path, location.parent.name, name)
+    return location
+
+
+def locate(choice: TokenizerChoice, folder: str) -> TokenizerFiles:
+    location, eos_is_named = Location.of(choice.path, folder), not isinstance(choice.eos, bool | None)
+    is_file, in_folder = os.path.isfile(location.url), os.path.isfile((location / FILE).url)
+    if is_file or location.name.lower().endswith(".json"):
+        return TokenizerFiles(location, None, eos_is_named)
+    if not in_folder and (_TIKTOKEN.fullmatch(choice.path) or _SENTENCEPIECE.search(location.name)):
+        raise not_a_tokenizer(choice.path)
+    if in_folder or is_url(choice.path) or not _HUB_NAME.fullmatch(choice.path) or _holds_another_kind(location):
+        return TokenizerFiles(location / FILE, None, eos_is_named)
+    return TokenizerFiles(_from_hub(choice), choice.path)

@@ -66,7 +66,7 @@ Count = Annotated[int, BeforeValidator(parse_count)]
 Positive = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
 Holdout = Annotated[int | str | dict[str, int], BeforeValidator(_holdout)]
 SpecialToken = Annotated[StrictBool | int | str | None, BeforeValidator(_switch)]
-Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text"]
+Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "tar", "zip"]
 
 
 class _Keys(BaseModel):

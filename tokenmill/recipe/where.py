@@ -1,16 +1,38 @@
 """Parse a `where` comparison. It is data: nothing here evaluates it."""
 
+import math
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 
+from tokenmill.recipe.amounts import parse_count
+
+Number = int | float | Decimal  # a Decimal only where a float would lose a digit
 Value = bool | int | float | str
 
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_SPELLED = (
+    r"(?P<digits>[+-]?(?:(?:[0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}(?:[, '][0-9]{3})+)(?:\.[0-9]+)?|\.[0-9]+))"
+    r" ?(?P<suffix>(?i:[kmbgt]|thousand|million|billion|trillion))?"
+)
 _LITERAL = r"""(?:"[^"]*"|'[^']*'|[\w.:/+@-]+)"""
 _COMPARISON = re.compile(
     r"(?P<column>`[^`]+`|[\w.-]+?)\s*"
-    rf"(?:(?P<sign>==|!=|<=|>=|=|<|>)\s*(?P<value>{_LITERAL})"
+    rf"(?:(?P<sign>==|!=|<=|>=|=|<|>)\s*(?P<value>{_LITERAL}|{_SPELLED})"
     rf"|\s(?P<word>in|not\s+in)\s*[\[(]\s*(?P<values>{_LITERAL}(?:\s*,\s*{_LITERAL})*)\s*[\])])"
 )
+
+
+class SpelledNumber(str):
+    """`10k`, `10_000`, or more digits than a float holds. It stays a word too: `size == 7b` may well mean one."""
+
+    @property
+    def number(self) -> Number:
+        if not (match := re.fullmatch(_SPELLED, self)):
+            return Decimal(self)
+        zeros = len(str(parse_count("1" + (match["suffix"] or "")))) - 1
+        exact = Decimal(re.sub("[_, ']", "", match["digits"]) + f"e{zeros}")
+        return int(exact) if exact == int(exact) else _fraction(str(exact))
 
 
 @dataclass(frozen=True)
@@ -20,6 +42,17 @@ class Comparison:
     values: tuple[Value, ...]
 
 
+def _fraction(text: str) -> float | Decimal:
+    near = float(text)
+    return near if not near or math.isinf(near) or Decimal(repr(near)) == Decimal(text) else Decimal(text)
+
+
+def number_in(text: str) -> Number | None:
+    if re.fullmatch(r"[+-]?\d{1,300}", text):
+        return int(text)
+    return _fraction(text) if _NUMBER.fullmatch(text) else None
+
+
 def _value(text: str) -> Value:
     if text[0] in "'\"":
         return text[1:-1]
@@ -27,9 +60,9 @@ def _value(text: str) -> Value:
         raise ValueError("cannot compare with null: a row with no value fails every comparison.")
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    if re.fullmatch(r"[+-]?\d{1,18}", text):
-        return int(text)
-    return float(text) if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", text, re.IGNORECASE) else text
+    if (number := number_in(text)) is not None:
+        return SpelledNumber(text) if isinstance(number, Decimal) else number
+    return SpelledNumber(text) if len(text) < 60 and re.fullmatch(_SPELLED, text) else text
 
 
 def parse_comparison(text: str) -> Comparison:
@@ -38,8 +71,11 @@ def parse_comparison(text: str) -> Comparison:
             f'"{text}" is not a comparison. Write it like score >= 3, language == "en" or '
             "language in [en, de]. For several, give a list."
         )
-    values = tuple(_value(each) for each in re.findall(_LITERAL, match["value"] or match["values"]))
-    if len({float if type(value) is int else type(value) for value in values}) > 1:
+    values = tuple(map(_value, [match["value"]] if match["value"] else re.findall(_LITERAL, match["values"])))
+    kinds = {float if type(value) is int else type(value) for value in values}
+    if kinds == {str, SpelledNumber}:
+        values = tuple(map(str, values))
+    elif len(kinds) > 1 and kinds != {float, SpelledNumber}:
         raise ValueError(f'"{text}" mixes numbers and words. Put the values in quotes.')
     operator = match["sign"] or " ".join(match["word"].split())
     operator = {"=": "in", "==": "in", "!=": "not in"}.get(operator, operator)

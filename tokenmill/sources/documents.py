@@ -1,7 +1,7 @@
 """Turn a reader's rows into documents: valid UTF-8 texts, with every other row counted under a reason."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.sources.conditions import passes, scores
+from tokenmill.sources.arrays import binary_array, mask_array, present, true_rows
+from tokenmill.sources.conditions import passes
 from tokenmill.sources.rows import EMPTY_COLUMN, MAX_DOCUMENT_BYTES, TOO_LARGE, WHITE_SPACE, Reading, Rows, undecodable
+from tokenmill.sources.scores import SCORE, nearest_floats, scores_of
 from tokenmill.tokenizer.utf8 import text_buffer
 
 COLUMN_JOINER = b"\n\n"
@@ -41,11 +43,13 @@ class Tally:
     bad_rows: list[BadRow] = field(default_factory=list)
     repaired: int = 0
     notes: dict[str, RowNote] = field(default_factory=dict)  # by kind
+    left_out: list[str] = field(default_factory=list)  # an archive's members that were not read
 
     def add(self, other: "Tally") -> None:
         self.dropped += other.dropped
         self.bad_rows += other.bad_rows[: BAD_ROWS_LISTED - len(self.bad_rows)]
         self.repaired += other.repaired
+        self.left_out += other.left_out[: BAD_ROWS_LISTED - len(self.left_out)]
         for kind, note in other.notes.items():
             first = self.notes.get(kind)
             self.notes[kind] = first._replace(rows=first.rows + note.rows) if first else note
@@ -56,11 +60,16 @@ class Documents:
     texts: pa.LargeBinaryArray
     files: np.ndarray  # index in the unit
     places: np.ndarray
-    scores: np.ndarray  # empty unless the reading asks for them
+    exact_scores: np.ndarray  # of dtype SCORE; empty unless the reading asks for them
     tally: Tally
+    members: Mapping[int, str] = field(default_factory=dict)  # in an archive, the names that `files` stand for
 
     def __len__(self) -> int:
         return len(self.texts)
+
+    @property
+    def scores(self) -> np.ndarray:
+        return nearest_floats(self.exact_scores)
 
     @property
     def offsets(self) -> np.ndarray:
@@ -72,10 +81,11 @@ class Documents:
         return int(self.offsets[-1])
 
     def split(self, count: int) -> tuple["Documents", "Documents"]:
-        first = Documents(self.texts[:count], self.files[:count], self.places[:count], self.scores[:count], self.tally)
-        return first, Documents(
-            self.texts[count:], self.files[count:], self.places[count:], self.scores[count:], Tally()
-        )
+        def some(rows: slice, tally: Tally) -> Documents:
+            columns = self.texts[rows], self.files[rows], self.places[rows], self.exact_scores[rows]
+            return Documents(*columns, tally, self.members)
+
+        return some(slice(count), self.tally), some(slice(count, None), Tally())
 
     @staticmethod
     def none() -> "Documents":
@@ -83,7 +93,7 @@ class Documents:
             pa.nulls(0, pa.large_binary()),
             np.empty(0, np.uint32),
             np.empty(0, np.int64),
-            np.empty(0),
+            np.empty(0, SCORE),
             Tally(),
         )
 
@@ -98,15 +108,19 @@ class Documents:
             pa.concat_arrays([batch.texts for batch in batches]),
             np.concatenate([batch.files for batch in batches]),
             np.concatenate([batch.places for batch in batches]),
-            np.concatenate([batch.scores for batch in batches]),
+            np.concatenate([batch.exact_scores for batch in batches]),
             tally,
+            {number: name for batch in batches for number, name in batch.members.items()},
         )
 
 
 def _from_python(values: list[Any], bad: dict[int, str], repaired: set[int]) -> pa.LargeBinaryArray:
-    if set(map(type, values)) <= {str, bytes, type(None)}:
+    kinds = set(map(type, values))
+    if kinds <= {bytes}:
+        return binary_array(values)
+    if kinds <= {str, bytes, type(None)}:
         with suppress(UnicodeEncodeError):
-            return pa.array(values, pa.large_binary())
+            return binary_array([value.encode() if isinstance(value, str) else value or b"" for value in values])
     checked = []
     for index, value in enumerate(values):
         if isinstance(value, str):
@@ -118,7 +132,7 @@ def _from_python(values: list[Any], bad: dict[int, str], repaired: set[int]) -> 
             checked.append("")
             if value is not None:
                 bad.setdefault(index, f"its text is not a string: {repr(value)[:40]}. Put it in quotes")
-    return pa.array(checked, pa.large_binary())
+    return binary_array([text.encode() for text in checked])
 
 
 def _decoded(texts: pa.Array, encoding: str, bad: dict[int, str]) -> pa.LargeBinaryArray:
@@ -133,19 +147,20 @@ def _decoded(texts: pa.Array, encoding: str, bad: dict[int, str]) -> pa.LargeBin
     decoded = []
     for index, value in enumerate(texts.to_pylist()):
         try:
-            decoded.append(value and value.decode(encoding))
-        except UnicodeDecodeError:
-            decoded.append("")
+            decoded.append((value or b"").decode(encoding).encode())
+        except UnicodeError:
+            decoded.append(b"")
             bad.setdefault(index, undecodable(encoding))
-    return pa.array(decoded, pa.large_binary())
+    return binary_array(decoded)
 
 
 def _joined_columns(columns: list[pa.LargeBinaryArray]) -> pa.LargeBinaryArray:
-    joined, empty = columns[0], pa.scalar(b"", pa.large_binary()) if len(columns) > 1 else None
+    joined = columns[0]
     for column in columns[1:]:
-        left, right = pc.fill_null(joined, empty), pc.fill_null(column, empty)
+        empty, between = binary_array([b"", COLUMN_JOINER])
+        left, right = pc.coalesce(joined, empty), pc.coalesce(column, empty)
         both = pc.and_(pc.not_equal(left, empty), pc.not_equal(right, empty))
-        joiner = pc.if_else(both, pa.scalar(COLUMN_JOINER, pa.large_binary()), empty)
+        joiner = pc.if_else(both, between, empty)
         joined = pc.binary_join_element_wise(left, right, joiner)
     return joined
 
@@ -153,7 +168,7 @@ def _joined_columns(columns: list[pa.LargeBinaryArray]) -> pa.LargeBinaryArray:
 def _sizes(texts: pa.LargeBinaryArray) -> np.ndarray:
     sizes = np.diff(text_buffer(texts)[1])
     if texts.null_count:
-        sizes[texts.is_null().to_numpy(zero_copy_only=False)] = 0
+        sizes[~present(texts)] = 0
     return sizes
 
 
@@ -163,7 +178,7 @@ def _noted(
     """What the documents themselves show: a kind of note, its rows, and the first one's detail."""
     blank = pc.utf8_is_space(kept.view(pa.large_string()))  # it stops at each text's first other character
     if blank.true_count:
-        yield WHITE_SPACE, np.flatnonzero(keep)[blank.to_numpy(zero_copy_only=False)], ""
+        yield WHITE_SPACE, np.flatnonzero(keep)[true_rows(blank)], ""
     if len(columns) > 1:
         empty = np.array([_sizes(column) == 0 for column in columns]) & keep
         if len(lacking := np.flatnonzero(empty.any(axis=0))):
@@ -182,7 +197,7 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     sizes = _sizes(texts)
     wanted = np.ones(len(texts), bool)
     for comparison in reading.where if rows.values else ():
-        wanted &= passes(comparison, rows.values[comparison.column], bad)
+        wanted &= passes(comparison, rows.values[comparison.column], bad, rows.typed)
     bad |= dict.fromkeys(np.flatnonzero(wanted & (sizes > MAX_DOCUMENT_BYTES)).tolist(), TOO_LARGE)
 
     good = np.ones(len(texts), bool)
@@ -191,18 +206,18 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     keep = filled & wanted
     counts = Counter(bad_row=len(bad), empty=int(good.sum() - filled.sum()), where=int(filled.sum() - keep.sum()))
     listed = [BadRow(int(files[index]), int(rows.places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
-    kept = texts if keep.all() else texts.filter(keep)
+    kept = texts if keep.all() else texts.filter(mask_array(keep))
     noted = list(_noted(columns, kept, keep, reading))
     for kind, details in rows.noted.items():
         if indices := [index for index in sorted(details) if good[index] and wanted[index]]:
             noted.append((kind, indices, details[indices[0]]))
     notes = {kind: RowNote(len(at), int(files[at[0]]), int(rows.places[at[0]]), detail) for kind, at, detail in noted}
     tally = Tally(+counts, listed, sum(bool(keep[index]) for index in repaired), notes)
-    kept_scores = scores(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
+    kept_scores = scores_of(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
     return Documents(
         kept,
         files[keep].astype(np.uint32),
         rows.places[keep],
-        np.empty(0) if kept_scores is None else kept_scores,
+        np.empty(0, SCORE) if kept_scores is None else kept_scores,
         tally,
     )

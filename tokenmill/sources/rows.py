@@ -71,6 +71,7 @@ class Rows:
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     bad: dict[int, str] = dataclasses.field(default_factory=dict)  # why, by index in the batch
     noted: dict[str, dict[int, str]] = dataclasses.field(default_factory=dict)  # by kind of note: details, by index
+    typed: bool = False  # whether the values are cells as typed, where every digit of a fraction counts
 
 
 def match_column(wanted: str, names: Collection[str]) -> str | None:

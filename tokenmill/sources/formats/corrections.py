@@ -1,8 +1,35 @@
 """Where a release took wrong rows from a file."""
 
-from tokenmill.sources.rows import Reading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tokenmill.recipe.where import Comparison, SpelledNumber, number_in
 from tokenmill.sources.units import InputFile
 
+if TYPE_CHECKING:
+    from tokenmill.sources.rows import Reading
 
-def row_corrections(file: InputFile, reading: Reading) -> list[str]:
-    return []
+#: The formats whose numbers have no type of their own.
+_UNTYPED = ("jsonl", "json", "csv", "tsv")
+
+
+def _comparison_corrections(comparison: Comparison, typed_columns: bool) -> Iterator[str]:
+    """A comparison with a small whole number was right in any column, and one with a short fraction in JSON."""
+    for value in comparison.values:
+        if isinstance(value, bool) or (type(value) is str and (not typed_columns or number_in(value) is None)):
+            continue
+        if comparison.operator == "not in":
+            yield "NaN is no value"
+        if isinstance(value, SpelledNumber):  # the key could not tell it from the same word in quotes
+            yield f"{comparison.column} {comparison.operator} the number {value}"
+        elif (
+            isinstance(value, str)
+            or abs(value) >= 2**53
+            or (typed_columns and (isinstance(value, float) or abs(value) >= 2**24))
+        ):
+            yield "exact numbers"
+
+
+def row_corrections(file: InputFile, reading: "Reading") -> list[str]:
+    found = [name for each in reading.where for name in _comparison_corrections(each, file.format not in _UNTYPED)]
+    return found

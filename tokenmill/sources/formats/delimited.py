@@ -156,4 +156,4 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
             cells = {wanted: [_value(cell) for cell in columns[name]] for wanted, name in values.items()}
             repeats = _repeated_headers(rows, header, at[texts[0]])
             noted = {REPEATED_HEADER: repeats} if repeats else {}
-            yield Rows(places, [columns[name] for name in texts], cells, bad, noted)
+            yield Rows(places, [columns[name] for name in texts], cells, bad, noted, typed=True)

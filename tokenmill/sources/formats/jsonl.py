@@ -70,13 +70,15 @@ def _parse_with_care(line: bytes) -> dict[str, Any] | str:
     return TOO_DEEP if is_too_deep(record) else record
 
 
-def _parse(block: bytes) -> tuple[np.ndarray, np.ndarray, list[dict[str, Any]], dict[int, str]]:
+def _parse(
+    block: bytes, with_care: bool = False
+) -> tuple[np.ndarray, np.ndarray, list[dict[str, Any]], dict[int, str]]:
     """Each record's line and byte within the block; the records; and the bad ones. Blank lines are passed over."""
     lines = block.removesuffix(b"\n").split(b"\n")
     sizes = np.fromiter(map(len, lines), np.int64, len(lines)) + 1
     numbers, starts = np.arange(len(lines)), np.cumsum(sizes) - sizes
     with suppress(orjson.JSONDecodeError):
-        records = list(map(orjson.loads, lines))
+        records = [] if with_care else list(map(orjson.loads, lines))
         long = np.flatnonzero(sizes > 2 * MAX_NESTING).tolist()
         if set(map(type, records)) == {dict} and not any(is_too_deep(records[index]) for index in long):
             return numbers, starts, records, {}
@@ -112,7 +114,10 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
                 raise EOFError("its last line stops in the middle of an object")
             if fields is None and any(records):
                 fields = Fields(records, reading)
-            yield (fields.rows(records, places, bad) if fields else Rows(places, [[None] * len(places)], bad=bad))
+            rows = fields.rows(records, places, bad) if fields else Rows(places, [[None] * len(places)], bad=bad)
+            if fields and any(type(v) is float and abs(v) >= 2.0**63 for each in rows.values.values() for v in each):
+                rows = fields.rows(_parse(block, with_care=True)[2], places, bad)  # orjson rounds past 64 bits
+            yield rows
 
 
 def _is_cut_short(block: bytes) -> bool:

@@ -13,7 +13,8 @@ from tokenmill.concurrency import in_parallel
 from tokenmill.loader import TokenStore
 from tokenmill.packing import shards
 from tokenmill.steps import build as steps
-from tokenmill.storage import lock, writer
+from tokenmill.storage import lock
+from tokenmill.storage import s3 as s3_requests
 from tokenmill.storage.location import Location
 
 
@@ -50,7 +51,7 @@ def test_placeholders_keep_earlier_builds_and_name_the_newest(project, placehold
 
 
 def test_a_fault_in_mid_upload_leaves_the_earlier_build_and_no_upload(project, s3, s3_server, monkeypatch):
-    monkeypatch.setattr(writer, "UPLOAD_BYTES", 5 << 20)
+    monkeypatch.setattr(s3_requests, "UPLOAD_BYTES", 5 << 20)
     before = project.build({"a": project.write("a.jsonl", ["one"])}, output=s3)
     stored, calls, gather = s3_server.fs.cat(s3_server.fs.find(s3)), [], shards.gather
 
@@ -75,7 +76,7 @@ def test_a_fault_in_mid_upload_leaves_the_earlier_build_and_no_upload(project, s
 
 @pytest.mark.parametrize("expected", [600 * 10**9, 0])
 def test_a_600_gb_shard_fits_10000_uploads(expected):
-    sizes = [writer.upload_bytes(expected, number) for number in range(writer.S3_MAX_UPLOADS)]
+    sizes = [s3_requests.upload_bytes(expected, number) for number in range(s3_requests.MAX_REQUESTS)]
     assert sum(sizes) > 600 * 10**9
     assert 5 << 20 <= min(sizes) <= max(sizes) <= 5 << 30
 

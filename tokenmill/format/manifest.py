@@ -128,6 +128,7 @@ class Manifest(TypedDict):
     packing: Packing | None
     splits: dict[str, Split]
     files: dict[str, StoredFile]  # every file of the build but the manifest, shards too
+    samples: NotRequired[dict[str, str]]  # by a large file's SHA-256, that of a few ranges of it
     recipe: dict[str, Any]
     recipe_folder: str
     smoke: bool
@@ -139,7 +140,7 @@ class Manifest(TypedDict):
 
 #: The keys without which no token can be read. The others say how the build was made.
 _FOR_TOKENS: dict[Any, set[str]] = {
-    Manifest: {"id", "dtype", "vocab_size", "special_ids", "packing", "splits", "files"},
+    Manifest: {"id", "dtype", "vocab_size", "special_ids", "packing", "splits", "files", "samples"},
     Span: {"name", "start", "end", "hash"},
     Packing: {"row_tokens"},
 }

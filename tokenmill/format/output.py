@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tokenmill.errors import TokenmillError
+from tokenmill.format.belonging import holds_its_files
 from tokenmill.format.manifest import FORMAT, FORMAT_VERSION, LATEST, MANIFEST, Manifest, parse_manifest
 from tokenmill.storage.location import Location
 
@@ -53,14 +54,12 @@ class Output:
         return self.pattern.replace("{date}", date).replace("{id}", manifest["id"])
 
     def current(self) -> tuple[Location, Manifest] | None:
-        """The newest build here, if it is finished and has all its files."""
+        """The newest build here, if it is finished and all its files are its own."""
         with suppress(TokenmillError, OSError, ValueError, KeyError):
             place = json.loads((self.root / LATEST).read())["path"] if self.pattern else ""
             folder = self.root / place if place else self.root
             manifest = parse_manifest((folder / MANIFEST).read(), str(folder))
-            sizes = folder.children()
-            whole = all(sizes.get(name) == file["bytes"] for name, file in manifest["files"].items())
-            if whole and place == self.place(manifest):
+            if place == self.place(manifest) and holds_its_files(folder, manifest):
                 return folder, manifest
         return None
 

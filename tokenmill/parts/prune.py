@@ -3,24 +3,29 @@
 Removing anything is safe at any time: a running build checks each part as it reads it, and makes a missing one again.
 """
 
+import os
 import re
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.storage import staging
-from tokenmill.storage.atomic import TEMPORARY_SUFFIX
+from tokenmill.storage.atomic import TEMPORARY_SUFFIX, is_abandoned
 from tokenmill.storage.home import home, scratch_folder
-from tokenmill.storage.location import Location
+from tokenmill.storage.location import Location, modified_at
 from tokenmill.storage.owner import owner_is_dead
 
 #: Only these names are ever removed, whatever else the folder holds.
-_OURS = re.compile(r"(?P<key>(\w\w/)?[0-9a-f]{32})\.(?P<kind>part|receipt|sidecar|json)(?P<unfinished>\..*\.tmp)?")
+_KINDS = "part|receipt|notes|sidecar|json"
+_OURS = re.compile(rf"(?P<key>(\w\w/)?[0-9a-f]{{32}})\.(?P<kind>{_KINDS})(?P<unfinished>\..*\.tmp)?")
 UNFINISHED_SECONDS = 24 * 3600
+#: Holds the time of the newest change that `clear_leftovers` has looked into, by the file system's own clock.
+_SWEPT = "swept"
+_CLOCK_STEP_SECONDS = 2
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _BYTES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -52,18 +57,54 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** _BYTES[match[2]])
 
 
-def _time(info: dict[str, Any]) -> float:
-    when = next(
-        (info[key] for key in ("mtime", "LastModified", "last_modified", "created") if info.get(key)),
-        time.time(),
-    )
-    return when.timestamp() if isinstance(when, datetime) else float(when)
+def _is_leftover(name: str, info: dict[str, Any]) -> bool:
+    """Of a temporary file. Another machine's goes by age."""
+    return is_abandoned(name) or time.time() - modified_at(info) > UNFINISHED_SECONDS
+
+
+def clear_leftovers(cache: Location) -> None:
+    """Remove the temporary files of killed runs. Only the folders that changed since the last time are listed."""
+    with suppress(OSError, TokenmillError):  # the cache may be read-only, and the build reports what matters
+        for name in filter(is_abandoned, cache.children()):
+            (cache / name).remove()
+        if cache.is_local:  # elsewhere a file is written in one request
+            _clear_changed_folders(cache)
+
+
+def _clear_changed_folders(cache: Location) -> None:
+    changed = {cache / f"parts/{name}": info["mtime"] for name, info in (cache / "parts").entries().items()}
+    changed |= {cache / name: info["mtime"] for name, info in cache.entries().items() if name == "listings"}
+    mark = (cache / _SWEPT).read_if_present() or b""
+    swept = int(mark) if mark.isdigit() else 0
+    newest = int(min(max(changed.values(), default=0), time.time()))
+    for folder, when in changed.items():
+        if when >= swept - _CLOCK_STEP_SECONDS and os.path.isdir(folder.url) and not _clear_folder(folder):
+            newest = min(newest, int(when))  # its writer may yet be killed, so look again
+    if newest > swept:
+        (cache / _SWEPT).write(b"%d" % newest)
+
+
+def _clear_folder(folder: Location) -> bool:
+    """False if a temporary file remains."""
+    cleared = True
+    for name in os.listdir(folder.url):
+        if name.endswith(TEMPORARY_SUFFIX) and _OURS.fullmatch(name):
+            with suppress(FileNotFoundError):
+                if _is_leftover(name, {"mtime": os.path.getmtime((folder / name).url)}):
+                    (folder / name).remove()
+                else:
+                    cleared = False
+    return cleared
 
 
 def _scratch_leftovers() -> list[Item]:
     items = []
-    for name in filter(owner_is_dead, scratch_folder().children()):
+    for name, size in scratch_folder().children().items():
         entry = scratch_folder() / name
+        if is_abandoned(name):
+            items.append(Item("leftover", [entry], size, 0))
+        if not owner_is_dead(name):
+            continue
         folder = Location(entry.read().decode()) if name.startswith(staging.PREFIX) else entry
         if folder.name == name:
             size = sum(info["size"] for info in folder.files_below().values())
@@ -81,13 +122,18 @@ def list_cache(cache: Location) -> list[Item]:
                 continue
             if not match["unfinished"]:
                 groups[folder / match["key"]][match["kind"]] = folder / path, info
-            elif owner_is_dead(path.removesuffix(TEMPORARY_SUFFIX)) or time.time() - _time(info) > UNFINISHED_SECONDS:
+            elif _is_leftover(path, info):
                 items.append(Item("leftover", [folder / path], info["size"], 0))
-    kinds = {("part", "receipt"): "part", ("sidecar",): "sidecar", ("json",): "listing"}
+    kinds = {
+        ("part", "receipt"): "part",
+        ("notes", "part", "receipt"): "part",
+        ("sidecar",): "sidecar",
+        ("json",): "listing",
+    }
     for group in groups.values():
         files, infos = zip(*(group[kind] for kind in sorted(group, reverse=True)), strict=True)  # the receipt first
         kind = kinds.get(tuple(sorted(group)), "leftover")
-        items.append(Item(kind, list(files), sum(info["size"] for info in infos), max(map(_time, infos))))
+        items.append(Item(kind, list(files), sum(info["size"] for info in infos), max(map(modified_at, infos))))
     return sorted(items, key=lambda item: item.used)
 
 
@@ -108,7 +154,9 @@ def to_prune(items: list[Item], older_than: float | None, max_bytes: int | None)
 def remove(items: list[Item]) -> None:
     def remove_one(item: Item) -> None:
         for file in item.files:
-            if owner_is_dead(file.name):
+            if owner_is_dead(file.name) and file.parent == scratch_folder():
+                file.remove_folder()
+            elif owner_is_dead(file.name):
                 staging.clear_staging(file)
             file.remove()
 

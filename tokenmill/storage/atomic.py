@@ -4,17 +4,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tokenmill.storage.owner import owner_name
+from tokenmill.storage.owner import owner_is_dead, owner_name
+from tokenmill.storage.sync import sync_file, sync_folder
 
 TEMPORARY_SUFFIX = ".tmp"
 
 
-def _flush(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def is_abandoned(name: str) -> bool:
+    """Whether this is the temporary file of a process that has died."""
+    return name.endswith(TEMPORARY_SUFFIX) and owner_is_dead(name.removesuffix(TEMPORARY_SUFFIX))
 
 
 @contextmanager
@@ -28,12 +26,11 @@ def replacing(target: str, *, durable: bool) -> Iterator[str]:
         yield aside
         os.chmod(aside, mode)  # safetensors makes its files private, whatever the umask
         if durable:
-            _flush(aside)
+            sync_file(aside)
         os.replace(aside, target)
     except BaseException:
         with suppress(OSError):
             os.remove(aside)
         raise
-    with suppress(OSError):  # not every file system can flush a folder
-        if durable:
-            _flush(os.path.dirname(target))
+    if durable:
+        sync_folder(os.path.dirname(target))

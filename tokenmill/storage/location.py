@@ -2,14 +2,18 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
+from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.storage.atomic import replacing
-from tokenmill.storage.retry import retrying, s3_config
+from tokenmill.storage.retry import http_status, retrying, s3_config
+from tokenmill.storage.sync import sync_folder
 
 #: What tells a remote file's versions apart, best first. The first one present enters its parts' keys.
 VERSION_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "Last-Modified", "last_modified", "mtime", "created")
@@ -18,6 +22,13 @@ VERSION_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "Last-Modified", "last_mo
 def version_mark(info: dict[str, Any]) -> str | None:
     """Of fsspec's details of a file."""
     return next((str(info[key]).strip('"') for key in VERSION_MARKS if info.get(key)), None)
+
+
+def modified_at(info: dict[str, Any]) -> float:
+    """Of fsspec's details of a file, by the storage's own clock. Now, if it does not say."""
+    keys = "mtime", "LastModified", "last_modified", "created"
+    when = next((info[key] for key in keys if info.get(key)), time.time())
+    return when.timestamp() if isinstance(when, datetime) else float(when)
 
 
 def is_url(text: str) -> bool:
@@ -33,7 +44,7 @@ class Location:
         """Resolve what a user typed; a relative path starts at `folder`."""
         path = os.fspath(text).removeprefix("file://")
         if is_url(path):
-            return Location(path.rstrip("/"))
+            return Location(path if "?" in path else path.rstrip("/"))  # a signature may end in a slash
         path = os.path.expanduser(path)
         if is_url(folder) and not os.path.isabs(path):
             return Location(folder) / path.removeprefix("./")
@@ -73,9 +84,10 @@ class Location:
     def fs(self) -> Any:
         options: dict[str, Any] = {"use_listings_cache": False}
         if self.is_s3:
-            options["config_kwargs"] = s3_config()
+            # With more than one range at a time, s3fs begins each read with a HEAD, whose errors have no message.
+            options |= {"config_kwargs": s3_config(), "max_concurrency": 1}
         elif self.is_http:
-            options = {}
+            options = {"client_kwargs": {"trust_env": True}}  # HTTP_PROXY
         try:
             import fsspec
 
@@ -103,15 +115,27 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def write(self, *pieces: Any) -> None:
+    def write(self, *pieces: Any, durable: bool = False) -> None:
         """Replace the file with these buffers in one step: a reader sees all of them or the old file."""
         if not self.is_local:
             data = b"".join(pieces)
             self.parent.make_folder()
-            retrying(lambda: self.fs.pipe_file(self.path, data), f"writing {self}")
+            whole = {"chunksize": 5 << 30} if self.is_s3 else {}  # one request, so that a kill leaves no upload
+            retrying(lambda: self.fs.pipe_file(self.path, data, **whole), f"writing {self}")
             return
-        with replacing(self.url, durable=False) as aside, open(aside, "wb") as file:
+        with replacing(self.url, durable=durable) as aside, open(aside, "wb") as file:
             file.writelines(pieces)
+
+    def sync_names(self) -> None:
+        """Make what was created, renamed or removed in this folder outlast a power cut."""
+        if self.is_local:
+            sync_folder(self.url)
+
+    def sync_path(self) -> None:
+        """The same for this folder and all those above it, any of which may be new."""
+        self.sync_names()
+        if self.is_local and self.url != "/":
+            self.parent.sync_path()
 
     def make_folder(self) -> None:
         if self.is_local:
@@ -121,7 +145,12 @@ class Location:
 
     def info(self) -> dict[str, Any]:
         """fsspec's details of the file. Raises FileNotFoundError."""
-        return retrying(lambda: self.fs.info(self.path), f"looking up {self}")
+        try:
+            return retrying(lambda: self.fs.info(self.path), f"looking up {self}")
+        except OSError as error:
+            if self.is_s3 and http_status(error) in (400, 403):
+                self.read(0, 1)  # the reply to a HEAD has no body, so only this one says what is wrong
+            raise
 
     def size(self) -> int | None:
         """None when there is no such file."""
@@ -130,15 +159,19 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def children(self) -> dict[str, int]:
-        """The size of each entry of the folder, by name. A missing folder has none."""
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """The details of each entry of the folder, by name. A missing folder has none."""
         try:
             if self.is_local:
-                return dict(_local_sizes(self.url))
+                return dict(_local_entries(self.url))
             listed = retrying(lambda: self.fs.ls(self.path, detail=True), f"listing {self}")
         except FileNotFoundError:
             return {}
-        return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] or 0 for entry in listed}
+        return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in listed}
+
+    def children(self) -> dict[str, int]:
+        """The size of each entry of the folder, by name."""
+        return {name: entry["size"] or 0 for name, entry in self.entries().items()}
 
     def files_below(self) -> dict[str, dict[str, Any]]:
         """fsspec's details of every file below the folder, by relative path."""
@@ -165,13 +198,13 @@ class Location:
         if self.is_local:
             shutil.rmtree(self.url, ignore_errors=True)
             return
-        for name in self.files_below():
-            (self / name).remove()
+        in_parallel(lambda name: (self / name).remove(), self.files_below())
         with suppress(OSError):  # some stores keep the empty folder
             self.fs.rm_file(self.path)
 
 
-def _local_sizes(folder: str) -> Iterator[tuple[str, int]]:
+def _local_entries(folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):  # another process may be tidying up
-            yield entry.name, entry.stat().st_size
+            status = entry.stat()
+            yield entry.name, {"size": status.st_size, "mtime": status.st_mtime}

@@ -3,7 +3,9 @@
 import errno
 import logging
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any, TypeVar
 
@@ -16,6 +18,8 @@ log = logging.getLogger("tokenmill")
 BACKOFF_SECONDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 #: How long one request may wait out rate limits. The Hub's window lasts 300 s.
 RATE_LIMIT_SECONDS = 1000.0
+#: botocore's own limit. s3fs cuts it to 15 s, and a server may be silent for longer while it copies.
+S3_SILENCE_SECONDS = 60
 
 # A proxy adds server errors of its own, such as 520. Not implemented, wrong version and out of space stay so.
 _STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505, 507}
@@ -28,6 +32,7 @@ _NETWORK_ERRORS = {
     "HTTPClientError",  # botocore
     "IncompleteRead",
     "IncompleteReadError",
+    "ResponseParserError",  # botocore, on a reply that was cut
     "ResponseStreamingError",
     "TimeoutError",
     "TransportError",  # httpx
@@ -36,7 +41,7 @@ _NETWORK_ERRORS = {
 
 def s3_config() -> dict[str, Any]:
     """One attempt a request: `retrying` does the rest. New each time, since botocore changes what it is given."""
-    return {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
+    return {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": S3_SILENCE_SECONDS}
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -62,9 +67,26 @@ def http_status(error: BaseException) -> int | None:
     return _response(error)[0]
 
 
+def _s3_reply(error: BaseException) -> dict[str, Any] | None:
+    """What botocore made of the server's answer."""
+    replies = (getattr(cause, "response", None) for cause in causes(error))
+    return next((reply for reply in replies if isinstance(reply, dict) and "Error" in reply), None)
+
+
+def _botocore_would_retry(reply: dict[str, Any]) -> bool:
+    """S3 gives some passing faults, such as RequestTimeout, the status 400."""
+    from botocore.retries import standard
+
+    context = standard.RetryContext(attempt_number=1, parsed_response=reply)
+    rules = standard.TransientRetryableChecker(), standard.ThrottledRetryableChecker()
+    return any(rule.is_retryable(context) for rule in rules)
+
+
 def is_transient(error: BaseException) -> bool:
     if isinstance(error, TokenmillError):
         return isinstance(error, TransientError)
+    if (reply := _s3_reply(error)) and _botocore_would_retry(reply):
+        return True
     if (status := http_status(error)) is not None and status >= 400:
         return status in _STATUSES
     return any(
@@ -78,17 +100,34 @@ def describe(error: BaseException) -> str:
     """One line on an error from another library."""
     status = http_status(error)
     if status is not None and status >= 400:
-        return f"HTTP {status}"
+        told = (_s3_reply(error) or {}).get("Error", {})
+        if (code := told.get("Code") or str(status)) == str(status):
+            return f"HTTP {status}"
+        return redact(" ".join(f"HTTP {status} {code}: {told.get('Message') or ''}".split())).rstrip(".:")
     *_, root = causes(error)
     lines = redact(getattr(root, "strerror", None) or str(root)).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(root).__name__
+
+
+def _http_date(text: str) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz
+
+    with suppress(ValueError, OverflowError):
+        if parsed := parsedate_tz(text):
+            return mktime_tz(parsed)
+    return None
 
 
 def _asked_wait(error: BaseException) -> float | None:
     _, headers = _response(error)
     told = re.search(r"\bt=(\d+)", headers.get("ratelimit", "")) if http_status(error) == 429 else None
     told = told or re.fullmatch(r"(\d+)", headers.get("retry-after", ""))
-    return max(float(told[1]), BACKOFF_SECONDS[0]) if told else None
+    if told:
+        return max(float(told[1]), BACKOFF_SECONDS[0])
+    if (until := _http_date(headers.get("retry-after", ""))) is None:
+        return None
+    now = _http_date(headers.get("date", "")) or time.time()  # the server's clock, since ours may differ
+    return max(until - now, BACKOFF_SECONDS[0])
 
 
 def retrying(

@@ -1,18 +1,20 @@
 """Write a large file as a stream, with its SHA-256, to disk or object storage."""
 
 import hashlib
+import os
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self, TypedDict
 
+from tokenmill.concurrency import Threads
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import retrying
+from tokenmill.storage.s3 import S3Upload
+from tokenmill.storage.sync import sync_descriptor
 
-UPLOAD_BYTES = 16 << 20
-UPLOADS_AT_ONCE = 4
-S3_MAX_UPLOADS = 10_000
+#: The disk is asked to store a file's new bytes whenever there are this many, so little is left for the end.
+WRITE_BACK_BYTES = 16 << 20
 _HASH_ASIDE_BYTES = 1 << 19
 _HASHES_BEHIND = 4
 
@@ -22,70 +24,46 @@ class StoredFile(TypedDict):
     sha256: str
 
 
-def upload_bytes(expected_bytes: int, number: int) -> int:
-    """The size of a multipart upload's `number`-th request, so that any file fits S3's 10,000.
+class _DiskWrite:
+    """A new file, which the disk holds once it is closed."""
 
-    A known size spreads over 9,000 requests. An unknown one doubles every 1,000, which reaches S3's 5 TB.
-    """
-    if expected_bytes and number < 9_000:
-        return max(UPLOAD_BYTES, -(-expected_bytes // 9_000))
-    return min(UPLOAD_BYTES << (number // 1_000), 5 << 30)
-
-
-class _S3Upload:
-    """A multipart upload that sends several ranges at once; s3fs's own file sends one at a time."""
-
-    def __init__(self, location: Location, expected_bytes: int) -> None:
-        self._location, self._expected_bytes = location, expected_bytes
-        self._buffer = bytearray()
-        self._id: str | None = None
-        self._threads = ThreadPoolExecutor(UPLOADS_AT_ONCE)
-        self._sending: deque[Future[dict[str, Any]]] = deque()
-        self._sent: list[dict[str, Any]] = []
-
-    def _call(self, method: str, **arguments: Any) -> Any:
-        fs = self._location.fs
-        bucket, key, _ = fs.split_path(self._location.path)
-        return retrying(lambda: fs.call_s3(method, Bucket=bucket, Key=key, **arguments), f"writing {self._location}")
-
-    def _send(self, number: int, body: bytes) -> dict[str, Any]:
-        reply = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=body)
-        return {"PartNumber": number, "ETag": reply["ETag"]}
-
-    def _start_sending(self, size: int) -> None:
-        self._id = self._id or self._call("create_multipart_upload")["UploadId"]
-        if len(self._sending) == UPLOADS_AT_ONCE:
-            self._sent.append(self._sending.popleft().result())
-        body = bytes(memoryview(self._buffer)[:size])
-        del self._buffer[:size]
-        self._sending.append(self._threads.submit(self._send, self._count() + 1, body))
-
-    def _count(self) -> int:
-        return len(self._sent) + len(self._sending)
+    def __init__(self, path: str) -> None:
+        self._file = open(path, "wb")  # noqa: SIM115
+        self._syncer = Threads(1)
+        self._syncing: Future[None] | None = None
+        self._unsynced = 0
 
     def write(self, data: memoryview) -> None:
-        self._buffer += data
-        while len(self._buffer) >= (size := upload_bytes(self._expected_bytes, self._count())):
-            self._start_sending(size)
+        self._file.write(data)
+        self._unsynced += data.nbytes
+        if self._unsynced >= WRITE_BACK_BYTES and (self._syncing is None or self._syncing.done()):
+            self._raise_failed_sync()
+            self._syncing, self._unsynced = self._syncer.submit(os.fsync, self._file.fileno()), 0
+
+    def _raise_failed_sync(self) -> None:
+        """The kernel reports a failed write once: the next sync would succeed."""
+        if self._syncing is not None:
+            self._syncing.result()
 
     def close(self) -> None:
-        if self._id is None:
-            self._location.write(self._buffer)
-            return
-        if self._buffer:
-            self._start_sending(len(self._buffer))
-        self._sent += [future.result() for future in self._sending]
-        self._threads.shutdown()
-        self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": self._sent})
+        self._file.flush()
+        self._raise_failed_sync()
+        sync_descriptor(self._file.fileno())
+        self._release()
+
+    def _release(self) -> None:
+        self._syncer.shutdown()
+        self._file.close()
 
     def abort(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        if self._id is not None:
-            self._call("abort_multipart_upload", UploadId=self._id)
+        try:
+            self._release()
+        finally:
+            os.remove(self._file.name)
 
 
 class FileWriter:
-    """A new file. As a context manager it closes on success, and leaves nothing after an exception.
+    """A new file, synced on closing. As a context manager it closes on success, and leaves nothing after an error.
 
     Aim it at a name that nothing reads yet: only on S3 does an older file outlive a failed write.
     """
@@ -93,16 +71,16 @@ class FileWriter:
     def __init__(self, location: Location, expected_bytes: int = 0) -> None:
         self._location = location
         self._sha256 = hashlib.sha256()
-        self._hasher = ThreadPoolExecutor(1)  # its thread starts with the first large write, and ends with us
+        self._hasher = Threads(1)  # its thread starts with the first large write, and ends with us
         self._hashing: deque[Future[None]] = deque()
         self._bytes = 0
         self.closed = False
         location.parent.make_folder()
         self._file: Any
         if location.is_s3:
-            self._file = _S3Upload(location, expected_bytes)
+            self._file = S3Upload(location, expected_bytes)
         elif location.is_local:
-            self._file = open(location.url, "wb")  # noqa: SIM115
+            self._file = _DiskWrite(location.url)
         else:
             self._file = location.fs.open(location.path, "wb")
 
@@ -134,7 +112,7 @@ class FileWriter:
     def abort(self) -> None:
         self.closed = True
         with suppress(Exception):  # the fault that led here is the one to report
-            if isinstance(self._file, _S3Upload):
+            if self._location.is_s3 or self._location.is_local:
                 self._file.abort()
             else:
                 self._file.close()

@@ -1,0 +1,190 @@
+"""What s3fs does not do for us: requests that a stop interrupts, and multipart uploads and copies of any size."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tokenmill.concurrency import STOP, Threads, check_stop, in_parallel, result_of
+from tokenmill.errors import TransientError
+from tokenmill.storage.location import Location
+from tokenmill.storage.retry import retrying
+
+UPLOAD_BYTES = 16 << 20
+UPLOADS_AT_ONCE = 4
+#: A server may say nothing until a copy is done, so one request copies no more than this where the file allows.
+COPY_BYTES = 64 << 20
+COPIES_AT_ONCE = 8
+MAX_REQUESTS = 10_000  # of one multipart upload
+#: The key of an object's metadata under which a published file carries its SHA-256.
+LABEL = "tokenmill-sha256"
+
+
+@contextmanager
+def unstoppable() -> Iterator[None]:
+    """For tidying up after a stop."""
+    token = STOP.set(None)
+    try:
+        yield
+    finally:
+        STOP.reset(token)
+
+
+def _address(location: Location) -> dict[str, str]:
+    bucket, key, _ = location.fs.split_path(location.path)
+    return {"Bucket": bucket, "Key": key}
+
+
+def _call(location: Location, method: str, doing: str = "writing", **arguments: Any) -> Any:
+    import asyncio  # which a local build never needs
+
+    fs, arguments = location.fs, _address(location) | arguments
+
+    def once() -> Any:
+        check_stop()
+        request = asyncio.run_coroutine_threadsafe(fs._call_s3(method, **arguments), fs.loop)
+        try:
+            return result_of(request)
+        finally:
+            request.cancel()
+
+    return retrying(once, f"{doing} {location}")
+
+
+def size_and_label(location: Location) -> tuple[int, str | None] | None:
+    """None when there is no such object."""
+    try:
+        head = _call(location, "head_object", "looking up")
+    except FileNotFoundError:
+        return None
+    return head["ContentLength"], {key.lower(): value for key, value in head.get("Metadata", {}).items()}.get(LABEL)
+
+
+def _metadata(label: str | None) -> dict[str, str]:
+    return {LABEL: label} if label else {}
+
+
+class _Multipart:
+    def __init__(self, location: Location, label: str | None = None) -> None:
+        self._location, self._label = location, label
+        with unstoppable():  # only the reply has the id by which to abort it
+            self._id = _call(location, "create_multipart_upload", Metadata=_metadata(label))["UploadId"]
+
+    def add(self, method: str, number: int, **arguments: Any) -> dict[str, Any]:
+        try:
+            reply = _call(self._location, method, UploadId=self._id, PartNumber=number, **arguments)
+        except FileNotFoundError:
+            raise self._gone() from None
+        return {"PartNumber": number, "ETag": reply.get("CopyPartResult", reply)["ETag"]}
+
+    def complete(self, added: list[dict[str, Any]], size: int) -> None:
+        try:
+            _call(self._location, "complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": added})
+        except FileNotFoundError:  # also the answer to a retry, when only the first reply was lost
+            if size_and_label(self._location) != (size, self._label):
+                raise self._gone() from None
+
+    def abort(self) -> None:
+        with unstoppable(), suppress(Exception):  # the fault that led here is the one to report
+            _call(self._location, "abort_multipart_upload", UploadId=self._id)
+
+    def _gone(self) -> TransientError:
+        return TransientError(f"another process cancelled the upload of {self._location}. Run the command again.")
+
+
+def upload_bytes(expected_bytes: int, number: int) -> int:
+    """The size of a multipart upload's `number`-th request, so that any file fits S3's 10,000.
+
+    A known size spreads over 9,000 requests. An unknown one doubles every 1,000, which reaches S3's 5 TB.
+    """
+    if expected_bytes and number < 9_000:
+        return max(UPLOAD_BYTES, -(-expected_bytes // 9_000))
+    return min(UPLOAD_BYTES << (number // 1_000), 5 << 30)
+
+
+class S3Upload:
+    """A new object, sent several ranges at once; s3fs's own file sends one at a time."""
+
+    def __init__(self, location: Location, expected_bytes: int) -> None:
+        self._location, self._expected_bytes = location, expected_bytes
+        self._buffer = bytearray()
+        self._size = 0
+        self._upload: _Multipart | None = None
+        self._threads = Threads(UPLOADS_AT_ONCE)
+        self._sending: deque[Future[dict[str, Any]]] = deque()
+        self._sent: list[dict[str, Any]] = []
+
+    def _start_sending(self, size: int) -> None:
+        self._upload = self._upload or _Multipart(self._location)
+        if len(self._sending) == UPLOADS_AT_ONCE:
+            self._sent.append(self._sending.popleft().result())
+        body = bytes(memoryview(self._buffer)[:size])
+        del self._buffer[:size]
+        self._sending.append(self._threads.submit(self._upload.add, "upload_part", self._count() + 1, Body=body))
+
+    def _count(self) -> int:
+        return len(self._sent) + len(self._sending)
+
+    def write(self, data: memoryview) -> None:
+        self._buffer += data
+        self._size += data.nbytes
+        while len(self._buffer) >= (size := upload_bytes(self._expected_bytes, self._count())):
+            self._start_sending(size)
+
+    def close(self) -> None:
+        if self._upload is None:
+            self._location.write(self._buffer)
+            return
+        if self._buffer:
+            self._start_sending(len(self._buffer))
+        self._sent += [future.result() for future in self._sending]
+        self._threads.shutdown()
+        self._upload.complete(self._sent, self._size)
+
+    def abort(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        if self._upload is not None:
+            self._upload.abort()
+
+
+def copy_object(source: Location, target: Location, size: int, label: str | None = None) -> None:
+    """On the server. The target changes in one step, or not at all."""
+    origin = _address(source)
+    if size <= COPY_BYTES:
+        _call(target, "copy_object", CopySource=origin, Metadata=_metadata(label), MetadataDirective="REPLACE")
+        return
+    step = max(COPY_BYTES, -(-size // MAX_REQUESTS))
+    upload = _Multipart(target, label)
+
+    def copy_range(start: int) -> dict[str, Any]:
+        span = f"bytes={start}-{min(start + step, size) - 1}"
+        return upload.add("upload_part_copy", start // step + 1, CopySource=origin, CopySourceRange=span)
+
+    try:
+        upload.complete(in_parallel(copy_range, range(0, size, step), COPIES_AT_ONCE), size)
+    except BaseException:
+        upload.abort()
+        raise
+
+
+def unfinished_uploads(folder: Location, wanted: Callable[[str], object] = bool) -> list[tuple[Location, str]]:
+    """Those to the `wanted` paths below the folder, with their ids. S3 charges for them, and lists them apart."""
+    address = _address(folder)
+    prefix = f"{address['Key']}/".lstrip("/")
+    found: list[tuple[Location, str]] = []
+    page = {"Prefix": prefix}
+    with suppress(PermissionError, FileNotFoundError):  # listing uploads is a permission of its own
+        while page:
+            reply = _call(folder, "list_multipart_uploads", "listing", **page)  # s3fs leaves the Key out
+            paths = ((each["Key"].removeprefix(prefix), each["UploadId"]) for each in reply.get("Uploads", []))
+            found += [(folder / path, id) for path, id in paths if wanted(path)]
+            markers = {key: reply[f"Next{key}"] for key in ("KeyMarker", "UploadIdMarker") if f"Next{key}" in reply}
+            page = page | markers if reply.get("IsTruncated") and markers else {}
+    return found
+
+
+def abort_uploads(uploads: list[tuple[Location, str]]) -> None:
+    for location, id in uploads:
+        with suppress(PermissionError, FileNotFoundError):
+            _call(location, "abort_multipart_upload", UploadId=id)

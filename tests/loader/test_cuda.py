@@ -5,6 +5,8 @@ Without a GPU, the ring runs against a side stream that copies as late as CUDA m
 
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -112,6 +114,28 @@ def test_no_pinned_buffer_is_refilled_before_its_copy_has_happened(monkeypatch, 
     assert_same(batches, list(Loader(counting(3201), **shape)))
     assert (stream.buffers, len(stream.copies)) == (ring_buffers, 100)
     assert len(stream.copies[0].target) < 4 * 9 * 2 + 16  # the ids travel narrow
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "in_thread", "used"), [(3, 3, 0, 3), (0, 2, 0, 2), (0, 0, 1, 1), (0, 0, 0, 0)]
+)
+def test_a_second_thread_gets_the_gpu_that_the_program_chose(monkeypatch, before, after, in_thread, used):
+    make, chosen, devices = stand_in(monkeypatch, None), threading.local(), []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen.index)
+    monkeypatch.setattr("tokenmill.loader.cuda.SideStream", lambda device: devices.append(device) or StalledStream())
+
+    def in_second_thread(action):
+        chosen.index = in_thread
+        action()
+
+    chosen.index = before
+    loader = make(counting(100), batch_size=1, seq_len=8)
+    chosen.index = after
+    action = loader.get_batch if before == after else iter(loader).__next__
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(in_second_thread, action).result()
+    assert devices == [torch.device("cuda", used)]
 
 
 @needs_gpu

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.exports import llmc, megatron, nanotron, olmo, tokenstore
 from tokenmill.exports.portions import portions_by_folder
-from tokenmill.exports.target import ASIDE_PREFIX, FileSet, Target
+from tokenmill.exports.target import ASIDE_PREFIX, FileSet, Target, take_back_stopped_exports
 from tokenmill.format.checksums import check_file
 from tokenmill.format.files import open_build
 from tokenmill.format.manifest import FORMAT, LATEST, MANIFEST
@@ -37,7 +37,7 @@ class Exported:
 def export(path: str, format_name: str, to: str, *, per_stage: bool = False) -> Exported:
     if (format_ := FORMATS.get(format_name.lower())) is None:
         raise TokenmillError(f'there is no format "{format_name}". {suggest(format_name, FORMATS)}')
-    with open_build(path) as build:
+    with open_build(path, own_files_only=False) as build:
         manifest = build.manifest
         if manifest["packing"] and format_ is not tokenstore:
             raise TokenmillError(
@@ -68,6 +68,7 @@ def _check_folder(target: Target, names: str, prefixes: Iterable[str]) -> None:
     folder = target.folder
     if folder.is_http:
         raise TokenmillError(f"cannot write to {folder}: HTTP is read-only. Export to disk or object storage.")
+    take_back_stopped_exports(folder)
     present = sorted(folder.children())
     if LATEST in present or (MANIFEST in present and f'"{FORMAT}"'.encode() in (folder / MANIFEST).read()):
         raise TokenmillError(f"{folder} holds a build. Export to a folder of its own.")

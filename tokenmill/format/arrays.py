@@ -29,6 +29,9 @@ class MemoryFile:
         self.size = array.nbytes
         self._bytes = np.ascontiguousarray(array).view(np.uint8)
 
+    def label(self) -> None:
+        return None
+
     def read(self, start: int, end: int) -> Array:
         data = self._bytes[start:end]
         data.flags.writeable = False

@@ -6,11 +6,16 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from tokenmill.errors import TokenmillError, suggest
-from tokenmill.format.arrays import StoredArray
+from tokenmill.format.arrays import StoredArray, each_file
+from tokenmill.format.belonging import CHEAP_BYTES
 from tokenmill.format.manifest import LATEST, MANIFEST, Split, parse_manifest
-from tokenmill.storage.pinned.folder import PinnedFile, PinnedFolder, replaced
+from tokenmill.format.own_file import OwnFile
+from tokenmill.storage.pinned.folder import PinnedFile, PinnedFolder, Witness, replaced
 from tokenmill.storage.pinned.open import open_folder, resolve
+from tokenmill.storage.sample import SAMPLE_BYTES
 
+#: Further shards are checked when they are first read, so that thousands of them open as fast as a few.
+CHECKED_ON_OPENING = 16
 _SPLIT_ALIASES = {"val": "validation", "validation": "val"}
 
 
@@ -36,12 +41,15 @@ def no_build(url: str) -> TokenmillError:
     return TokenmillError(f"there is no build at {url}: no {MANIFEST}. Make one with `tokenmill build`.")
 
 
-def open_build(path: str | os.PathLike[str]) -> "BuildFiles":
-    """Open a build by its folder, its manifest.json, or the folder that holds latest.json."""
+def open_build(path: str | os.PathLike[str], *, own_files_only: bool = True) -> "BuildFiles":
+    """Open a build by its folder, its manifest.json, or the folder that holds latest.json.
+
+    A caller that hashes all that it reads turns `own_files_only` off, and names any damage itself.
+    """
     folder, manifest = find_manifest(path)
     if manifest is None:
         raise no_build(folder.url)
-    return BuildFiles(folder, manifest)
+    return BuildFiles(folder, manifest, own_files_only=own_files_only)
 
 
 def split_name(split: str, known: Sequence[str], url: str) -> str:
@@ -52,10 +60,10 @@ def split_name(split: str, known: Sequence[str], url: str) -> str:
     raise TokenmillError(f'{url} has no split "{split}". {suggest(str(split), known)}')
 
 
-def pin_sized(folder: PinnedFolder, sizes: dict[str, int], manifest: bytes) -> list[PinnedFile]:
+def pin_sized(folder: PinnedFolder, sizes: dict[str, int], manifest: bytes, sampled: bool = True) -> list[PinnedFile]:
     """Pin files that `manifest` describes, and check their sizes."""
-    pinned = folder.pin(list(sizes))
-    # A publish changes the manifest before any other file, so if it still stands, these files are its own.
+    pinned = folder.pin(list(sizes), Witness(MANIFEST, manifest), sampled)
+    # A publish changes the manifest before any other file, so if it still stands, none has touched these.
     if (now := folder.read(MANIFEST)) != manifest:
         if now is not None and b'"publishing"' in now:
             parse_manifest(now, folder.url)
@@ -75,17 +83,33 @@ def pin_sized(folder: PinnedFolder, sizes: dict[str, int], manifest: bytes) -> l
 class BuildFiles:
     """The files of one build. After a new publish, a read gives this build's bytes or an error."""
 
-    def __init__(self, folder: PinnedFolder, manifest: bytes, *, tokens_only: bool = False) -> None:
+    def __init__(
+        self, folder: PinnedFolder, manifest: bytes, *, tokens_only: bool = False, own_files_only: bool = True
+    ) -> None:
         self.url = folder.url
         self.manifest = parse_manifest(manifest, folder.url, tokens_only=tokens_only)
         self.folder = folder
-        self._manifest_bytes = manifest
+        self._manifest_bytes, self._own_files_only = manifest, own_files_only
         self._pinned: dict[str, PinnedFile] = {}
 
     def _pin(self, sizes: dict[str, int]) -> list[PinnedFile]:
         if new := {name: size for name, size in sizes.items() if name not in self._pinned}:
-            self._pinned.update(zip(new, pin_sized(self.folder, new, self._manifest_bytes), strict=True))
+            files = pin_sized(self.folder, new, self._manifest_bytes, "samples" in self.manifest)
+            pinned = dict(zip(new, files, strict=True))
+            self._pinned.update(self._own(pinned) if self._own_files_only else pinned)
         return [self._pinned[name] for name in sizes]
+
+    def _own(self, pinned: dict[str, PinnedFile]) -> dict[str, OwnFile]:
+        """A manifest with no samples, as the first release wrote them, is held to the files' labels alone."""
+        samples, cheap = self.manifest.get("samples"), sum(file.size for file in pinned.values()) <= CHEAP_BYTES
+        own = {}
+        for name, file in pinned.items():
+            whole = samples is not None and (cheap or file.size <= SAMPLE_BYTES)
+            sha256 = self.manifest["files"][name]["sha256"] if name in self.manifest["files"] else ""
+            own[name] = OwnFile(file, sha256, whole=whole, sample=(samples or {}).get(sha256))
+        files = list(own.values())
+        each_file(OwnFile.checked, files[:CHECKED_ON_OPENING], files)
+        return own
 
     def file(self, name: str) -> PinnedFile:
         if name not in self.manifest["files"]:

@@ -1,5 +1,7 @@
 """Hand host batches to the training loop: as NumPy arrays, or as tensors on a device."""
 
+import sys
+import threading
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -35,6 +37,33 @@ def find_device(device: Any) -> Any:
         if (found.index or 0) >= (count := torch.cuda.device_count()):
             raise TokenmillError(f'device="{device}" does not exist: CUDA sees {count} GPUs, from cuda:0.')
     return found
+
+
+class ChosenDevice:
+    """A plain "cuda" means the current GPU. Each thread has its own, and that of a new thread is GPU 0."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._thread = device, threading.get_ident()
+        self._index: int | None = None
+        self.note()
+
+    def _current(self) -> int | None:
+        """None when there is no choice to make."""
+        if self._device is None or self._device.type != "cuda" or self._device.index is not None:
+            return None
+        cuda = sys.modules["torch"].cuda
+        return cuda.current_device() if cuda.device_count() > 1 else None
+
+    def note(self) -> None:
+        """Remember the choice of the thread that made the loader."""
+        if threading.get_ident() == self._thread:
+            self._index = self._current()
+
+    def here(self) -> Any:
+        """The GPU that this thread chose, or else the one that the loader's maker did."""
+        self.note()
+        index = self._current() or self._index
+        return self._device if index is None else sys.modules["torch"].device("cuda", index)
 
 
 def deliver(batches: Iterable[HostBatch], device: Any, int32: bool) -> Generator[Batch, None, None]:

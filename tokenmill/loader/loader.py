@@ -3,6 +3,7 @@
 import operator
 import os
 import sys
+import weakref
 from bisect import bisect_right
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -13,7 +14,7 @@ import numpy as np
 from tokenmill.concurrency import read_ahead
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.loader.batches import NO_WINDOW, Batch, BatchReader
-from tokenmill.loader.delivery import deliver, find_device
+from tokenmill.loader.delivery import ChosenDevice, deliver, find_device
 from tokenmill.loader.opening import open_stream
 from tokenmill.loader.order import ORDERS, WindowOrder
 from tokenmill.loader.ranks import WorkerFlag, data_worker, find_rank
@@ -85,6 +86,7 @@ class Loader:
         self._rank = None if rank is None else _integer("rank", rank, 0)
         self._world_size = None if world_size is None else _integer("world_size", world_size, 1)
         self._device, self._int32, self._drop_last = find_device(device), int32, drop_last
+        self._chosen_device = ChosenDevice(self._device)
 
         stream = open_stream(build, split, source=source, boundaries=boundaries, dtype=dtype)
         if stream.row_tokens not in (None, seq_len):
@@ -93,6 +95,8 @@ class Loader:
                 f"{stream.row_tokens}, not {seq_len}."
             )
         self._stream = stream
+        if stream.folder is not None:  # at once, and not only when the thread that reads ahead has ended
+            weakref.finalize(self, stream.folder.close)
         packed = stream.row_tokens is not None
         self._order = WindowOrder(
             stream.stretches,
@@ -174,6 +178,7 @@ class Loader:
             self._in_workers.set()
             self._dealt = self._yielded
             return self._worker_batches(*worker)
+        self._chosen_device.note()
         return self._batches()
 
     def get_batch(self) -> Batch:
@@ -287,7 +292,7 @@ class Loader:
         most = max(GROUP_TOKENS // (self._batch_size * self._order.width), 1)
         groups = map(reader.read, schedule.groups(self.step + skip, stride, most))
         batches = (batch for group in read_ahead(groups, GROUPS_AHEAD) for batch in group)
-        return deliver(batches, self._device, self._int32)
+        return deliver(batches, self._chosen_device.here(), self._int32)
 
     def _batches(self) -> Iterator[Batch]:
         # The feed belongs to the loader and not to this iterator, so that there is only one position.

@@ -12,7 +12,7 @@ from typing import Any
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.storage.atomic import replacing
-from tokenmill.storage.retry import http_status, retrying, s3_config
+from tokenmill.storage.retry import http_config, http_status, retrying, s3_config
 from tokenmill.storage.sync import sync_folder
 
 #: What tells a remote file's versions apart, best first. The first one present enters its parts' keys.
@@ -44,7 +44,7 @@ class Location:
         """Resolve what a user typed; a relative path starts at `folder`."""
         path = os.fspath(text).removeprefix("file://")
         if is_url(path):
-            return Location(path if "?" in path else path.rstrip("/"))  # a signature may end in a slash
+            return Location(path if Location(path).has_query else path.rstrip("/"))
         path = os.path.expanduser(path)
         if is_url(folder) and not os.path.isabs(path):
             return Location(folder) / path.removeprefix("./")
@@ -73,6 +73,11 @@ class Location:
         return self.protocol in ("http", "https")
 
     @property
+    def has_query(self) -> bool:
+        """It may hold a signature, so it is sent exactly as typed."""
+        return self.is_http and "?" in self.url
+
+    @property
     def name(self) -> str:
         return str(self).rpartition("/")[2]
 
@@ -86,11 +91,11 @@ class Location:
         if self.is_s3:
             # With more than one range at a time, s3fs begins each read with a HEAD, whose errors have no message.
             options |= {"config_kwargs": s3_config(), "max_concurrency": 1}
-        elif self.is_http:
-            options = {"client_kwargs": {"trust_env": True}}  # HTTP_PROXY
         try:
             import fsspec
 
+            if self.is_http:
+                options = {"client_kwargs": http_config(), "encoded": self.has_query}
             return fsspec.filesystem(self.protocol, **options)
         except (ImportError, ValueError) as error:
             hint = "A URL needs fsspec, and S3 needs s3fs: pip install s3fs"
@@ -145,11 +150,16 @@ class Location:
 
     def info(self) -> dict[str, Any]:
         """fsspec's details of the file. Raises FileNotFoundError."""
+        return retrying(self.info_once, f"looking up {self}")
+
+    def info_once(self) -> dict[str, Any]:
+        """For callers with their own retries."""
         try:
-            return retrying(lambda: self.fs.info(self.path), f"looking up {self}")
+            return self.fs.info(self.path)
         except OSError as error:
             if self.is_s3 and http_status(error) in (400, 403):
-                self.read(0, 1)  # the reply to a HEAD has no body, so only this one says what is wrong
+                self.fs.cat_file(self.path, start=0, end=1)  # the reply to a HEAD has no body to say what is wrong
+                raise ConnectionError("the server refused a request, and took the next") from None
             raise
 
     def size(self) -> int | None:

@@ -19,7 +19,7 @@ BACKOFF_SECONDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 #: How long one request may wait out rate limits. The Hub's window lasts 300 s.
 RATE_LIMIT_SECONDS = 1000.0
 #: botocore's own limit. s3fs cuts it to 15 s, and a server may be silent for longer while it copies.
-S3_SILENCE_SECONDS = 60
+SILENCE_SECONDS = 60
 
 # A proxy adds server errors of its own, such as 520. Not implemented, wrong version and out of space stay so.
 _STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505, 507}
@@ -41,7 +41,14 @@ _NETWORK_ERRORS = {
 
 def s3_config() -> dict[str, Any]:
     """One attempt a request: `retrying` does the rest. New each time, since botocore changes what it is given."""
-    return {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": S3_SILENCE_SECONDS}
+    return {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": SILENCE_SECONDS}
+
+
+def http_config() -> dict[str, Any]:
+    """Honour HTTP_PROXY, and give up only on silence: aiohttp would cut any download at five minutes."""
+    from aiohttp import ClientTimeout
+
+    return {"trust_env": True, "timeout": ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)}
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -109,7 +116,7 @@ def describe(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(root).__name__
 
 
-def _http_date(text: str) -> float | None:
+def http_date(text: str) -> float | None:
     from email.utils import mktime_tz, parsedate_tz
 
     with suppress(ValueError, OverflowError):
@@ -124,9 +131,9 @@ def _asked_wait(error: BaseException) -> float | None:
     told = told or re.fullmatch(r"(\d+)", headers.get("retry-after", ""))
     if told:
         return max(float(told[1]), BACKOFF_SECONDS[0])
-    if (until := _http_date(headers.get("retry-after", ""))) is None:
+    if (until := http_date(headers.get("retry-after", ""))) is None:
         return None
-    now = _http_date(headers.get("date", "")) or time.time()  # the server's clock, since ours may differ
+    now = http_date(headers.get("date", "")) or time.time()  # the server's clock, since ours may differ
     return max(until - now, BACKOFF_SECONDS[0])
 
 

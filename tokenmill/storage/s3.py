@@ -9,7 +9,7 @@ from typing import Any
 from tokenmill.concurrency import STOP, Threads, check_stop, in_parallel, result_of
 from tokenmill.errors import TransientError
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import retrying
+from tokenmill.storage.retry import http_status, retrying
 
 UPLOAD_BYTES = 16 << 20
 UPLOADS_AT_ONCE = 4
@@ -58,6 +58,10 @@ def size_and_label(location: Location) -> tuple[int, str | None] | None:
         head = _call(location, "head_object", "looking up")
     except FileNotFoundError:
         return None
+    except OSError as error:
+        if http_status(error) in (400, 403):
+            location.info()  # which gets the reason
+        raise
     return head["ContentLength"], {key.lower(): value for key, value in head.get("Metadata", {}).items()}.get(LABEL)
 
 

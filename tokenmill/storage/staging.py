@@ -92,6 +92,11 @@ def clear_abandoned(root: Location, *, keep_swaps: bool) -> None:
                 clear_staging(root / name)
         elif is_dead_lock(name) or is_abandoned(name):
             (root / name).remove()
+    for name in scratch_folder().children():
+        note, folder = scratch_folder() / name, root / name
+        leads_here = name.startswith(PREFIX) and owner_is_dead(name) and note.read_if_present() == folder.url.encode()
+        if is_abandoned(name) or (leads_here and not folder.children()):
+            note.remove()
 
 
 @contextmanager

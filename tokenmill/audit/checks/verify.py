@@ -31,7 +31,7 @@ class Verified:
 
 def verify(path: str) -> Verified:
     """Raises TokenmillError with every problem found."""
-    with open_build(path) as build, TemporaryDirectory(prefix="tokenmill-verify-") as scratch:
+    with open_build(path, own_files_only=False) as build, TemporaryDirectory(prefix="tokenmill-verify-") as scratch:
         manifest = build.manifest
         shards = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
         faults = in_parallel(lambda name: _file_problem(build, name, name not in shards), manifest["files"], 4)

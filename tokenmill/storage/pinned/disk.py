@@ -6,18 +6,18 @@ import stat
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.pinned.folder import Array, replaced
+from tokenmill.storage.pinned.folder import Array, Witness, replaced
 
 #: A page fault can map a whole huge page, so resident memory is counted in regions of that size.
 REGION_BITS = 21
 RESIDENT_REGIONS = 16
+#: A map has a descriptor of its own, so a folder holds up to OPEN_FILES + RESIDENT_REGIONS: two fit macOS's 256.
 OPEN_FILES = 64
 
 
@@ -39,17 +39,22 @@ class _Handle:
     def __init__(self, path: str) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
+        self._map: weakref.ref[mmap.mmap] | None = None
 
-    @cached_property
     def map(self) -> mmap.mmap:
-        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        """It lasts while the folder counts it as resident, or while a caller holds a view of it."""
+        if self._map is None or (mapped := self._map()) is None:
+            mapped = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+            self._map = weakref.ref(mapped)
+        return mapped
 
 
 class DiskFolder:
     def __init__(self, url: str) -> None:
         self.url = url
-        self._handles: dict[DiskFile, _Handle] = {}
-        self._resident: set[tuple[_Handle, int]] = set()
+        # Not by the file itself, which knows its folder: that cycle would keep a dropped reader's files open.
+        self._handles: dict[tuple[str, tuple[int, int, int]], _Handle] = {}
+        self._resident: set[tuple[mmap.mmap, int]] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DiskFolder, (self.url,)
@@ -69,7 +74,9 @@ class DiskFolder:
         with _reading(self.url):
             return sorted(entry.name for entry in os.scandir(self.url) if not entry.is_dir())
 
-    def pin(self, names: Sequence[str]) -> list["DiskFile | None"]:
+    def pin(
+        self, names: Sequence[str], witness: Witness | None = None, sampled: bool = True
+    ) -> list["DiskFile | None"]:
         return [self._pin(os.path.join(self.url, name)) for name in names]
 
     def _pin(self, path: str) -> "DiskFile | None":
@@ -86,7 +93,7 @@ class DiskFolder:
         return file
 
     def handle(self, file: "DiskFile") -> _Handle:
-        if (handle := self._handles.get(file)) is not None:
+        if (handle := self._handles.get(file.key)) is not None:
             return handle
         with _reading(file.url):
             try:
@@ -96,16 +103,16 @@ class DiskFolder:
         if len(self._handles) >= OPEN_FILES:
             for oldest in list(self._handles)[:1]:
                 self._handles.pop(oldest, None)
-        self._handles[file] = handle
+        self._handles[file.key] = handle
         return handle
 
-    def touch(self, handle: _Handle, regions: Sequence[int]) -> None:
+    def touch(self, mapped: mmap.mmap, regions: Sequence[int]) -> None:
         """Note regions about to be read. Past the limit, unmap the earlier ones: the page cache has them."""
-        wanted = {(handle, region) for region in regions}
+        wanted = {(mapped, region) for region in regions}
         if len(self._resident | wanted) > RESIDENT_REGIONS:
             earlier, self._resident = list(self._resident), set()
-            for mapped in {mapped for mapped, _ in earlier}:
-                mapped.map.madvise(mmap.MADV_DONTNEED)
+            for each in {each for each, _ in earlier}:
+                each.madvise(mmap.MADV_DONTNEED)
         self._resident |= wanted
 
     def close(self) -> None:
@@ -120,6 +127,10 @@ class DiskFile:
         self.size = status.st_size
         self._folder = folder
         self._version = _version(status)
+        self.key = url, self._version
+
+    def label(self) -> None:
+        return None
 
     def _check(self, handle: _Handle) -> None:
         try:
@@ -134,6 +145,12 @@ class DiskFile:
         self._check(handle)  # reading the map of a shortened file would kill the process
         return handle
 
+    def _map(self, handle: _Handle) -> mmap.mmap:
+        try:
+            return handle.map()
+        except OSError as error:
+            raise TokenmillError(f"cannot read {self.url}: {error.strerror}.") from None
+
     def read(self, start: int, end: int) -> Array:
         data = self._copy(np.array([start]), end - start)[0]
         data.flags.writeable = False
@@ -142,23 +159,24 @@ class DiskFile:
     def view(self, start: int, end: int) -> Array:
         if start == end:
             return self.read(start, end)
-        handle = self._open()
-        self._folder.touch(handle, range(start >> REGION_BITS, ((end - 1) >> REGION_BITS) + 1))
-        return np.frombuffer(handle.map, np.uint8, end - start, start)
+        mapped = self._map(self._open())
+        self._folder.touch(mapped, range(start >> REGION_BITS, ((end - 1) >> REGION_BITS) + 1))
+        return np.frombuffer(mapped, np.uint8, end - start, start)
 
     def gather(self, starts: Array, length: int, spread: int) -> Array:
         regions, region_of = np.unique(starts >> REGION_BITS, return_inverse=True)
         if 2 * len(regions) > len(starts) or length >> REGION_BITS:
             return self._copy(starts, length)  # so scattered that each row would cost a page fault
         handle = self._open()
-        rows = np.ndarray((self.size - length + 1, length), np.uint8, handle.map, strides=(1, 1))
+        mapped = self._map(handle)
+        rows = np.ndarray((self.size - length + 1, length), np.uint8, mapped, strides=(1, 1))
         if len(regions) <= RESIDENT_REGIONS:
-            self._folder.touch(handle, regions.tolist())
+            self._folder.touch(mapped, regions.tolist())
             gathered = rows[starts]
         else:
             gathered = np.empty((len(starts), length), np.uint8)
             for low, high in pairwise(range(0, len(regions) + RESIDENT_REGIONS, RESIDENT_REGIONS)):
-                self._folder.touch(handle, regions[low:high].tolist())
+                self._folder.touch(mapped, regions[low:high].tolist())
                 chosen = np.flatnonzero((region_of >= low) & (region_of < high))
                 gathered[chosen] = rows[starts[chosen]]
         self._check(handle)

@@ -1,7 +1,7 @@
 """What a reader of builds asks of storage."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -10,12 +10,22 @@ from tokenmill.errors import TokenmillError
 Array = NDArray[Any]
 
 
+class Witness(NamedTuple):
+    """A small file of the folder that changes whenever the others do."""
+
+    name: str
+    data: bytes
+
+
 class PinnedFile(Protocol):
     """One version of a file. Once it is replaced, reads give that version's bytes or raise."""
 
     url: str
     size: int
     remote: bool
+
+    def label(self) -> str | None:
+        """The SHA-256 under which it was published, where the storage keeps that."""
 
     def read(self, start: int, end: int) -> Array:
         """A range of bytes, as read-only uint8."""
@@ -39,8 +49,13 @@ class PinnedFolder(Protocol):
     def names(self) -> list[str]:
         """The files in the folder, sorted."""
 
-    def pin(self, names: Sequence[str]) -> Sequence[PinnedFile | None]:
-        """The present version of each file, or None where there is none."""
+    def pin(
+        self, names: Sequence[str], witness: Witness | None = None, sampled: bool = True
+    ) -> Sequence[PinnedFile | None]:
+        """The present version of each file, or None where there is none.
+
+        Where a server does not tell versions apart, the `witness` does, and a sample of the file if `sampled`.
+        """
 
     def close(self) -> None: ...
 

@@ -1,8 +1,11 @@
 """Files behind an fsspec URL, read by ranges with retries and a bounded cache."""
 
+import hashlib
 import logging
 import os
 import threading
+import time
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,8 +15,10 @@ import numpy as np
 from tokenmill.concurrency import together
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.storage.location import Location, version_mark
-from tokenmill.storage.pinned.folder import Array, replaced
-from tokenmill.storage.retry import causes, describe, http_status, is_transient, retrying
+from tokenmill.storage.pinned.folder import Array, Witness, replaced
+from tokenmill.storage.retry import causes, describe, http_date, http_status, is_transient, retrying
+from tokenmill.storage.s3 import size_and_label
+from tokenmill.storage.sample import sample_spans
 
 T = TypeVar("T")
 log = logging.getLogger("tokenmill")
@@ -47,10 +52,6 @@ def _retrying(action: Callable[[], T], url: str, backoff: Sequence[float]) -> T 
         raise TokenmillError(f"cannot read {url}: {describe(error)}. Check the URL and credentials.") from None
 
 
-def _version(info: dict[str, Any]) -> tuple[int, str | None]:
-    return info["size"], version_mark(info)
-
-
 class RemoteFolder:
     def __init__(self, url: str) -> None:
         self.url = url
@@ -64,8 +65,8 @@ class RemoteFolder:
         if self._process == os.getpid():
             return
         self._fs = Location(self.url).fs
-        self._lock = threading.Lock()
-        self._blocks: OrderedDict[tuple[RemoteFile, int], Array] = OrderedDict()
+        self._lock = threading.RLock()  # a dropped loader closes the folder on whichever thread collects it
+        self._blocks: OrderedDict[tuple[int, int], Array] = OrderedDict()
         self._process = os.getpid()
 
     @property
@@ -73,9 +74,9 @@ class RemoteFolder:
         self._connect()
         return self._fs
 
-    def read(self, name: str) -> bytes | None:
+    def read(self, name: str, backoff: Sequence[float] | None = None) -> bytes | None:
         url = f"{self.url}/{name}"
-        return _retrying(lambda: self.fs.cat_file(url), url, OPEN_BACKOFF)
+        return _retrying(lambda: self.fs.cat_file(url), url, backoff or OPEN_BACKOFF)
 
     def _list(self) -> dict[str, dict[str, Any]]:
         listed = _retrying(lambda: self.fs.ls(self.url, detail=True), self.url, OPEN_BACKOFF) or []
@@ -85,13 +86,15 @@ class RemoteFolder:
         return sorted(self._list())
 
     def info(self, url: str, backoff: Sequence[float]) -> dict[str, Any] | None:
-        info = _retrying(lambda: self.fs.info(url), url, backoff)
+        info = _retrying(lambda: Location(url).info_once(), url, backoff)
         return info if info and info["type"] == "file" else None
 
-    def pin(self, names: Sequence[str]) -> list["RemoteFile | None"]:
+    def pin(
+        self, names: Sequence[str], witness: Witness | None = None, sampled: bool = True
+    ) -> list["RemoteFile | None"]:
         self._connect()
         urls = [f"{self.url}/{name}" for name in names]
-        infos = None
+        infos: list[dict[str, Any] | None] = []
         if len(names) > REQUESTS and Location(self.url).is_s3:
             try:
                 listed = self._list()
@@ -99,18 +102,22 @@ class RemoteFolder:
             except TokenmillError as error:  # a policy may allow reading and not listing
                 log.debug("%s", error)
         infos = infos or together(lambda url: self.info(url, OPEN_BACKOFF), urls, REQUESTS)
-        return [RemoteFile(self, url, info) if info else None for url, info in zip(urls, infos, strict=True)]
+
+        def pin_one(index: int) -> RemoteFile | None:
+            return RemoteFile(self, urls[index], info, witness, sampled) if (info := infos[index]) else None
+
+        return together(pin_one, range(len(urls)), REQUESTS if Location(self.url).is_http else 1)
 
     def cached(self, file: "RemoteFile", block: int) -> Array | None:
         self._connect()
         with self._lock:
-            if (data := self._blocks.get((file, block))) is not None:
-                self._blocks.move_to_end((file, block))
+            if (data := self._blocks.get((file.key, block))) is not None:
+                self._blocks.move_to_end((file.key, block))
             return data
 
     def keep(self, file: "RemoteFile", block: int, data: Array) -> None:
         with self._lock:
-            self._blocks[file, block] = data
+            self._blocks[file.key, block] = data
             while len(self._blocks) > CACHE_BLOCKS:
                 self._blocks.popitem(last=False)
 
@@ -123,18 +130,49 @@ class RemoteFolder:
 class RemoteFile:
     remote = True
 
-    def __init__(self, folder: RemoteFolder, url: str, info: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: RemoteFolder, url: str, info: dict[str, Any], witness: Witness | None, sampled: bool
+    ) -> None:
         if info["size"] is None:
             raise TokenmillError(f"{url}: the server does not tell the file's size. Download the build.")
         self.url = url
         self.size: int = info["size"]
         self._folder = folder
-        self._version = _version(info)
+        #: For the folder's cache, which must not hold the file itself: that cycle would outlive a dropped loader.
+        self.key = uuid.uuid4().int
+        by_http = Location(url).is_http
+        self._witness = witness if by_http and not info.get("ETag") else None  # a date counts whole seconds
+        # Some servers give the time of the request as the file's date, so a witness is better than a fresh date.
+        self._marked = not (self._witness and abs((http_date(info.get("Last-Modified", "")) or 0) - time.time()) < 60)
+        self._version = self._version_in(info)
+        self._sample = self._take_sample() if by_http and sampled and self._version[1] is None else None
+
+    def _version_in(self, info: dict[str, Any]) -> tuple[int, str | None]:
+        return info["size"], version_mark(info) if self._marked else None
+
+    def _take_sample(self) -> bytes:
+        def fetch(span: tuple[int, int]) -> bytes:
+            fs = self._folder.fs
+            return _retrying(lambda: fs.cat_file(self.url, start=span[0], end=span[1]), self.url, READ_BACKOFF) or b""
+
+        return hashlib.sha256(b"".join(map(fetch, sample_spans(self.size)))).digest()
 
     def _check(self) -> None:
         info = self._folder.info(self.url, READ_BACKOFF)
-        if info is None or _version(info) != self._version:
+        if (
+            info is None
+            or self._version_in(info) != self._version
+            or (self._sample and self._take_sample() != self._sample)
+            or (self._witness and self._folder.read(self._witness.name, READ_BACKOFF) != self._witness.data)
+        ):
             raise replaced(self.url)
+
+    def label(self) -> str | None:
+        if not (location := Location(self.url)).is_s3:
+            return None
+        found = _retrying(lambda: size_and_label(location), self.url, READ_BACKOFF)
+        self._check()
+        return found[1] if found else None
 
     def _request(self, span: tuple[int, int]) -> Array:
         start, end = span

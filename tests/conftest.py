@@ -92,17 +92,17 @@ def hub():
 @pytest.fixture
 def small_units(monkeypatch):
     """Cut inputs of a few kB as inputs of many MB are cut."""
-    from tokenmill.parts import tokenize
+    from tokenmill.parts import slices
     from tokenmill.sources import units
 
     monkeypatch.setattr(units, "RANGE_BYTES", {"parquet": 8_000, "jsonl": 8_000})
-    monkeypatch.setattr(tokenize, "PART_TEXT_BYTES", 20_000)
+    monkeypatch.setattr(slices, "PART_TEXT_BYTES", 20_000)
 
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    from tokenmill.run import direct
+    from tokenmill.run import runner
     from tokenmill.storage import retry
 
     monkeypatch.setattr(retry, "BACKOFF_SECONDS", (0.01,) * 4)
-    monkeypatch.setattr(direct, "RETRY_SECONDS", [0.01])
+    monkeypatch.setattr(runner, "RETRY_SECONDS", [0.01])

@@ -7,13 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.version import VERSION
 
 if TYPE_CHECKING:
     from tokenmill.api import build
     from tokenmill.audit.trace import trace
     from tokenmill.recipe.model import Recipe
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Recipe", "TokenmillError", "build", "trace"]
 
 _HOMES = {"build": "tokenmill.api", "Recipe": "tokenmill.recipe.model", "trace": "tokenmill.audit.trace"}

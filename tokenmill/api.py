@@ -4,30 +4,34 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from tokenmill.errors import TokenmillError
+from tokenmill.concurrency import LISTENER, setting
+from tokenmill.flows.launch import run_with_prefect
+from tokenmill.flows.notices import Notices
 from tokenmill.format.manifest import Manifest
-from tokenmill.plan.plan import Options, make_plan
+from tokenmill.plan.make import make_plan
+from tokenmill.plan.plan import Options, Plan
 from tokenmill.recipe.load import RecipeLike
 from tokenmill.run.status import Progress, Result
 
-#: Shows a build's progress, by polling, for as long as the context lasts.
-Watcher = Callable[[Callable[[], list[Progress]]], AbstractContextManager[object]]
+#: Shows a plan's progress for as long as the context lasts. It gives the listener to tell.
+Watcher = Callable[[Plan], AbstractContextManager[Callable[[Progress], object] | None]]
 
 
-def run(recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lambda poll: nullcontext()) -> Result:
+def run(recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lambda plan: nullcontext()) -> Result:
     """A mistake in the recipe, or a build that is up to date, is answered before Prefect or NumPy is imported."""
-    if options.workers is not None and options.workers < 1:
-        raise TokenmillError(f"workers is {options.workers}. Give 1 or more.")
-    plan, current = make_plan(recipe, options)
-    if current:
-        return Result.unchanged(str(current[0]), current[1])
+    with Notices() as notices:
+        plan = make_plan(recipe, options)
+    if plan.current:
+        return Result.unchanged(*plan.current)
+    with watch(plan) as listener, setting(LISTENER, listener):
+        if not direct:
+            return run_with_prefect(plan, notices.held)
 
-    from tokenmill.flows.launch import run_with_prefect
-    from tokenmill.run.direct import run_direct
-    from tokenmill.steps.build import Build
+        from tokenmill.flows.dag import run_build
+        from tokenmill.run.runner import Runner
 
-    with Build(plan) as running, watch(running.progress):
-        return run_direct(running) if direct else run_with_prefect(running)
+        with Runner() as runner:
+            return run_build(runner, lambda: plan)
 
 
 def build(

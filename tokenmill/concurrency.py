@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
 from threading import Event, Lock, Semaphore, Thread
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -256,3 +256,41 @@ def ticking(seconds: float, action: Callable[[], object], patience: float | None
     finally:
         over.set()
         thread.join(patience)
+
+
+class Workers(Executor):
+    """Where jobs run: on threads, in local processes or on Dask. A job inherits its submitter's context."""
+
+    slots: int  # how many run at once
+
+
+class Submissions(Generic[R]):
+    """Jobs whose results are taken in order. On leaving, those that are left are told to stop."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._abandoned = workers, Event()
+        self._futures: deque[Future[R]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._futures)
+
+    def submit(self, job: Callable[..., R], *arguments: Any) -> None:
+        with setting(STOP, self._abandoned):
+            self._futures.append(self._workers.submit(job, *arguments))
+
+    def next_result(self) -> R:
+        result = result_of(self._futures[0])
+        self._futures.popleft()
+        return result
+
+    def abandon(self) -> list[R]:
+        """Returns what had finished all the same."""
+        self._abandoned.set()
+        started, self._futures = [future for future in self._futures if not future.cancel()], deque()
+        return [future.result() for future in wait(started, timeout=2).done if not future.exception()]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abandon()

@@ -1,6 +1,7 @@
 """Hashes of settings, for cache keys and seeded choices."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import xxhash
@@ -14,3 +15,10 @@ def digest(*values: Any) -> str:
 def salt(*values: Any) -> int:
     """64 bits of any JSON values."""
     return int(digest(*values)[:16], 16)
+
+
+def checksum(buffers: Iterable[Any]) -> str:
+    state = xxhash.xxh3_128()
+    for buffer in buffers:
+        state.update(buffer)
+    return state.hexdigest()

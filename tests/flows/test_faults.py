@@ -39,7 +39,7 @@ def test_dask_from_s3_to_s3_gives_the_local_bytes_though_a_worker_dies(
             both_reading.wait(60)
 
     hub.fault = hold
-    monkeypatch.setattr(pack, "TASK_TOKENS", 1)
+    monkeypatch.setattr(pack, "JOB_TOKENS", 1)
     with cluster.client(workers=2) as client:
         options, places = {"dask": cluster.address}, {"output": f"{s3}/out", "cache": f"{s3}/cache"}
         remote = project.build(sources | {"web": f"{s3}/data"}, options, tokenizer=gpt2, **places, **KEYS)

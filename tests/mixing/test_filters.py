@@ -15,7 +15,7 @@ from tests.support.project import Project, sentences
 from tokenmill.format.manifest import PIECE
 from tokenmill.loader import TokenStore
 from tokenmill.mixing import best_fit, sorting
-from tokenmill.steps import build as steps
+from tokenmill.run import steps
 
 few_texts = st.lists(st.sampled_from([f"text {n:02}" for n in range(25)]), min_size=1, max_size=40)
 
@@ -127,7 +127,7 @@ def test_decontamination_reuses_the_parts_meets_the_budget_and_counts_by_set(pro
 
 def test_an_evaluation_set_that_is_slower_than_the_tokenizing_is_read_once(project, monkeypatch):
     reads, read = [], steps.read_evaluations
-    monkeypatch.setattr(steps, "read_evaluations", lambda plan: reads.append(1) or time.sleep(1) or read(plan))
+    monkeypatch.setattr(steps, "read_evaluations", lambda *sets: reads.append(1) or time.sleep(1) or read(*sets))
     kept, planted = sentences(2, words=(20, 20))
     sources = {"a": project.write("a.jsonl", [kept, planted])}
     built = project.build(sources, decontaminate={"path": project.write("eval.jsonl", [planted])})

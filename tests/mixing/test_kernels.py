@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from tokenmill.mixing import hash_set, sorting
 from tokenmill.mixing import interleave as interleaving
 from tokenmill.mixing.best_fit import pack_rows
-from tokenmill.mixing.hashing import HASH, DistinctCounter, permutation, repeats, scramble
+from tokenmill.mixing.hashing import DistinctCounter, permutation, repeats, scramble
 from tokenmill.mixing.records import DOCUMENT, PADDING, blocks, copies_of
+from tokenmill.parts.cache import HASH
 from tokenmill.storage import spill
 
 lengths = st.lists(st.integers(1, 70), min_size=1, max_size=60)

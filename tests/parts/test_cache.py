@@ -13,7 +13,7 @@ from tests.support.hub import parquet
 from tests.support.project import Project, jsonl, sentences
 from tokenmill.packing import gather
 from tokenmill.parts import prune
-from tokenmill.steps import build as steps
+from tokenmill.run import steps
 from tokenmill.storage.location import Location
 
 KEYS = {"shuffle": True, "validation": "3k", "test": "1%"}
@@ -158,11 +158,17 @@ def test_a_part_damaged_between_two_splits_is_checked_again(project, monkeypatch
     sources = {"a": project.write("a.jsonl", sentences(500))}
     expected, pack = contents(project.build(sources, **KEYS)), steps.pack_split
 
-    def then_damage(*arguments):
-        packed, (part,) = pack(*arguments), parts(project)
-        time.sleep(0.05)  # some kernels keep a file's times to the tick
-        with part.open("r+b") as file:
-            file.write(bytes(50_000))
+    train_is_packed = threading.Event()
+
+    def then_damage(plan, layout, split, *rest):
+        if split != "train":
+            assert train_is_packed.wait(60)
+        packed = pack(plan, layout, split, *rest)
+        if not train_is_packed.is_set():
+            time.sleep(0.05)  # some kernels keep a file's times to the tick
+            with parts(project)[0].open("r+b") as file:
+                file.write(bytes(50_000))
+            train_is_packed.set()
         return packed
 
     monkeypatch.setattr(steps, "pack_split", then_damage)
@@ -187,15 +193,18 @@ def test_pruning_everything_under_a_running_build_changes_nothing(project, sourc
     removed, lock = [], threading.Lock()
 
     def after_pruning(step):
+        once = [step]
+
         def pruned_first(*arguments):
             with lock:
-                removed.append(items := prune.to_prune(prune.list_cache(cache), None, 0))
-                prune.remove(items)
+                if once and once.pop():
+                    removed.append(items := prune.to_prune(prune.list_cache(cache), None, 0))
+                    prune.remove(items)
             return step(*arguments)
 
         return pruned_first
 
-    for name in ("select", "pack_split", "take_samples"):
+    for name in ("choose", "pack_split", "take_samples"):
         monkeypatch.setattr(steps, name, after_pruning(getattr(steps, name)))
     assert contents(project.build(sources, **keys)) == expected
     assert all(removed[:2])

@@ -4,12 +4,13 @@ import json
 import pytest
 
 from tests.support.project import jsonl, sentences
-from tokenmill.plan.plan import Options, make_plan
+from tokenmill.plan.make import make_plan
+from tokenmill.plan.plan import Options
 from tokenmill.run import estimate as estimating
 
 
 def estimate(recipe):
-    return estimating.estimate(make_plan(recipe, Options(), for_writing=False)[0])
+    return estimating.estimate(make_plan(recipe, Options(), for_writing=False))
 
 
 def test_plan_shows_the_mix_warns_and_writes_nothing(project):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tokenmill
 from tests.support.hub import parquet
 from tests.support.project import Project, jsonl, sentences
-from tokenmill.parts import tokenize
+from tokenmill.parts import slices
 from tokenmill.sources import units
 
 ROWS = [
@@ -128,7 +128,7 @@ def test_however_jsonl_is_cut_each_row_is_read_once_and_can_be_found(rows, unit,
     saved = ["" if row is None else json.dumps({"text": row}, ensure_ascii=False) for row in rows]
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setitem(units.RANGE_BYTES, "jsonl", unit)
-        patch.setattr(tokenize, "PART_TEXT_BYTES", part)
+        patch.setattr(slices, "PART_TEXT_BYTES", part)
         project = Project(folder)
         project.write("a.jsonl", newline.join(saved))
         built = project.build({"a": {"path": "a.jsonl", "on_bad_row": "skip"}}, shuffle=shuffle)

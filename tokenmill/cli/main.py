@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-import tokenmill
 from tokenmill.cli import cache, look, make
 from tokenmill.cli.console import WarningsToTerminal, say
 from tokenmill.cli.signals import INTERRUPTED, handle_interrupts, leave
 from tokenmill.errors import TokenmillError
+from tokenmill.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (make.demo, make.build, make.plan, *look.COMMANDS, make.serve, make.dashboard):
@@ -22,7 +22,7 @@ app.add_typer(cache.app, name="cache")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"tokenmill {tokenmill.__version__}")
+        print(f"tokenmill {VERSION}")
         raise typer.Exit
 
 

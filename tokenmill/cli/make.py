@@ -79,11 +79,12 @@ def plan(recipe: RecipePath, cache: Cache = None, as_json: AsJson = False) -> No
     from dataclasses import asdict
 
     from tokenmill.cli.plan_tree import plan_tree
-    from tokenmill.plan.plan import Options, make_plan
+    from tokenmill.plan.make import make_plan
+    from tokenmill.plan.plan import Options
     from tokenmill.run.estimate import estimate
 
-    planned, current = make_plan(recipe, Options(cache=cache), for_writing=False)
-    figures = estimate(planned)
+    planned = make_plan(recipe, Options(cache=cache), for_writing=False)
+    figures, current = estimate(planned), planned.current
     if as_json:
         print(json.dumps(asdict(figures) | {"up_to_date": bool(current)}))
         return

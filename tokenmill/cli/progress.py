@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from threading import Event, Thread
+from itertools import count as count_from
 
 from rich.console import Console
 from rich.live import Live
@@ -11,7 +11,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from tokenmill.concurrency import ticking
 from tokenmill.format.text import count, one_line
+from tokenmill.plan.plan import Plan
 from tokenmill.run.status import Progress
 
 LOG_SECONDS = 10.0
@@ -50,44 +52,40 @@ def _bars(rows: list[Progress], rates: _Rates) -> Table:
     for row, figures in described:
         total, completed = (1, 1) if row.done else (row.goal, row.tokens)
         table.add_row(Text(one_line(row.name)), ProgressBar(total, completed, width=12), *figures)
-    if rows and all(row.done for row in rows) and rows[-1].name != "packing":
+    if rows and all(row.done for row in rows) and rows[-1].source is not None:
         table.add_row(Text("preparing to pack", "dim"))
     return table
 
 
 @contextmanager
-def showing_progress(console: Console, poll: Callable[[], list[Progress]]) -> Iterator[None]:
-    rates = _Rates()
+def showing_progress(console: Console, plan: Plan) -> Iterator[Callable[[Progress], None]]:
+    rates, finished, ticks = _Rates(), set[int](), count_from(1)
+    rows: dict[str | None, Progress] = {name: Progress(name, 0, None) for name in plan.sources}
+
+    def listen(progress: Progress) -> None:
+        rows[progress.source] = progress
+
     if console.is_terminal:
-        with Live(
-            get_renderable=lambda: _bars(poll(), rates),
+        live = Live(
+            get_renderable=lambda: _bars(list(rows.values()), rates),
             console=console,
-            refresh_per_second=5,
+            auto_refresh=False,
             redirect_stdout=False,
-        ):
-            yield
+        )
+        with live, ticking(0.2, live.refresh):
+            yield listen
         return
 
-    over, finished = Event(), set[int]()
-
     def log_lines(everything: bool) -> None:
-        for number, row in enumerate(poll()):
+        for number, row in enumerate(list(rows.values())):
             figures = ", ".join(filter(None, rates.describe(number, row)))
             if number not in finished and (row.done or (everything and row.tokens)):
                 console.print(Text(f"{one_line(row.name)}: {figures}"), soft_wrap=True)
                 finished.update([number] if row.done else [])
 
-    def keep_logging() -> None:
-        ticks = 0
-        while not over.wait(0.5):
-            log_lines(everything=(ticks := ticks + 1) % int(2 * LOG_SECONDS) == 0)
-
-    console.print(Text(f"Tokenizing {', '.join(one_line(row.name) for row in poll()[:BARS])}"), soft_wrap=True)
-    thread = Thread(target=keep_logging, daemon=True)
-    thread.start()
+    console.print(Text(f"Tokenizing {', '.join(map(one_line, list(plan.sources)[:BARS]))}"), soft_wrap=True)
     try:
-        yield
+        with ticking(0.5, lambda: log_lines(everything=next(ticks) % int(2 * LOG_SECONDS) == 0)):
+            yield listen
     finally:
-        over.set()
-        thread.join()
         log_lines(everything=False)

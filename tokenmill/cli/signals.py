@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
-from threading import Timer
+import time
 from typing import Any, NoReturn
+
+from tokenmill.concurrency import in_background
 
 INTERRUPTED = 130
 #: How long an interrupted command has to tidy up. A build may be killed at any moment without harm.
@@ -18,9 +20,11 @@ def leave() -> NoReturn:
 
 
 def _later(seconds: float, action: Any, *arguments: object) -> None:
-    timer = Timer(seconds, action, arguments)
-    timer.daemon = True
-    timer.start()
+    def wait_and_act() -> None:
+        time.sleep(seconds)
+        action(*arguments)
+
+    in_background(wait_and_act)
 
 
 def handle_interrupts(with_deadline: bool) -> None:

@@ -1,36 +1,40 @@
-"""The flow: one task for each source, joined by the packer."""
+"""The Prefect flow. Its steps and their order are in `dag`."""
 
-from contextlib import ExitStack
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 from prefect import flow, get_run_logger, runtime
+from prefect.states import Cancelled
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from tokenmill.errors import redact
+from tokenmill.concurrency import Stopped
+from tokenmill.errors import TokenmillError, redact
+from tokenmill.flows.dag import run_build
 from tokenmill.flows.notices import Notices
-from tokenmill.plan.plan import Options, make_plan
-from tokenmill.run.direct import SOURCES_AT_ONCE, raise_failures
+from tokenmill.plan.make import make_plan
+from tokenmill.plan.plan import Options, Plan
+from tokenmill.run.runner import STEPS_AT_ONCE
 from tokenmill.run.status import Result
-from tokenmill.steps.build import Build
-from tokenmill.tasks.steps import pack_task, tokenize_task
+from tokenmill.tasks.dashboard import Dashboard
+from tokenmill.tasks.runner import TaskRunner
 
-#: A build that this process has already planned. As a parameter it would be stored in Prefect's database.
-_PREPARED: ContextVar[tuple[Build, Notices] | None] = ContextVar("prepared", default=None)
-
-
-def _run_name() -> str:
-    prepared = _PREPARED.get()
-    return prepared[0].plan.loaded.name if prepared else PurePosixPath(runtime.flow_run.parameters["recipe"]).stem
+_FLOW: dict[str, Any] = {
+    "name": "tokenmill",
+    "task_runner": ThreadPoolTaskRunner(STEPS_AT_ONCE),
+    "persist_result": False,
+}
 
 
-@flow(
-    name="tokenmill",
-    flow_run_name=_run_name,
-    task_runner=ThreadPoolTaskRunner(SOURCES_AT_ONCE),
-    persist_result=False,
-)  # type: ignore[call-overload,untyped-decorator]
+def _as_tasks(planner: Callable[[], Plan], dashboard: Dashboard) -> Result:
+    with Notices(lambda line: get_run_logger().warning("%s", line)), TaskRunner(dashboard) as runner:
+        result = run_build(runner, planner)
+        dashboard.announce(result)
+        return result
+
+
+@flow(flow_run_name=lambda: PurePosixPath(runtime.flow_run.parameters["recipe"]).stem, **_FLOW)  # type: ignore[untyped-decorator]
 def build_flow(
     recipe: str,
     output: str | None = None,
@@ -42,41 +46,41 @@ def build_flow(
     accelerator: bool = True,
 ) -> dict[str, Any]:
     """Build a recipe, given as an absolute path or a URL. Returns what `tokenmill build --json` prints."""
-    log = get_run_logger()
-    with ExitStack() as stack:
-        build, notices = _PREPARED.get() or (None, stack.enter_context(Notices()))
-        notices.send_to(log.warning)
-        if build is None:
-            plan, current = make_plan(recipe, Options(output, cache, workers, dask, smoke, overwrite, accelerator))
-            if current:
-                log.info("%s is already up to date.", current[0])
-                return Result.unchanged(str(current[0]), current[1]).as_json()
-            build = Build(plan)
-        stack.enter_context(build)  # leaving it stops the tasks, which Prefect would wait for
-
-        sources = [tokenize_task(build, source).submit(build, source) for source in build.streams]
-        outcomes = [source.result(raise_on_failure=False) for source in sources]
-        raise_failures([outcome for outcome in outcomes if isinstance(outcome, BaseException)])
-        pack_task.submit(build, wait_for=sources, return_state=False).result()
-
-    assert build.result
-    log.info(
-        "Published %s: %d units tokenized, %d cached.",
-        build.result.output,
-        build.result.tokenized,
-        build.result.cached,
-    )
-    return build.result.as_json()
-
-
-def run_prepared(build: Build, notices: Notices) -> Result:
-    parameters: dict[str, Any] = {
-        name: redact(value) if isinstance(value, str) else value for name, value in vars(build.plan.options).items()
-    }
-    token = _PREPARED.set((build, notices))
+    options = Options(output, cache, workers, dask, smoke, overwrite, accelerator)
     try:
-        build_flow(redact(build.plan.loaded.label), **parameters)
-    finally:
-        _PREPARED.reset(token)
-    assert build.result
-    return build.result
+        return _as_tasks(partial(make_plan, recipe, options), Dashboard()).as_json()
+    except Stopped:
+        return Cancelled(message="The run was cancelled.")  # type: ignore[return-value]
+
+
+def run_planned(plan: Plan, earlier_log: Sequence[str]) -> Result:
+    """The same flow, for a plan that this process has made. As a parameter, Prefect would store it."""
+    dashboard, outcomes = Dashboard(), list[Result | Exception]()
+
+    def build_flow(recipe: str, **options: Any) -> Any:
+        for line in earlier_log:
+            get_run_logger().warning("%s", line)
+        try:
+            outcomes.append(result := _as_tasks(lambda: plan, dashboard))
+        except Stopped:
+            outcomes.append(TokenmillError("the run was cancelled through Prefect."))
+            return Cancelled(message="The run was cancelled.")
+        except Exception as error:
+            outcomes.append(error)
+            raise
+        return result.as_json()
+
+    options = {name: redact(each) if isinstance(each, str) else each for name, each in vars(plan.options).items()}
+    try:
+        flow(flow_run_name=lambda: plan.loaded.name, **_FLOW)(build_flow)(
+            redact(plan.loaded.label), **options, return_state=True
+        )
+    except Exception as error:  # the build's own faults are in the state, so this is Prefect's
+        if not outcomes:
+            raise TokenmillError(
+                f"Prefect could not start the run: {error}. To build without it, pass --direct."
+            ) from None
+        dashboard.lose(error)
+    if isinstance(outcomes[0], Exception):
+        raise outcomes[0]
+    return outcomes[0]

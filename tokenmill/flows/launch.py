@@ -1,17 +1,14 @@
-"""Run the flow from this process, with Prefect's start-up hidden behind the tokenizing."""
+"""Run the flow from this process, on whichever Prefect server there is."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from tokenmill.concurrency import Threads
 from tokenmill.errors import TokenmillError
-from tokenmill.flows.notices import Notices
 from tokenmill.flows.server import LocalServer, api_url, dashboard_port, keep_prefect_private
-from tokenmill.run.direct import SOURCES_AT_ONCE
+from tokenmill.plan.plan import Plan
 from tokenmill.run.status import Result
-from tokenmill.steps.build import Build
 from tokenmill.storage.retry import describe
 
 
@@ -47,11 +44,14 @@ def _connected() -> Iterator[None]:
 
         import tokenmill.flows.build  # noqa: F401  # while the server starts
 
-        updates: dict[Any, Any] = {}
+        # With Prefect's five retries, a server that has stopped would hold up the end of a build for minutes.
+        updates: dict[Any, Any] = (
+            {} if "PREFECT_CLIENT_MAX_RETRIES" in os.environ else {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
+        )
         if not settings.get_current_settings().api.url:  # a Prefect profile may name one too
             if own:
                 own.wait_until_ready()
-            updates = {settings.PREFECT_API_URL: own.url if own else api_url(port or 0)}
+            updates[settings.PREFECT_API_URL] = own.url if own else api_url(port or 0)
         stack.enter_context(settings.temporary_settings(updates))
         check_server()
         if own:
@@ -59,19 +59,8 @@ def _connected() -> Iterator[None]:
         yield
 
 
-def run_with_prefect(build: Build) -> Result:
-    def head_start(name: str) -> None:
-        """The source's task takes over from here, and meets any fault again."""
-        with suppress(Exception):
-            build.is_cached(name)
-            build.tokenize(name)
+def run_with_prefect(plan: Plan, earlier_log: Sequence[str]) -> Result:
+    with _connected():
+        from tokenmill.flows.build import run_planned
 
-    with Notices() as notices:
-        threads = Threads(SOURCES_AT_ONCE, "tokenmill-source")
-        for name in build.streams:
-            threads.submit(head_start, name)
-        threads.shutdown(wait=False)
-        with _connected():
-            from tokenmill.flows.build import run_prepared
-
-            return run_prepared(build, notices)
+        return run_planned(plan, earlier_log)

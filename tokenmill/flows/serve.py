@@ -10,7 +10,8 @@ from typing import Any
 from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.flows.server import LocalServer, announced, api_url, dashboard_port, keep_prefect_private
-from tokenmill.plan.plan import Options, make_plan
+from tokenmill.plan.make import make_plan
+from tokenmill.plan.plan import Options
 from tokenmill.storage.location import Location
 
 POLL_SECONDS = 5
@@ -39,7 +40,7 @@ def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable
     for value in (recipe, options.output, options.cache, options.dask):
         if value and redact(value) != value:
             raise TokenmillError(f"{value} has credentials in it, which Prefect would store. Use the environment.")
-    name = make_plan(recipe, options)[0].loaded.name
+    name = make_plan(recipe, options).loaded.name
     output, cache = (place and Location.of(place).url for place in (options.output, options.cache))
     parameters = {"recipe": Location.of(recipe).url, **vars(replace(options, output=output, cache=cache))}
 

@@ -4,8 +4,8 @@ import fcntl
 import os
 import sys
 import time
-from threading import Thread
 
+from tokenmill.concurrency import in_background
 from tokenmill.storage.home import home
 
 
@@ -15,7 +15,7 @@ def _end_with_parent() -> None:
 
 
 def main(port: int, dashboard: bool) -> None:
-    Thread(target=_end_with_parent, daemon=True).start()
+    in_background(_end_with_parent)
 
     import uvicorn
     from prefect.server.api.server import create_app
@@ -33,7 +33,7 @@ def main(port: int, dashboard: bool) -> None:
             time.sleep(0.05)
         starting.close()
 
-    Thread(target=let_the_next_start, daemon=True).start()
+    in_background(let_the_next_start)
     server.run()
 
 

@@ -1,219 +1,191 @@
-"""Take consecutive slices of one source's stream, and decide each document's fate."""
+"""Take consecutive slices of one source's parts."""
 
-from collections import Counter
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.concurrency import check_stop
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
-from tokenmill.mixing.hash_set import HashSet
-from tokenmill.mixing.hashing import permutation, repeats
-from tokenmill.mixing.ledger import Ledger
+from tokenmill.mixing.hashing import permutation
+from tokenmill.mixing.layout import ChosenDocuments, tokens_of
+from tokenmill.mixing.ledger import Ledger, OverlapTally
 from tokenmill.mixing.records import DOCUMENT, reaching, token_count
-from tokenmill.mixing.sieve import Fate
-from tokenmill.parts.columns.needles import CLEAN
+from tokenmill.mixing.rules.contamination import CONTAMINATED
+from tokenmill.mixing.rules.rule import Claims, Destination
+from tokenmill.mixing.sieve import FATES, Sieve, columns_for
+from tokenmill.mixing.supply import SourceParts
+from tokenmill.mixing.untaken import Table, Untaken, rows_of
+from tokenmill.parts.ahead import columns_in_turn
+from tokenmill.parts.cache import PartCache
+from tokenmill.parts.columns.column import NamedColumns
+from tokenmill.parts.columns.overlap import OverlapColumn
+from tokenmill.parts.columns.score import ScoreColumn
+from tokenmill.parts.job import Part
+from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import Ask
 from tokenmill.sources.bad_rows import describe_places
 from tokenmill.sources.units import InputFile
-from tokenmill.steps.sidecars import Sidecars
-from tokenmill.steps.stream import Entry, Stream
-from tokenmill.storage.spill import Spill, Stored
-
-EXAMPLES = 5
+from tokenmill.storage.spill import Spill
 
 
-class Pick(NamedTuple):
-    """Chosen documents of one part."""
+@dataclass(frozen=True)
+class Selection:
+    """What the cursors of one selection write to."""
 
-    part: int
-    documents: Stored
-    scores: Stored | None
-    tokens: int
-    epoch: int
-
-
-@dataclass
-class Shared:
-    """What the sources' cursors have in common."""
-
+    plan: Plan
     spill: Spill
-    seed: int | None  # None when nothing is shuffled
-    held: dict[Fate, HashSet]  # the texts that a count or a dataset's own split gave to val and to test
-    claimed: HashSet | None  # with dedup, every chosen text
-    evaluation_sets: np.ndarray  # of each needle
-    parts: list[tuple[Stream, Entry]] = field(default_factory=list)
+    claims: Claims
+    overlaps: OverlapTally
+    lookups: Executor
+    parts: list[Part] = field(default_factory=list)
     files: dict[tuple[str, InputFile], int] = field(default_factory=dict)  # numbered as they appear
-    contaminated: Counter[int] = field(default_factory=Counter)  # documents, by evaluation set
-    examples: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # file and needle, by set
 
 
-class _Rest(NamedTuple):
-    """What has not been taken of a part, in the stream's order."""
+class SourceCursor:
+    def __init__(self, selection: Selection, supply: SourceParts, ledger: Ledger, own_validation: bool = False) -> None:
+        plan, self._name = selection.plan, supply.source
+        self._selection, self._ledger, self._own_validation = selection, ledger, own_validation
+        self._sieve = Sieve.of(plan, self._name, own_validation=own_validation)
+        self._seed = plan.recipe.seed if plan.recipe.shuffle else None
+        inputs = plan.sources[self._name]
+        self._units = inputs.validation_units if own_validation else inputs.units
+        self._parts = supply.validation_parts if own_validation else supply.parts
+        self._exhausted = own_validation or supply.exhausted
+        columns = () if own_validation else columns_for(plan, self._name)
+        self._columns = columns_in_turn(PartCache(plan.cache), self._parts, columns, selection.lookups)
+        self._opened = 0
+        self._untaken = Untaken({}, selection.spill)
+        self._first_epoch: list[ChosenDocuments] = []
+        self._repeated = 0  # how many of those have been taken up again
+        self.by_share: dict[Destination, list[ChosenDocuments]] = {Destination.val: [], Destination.test: []}
+        self.lacks = 0  # tokens that were asked of parts which have not been made
 
-    documents: np.ndarray
-    scores: np.ndarray | None
-    hashes: np.ndarray | None = None
-    fates: np.ndarray | None = None
-    needles: np.ndarray | None = None
+    def _open_next(self) -> NamedColumns | None:
+        if (columns := next(self._columns, None)) is None:
+            return None
+        selection, part = self._selection, self._parts[self._opened]
+        unit, lengths = self._units[part.unit], columns["length"]
+        numbers = [selection.files.setdefault((self._name, file), len(selection.files)) for file in unit.files]
+        documents = np.empty(len(lengths), DOCUMENT)
+        documents["part"], documents["length"] = len(selection.parts), lengths
+        documents["start"] = np.cumsum(lengths, dtype=np.uint32) - lengths
+        documents["file"], documents["place"] = np.array(numbers, np.uint32)[columns["file"]], columns["place"]
+        table = {name: each for name, each in columns.items() if name not in ("length", "file", "place")}
+        table["document"] = documents
+        if self._seed is not None:
+            table = rows_of(table, permutation(len(documents), salt(unit.salt(self._seed), part.number)))
+        self._untaken = Untaken(table, selection.spill)
+        selection.parts.append(part)
+        self._ledger.open(unit, part, self._sieve.specials, self._own_validation)
+        self._opened += 1
+        return columns
 
-    def rows(self, which: slice | np.ndarray) -> "_Rest":
-        def of(column: np.ndarray) -> np.ndarray:
-            return column[which] if isinstance(which, slice) else column.take(which)
+    def _choose(self, table: Table, split: Destination, epoch: int = 0) -> ChosenDocuments:
+        spill, documents = self._selection.spill, table["document"]
+        self._ledger.deliver(split, documents["length"])
+        scores = (
+            spill.put(table[ScoreColumn.name]) if ScoreColumn.name in table and split == Destination.train else None
+        )
+        return ChosenDocuments(int(documents["part"][0]), spill.put(documents), scores, token_count(documents), epoch)
 
-        return _Rest(*(None if column is None else of(column) for column in self))  # type: ignore[arg-type]
+    def _judge(self, split: Destination, need: int | None) -> tuple[Table, np.ndarray, np.ndarray]:
+        """The documents up to the one that reaches `need`, or all. A fate depends only on those before it."""
+        rows = self._untaken.likely_rows(need)
+        while True:
+            table = self._untaken.head(rows)
+            lengths = np.ascontiguousarray(table["document"]["length"])
+            fates, counted = self._sieve.judge(table | {"length": lengths}, split, self._selection.claims)
+            count = len(lengths) if need is None else reaching(np.where(counted, lengths, 0), need)
+            if count < len(lengths) or rows >= len(self._untaken):
+                self._untaken.advance(count)
+                return rows_of(table, slice(count)), fates[:count], counted[:count]
+            rows *= 4
 
-
-class Cursor:
-    def __init__(
-        self,
-        stream: Stream,
-        shared: Shared,
-        ledger: Ledger,
-        scores: Sidecars | None = None,
-        needles: Sidecars | None = None,
-    ) -> None:
-        self.stream, self._shared, self._ledger = stream, shared, ledger
-        self._scores, self._needles = scores, needles
-        self.opened = 0  # how many of the stream's parts were needed
-        self.by_share: dict[Fate, list[Pick]] = {Fate.VAL: [], Fate.TEST: []}
-        self._rest = _Rest(np.empty(0, DOCUMENT), None)
-        self._first_epoch: list[Pick] = []
-        self._repeated = 0  # how many picks have been taken up again
-
-    def _open_next(self, shortfall: int | None) -> bool:
-        if (entry := self.stream.entry(self.opened, shortfall)) is None:
-            return False
-        shared, index, unit = self._shared, self.stream.index(self.opened), entry.job.unit
-        numbers = [shared.files.setdefault((self.stream.name, file), len(shared.files)) for file in unit.files]
-        documents = np.empty(len(index.lengths), DOCUMENT)
-        documents["part"], documents["length"] = len(shared.parts), index.lengths
-        documents["start"] = np.cumsum(index.lengths, dtype=np.uint32) - index.lengths
-        documents["file"], documents["place"] = np.array(numbers, np.uint32)[index.files], index.places
-        scores, needles = (each.of(self.opened) if each else None for each in (self._scores, self._needles))
-        self._rest = _Rest(documents, scores, index.hashes, entry.job.sieve.fates(index.lengths, index.hashes), needles)  # type: ignore[arg-type]
-        if shared.seed is not None:
-            self._rest = self._rest.rows(permutation(len(documents), salt(unit.salt(shared.seed), entry.part.number)))
-        shared.parts.append((self.stream, entry))
-        self._ledger.open(entry)
-        self.opened += 1
-        return True
-
-    def _fates(self, rest: _Rest, split: Fate) -> np.ndarray:
-        """As if the slice took all of `rest`. A fate depends only on the documents before it."""
-        assert rest.fates is not None and rest.hashes is not None
-        fates, shared = np.where(rest.fates == Fate.TRAIN, np.uint8(split), rest.fates), self._shared
-        for other, held in shared.held.items():
-            if held:
-                fates[(fates <= Fate.TEST) & (fates != other) & held.contains(rest.hashes)] = Fate.HELD_OUT
-        if rest.needles is not None:
-            fates[(fates == Fate.TRAIN) & (rest.needles != CLEAN)] = Fate.CONTAMINATED
-        if rest.scores is not None and self.stream.source.on_bad_row == "skip":
-            fates[(fates == Fate.TRAIN) & np.isnan(rest.scores)] = Fate.NO_SCORE
-        if shared.claimed is not None:
-            live = np.flatnonzero(fates <= Fate.TEST)
-            hashes = rest.hashes.take(live)
-            fates[live[repeats(hashes) | shared.claimed.contains(hashes)]] = Fate.DUPLICATE
-        return fates
-
-    def _pick(self, rest: _Rest, fate: Fate, epoch: int = 0) -> Pick:
-        spill, documents = self._shared.spill, rest.documents
-        self._ledger.deliver(fate, documents["length"])
-        scores = spill.put(rest.scores) if rest.scores is not None and fate == Fate.TRAIN else None
-        return Pick(int(documents["part"][0]), spill.put(documents), scores, token_count(documents), epoch)
-
-    def _take_fresh(self, split: Fate, need: int | None) -> list[Pick]:
-        fates, shared = self._fates(self._rest, split), self._shared
-        open_to_it = (self._rest.fates == Fate.TRAIN) & (fates == split)
-        count = reaching(np.where(open_to_it, self._rest.documents["length"], 0), need)
-        taken, self._rest = self._rest.rows(slice(count)), self._rest.rows(slice(count, None))
-        fates, open_to_it = fates[:count], open_to_it[:count]
-        assert taken.hashes is not None
+    def _take_fresh(self, split: Destination, need: int | None) -> list[ChosenDocuments]:
+        taken, fates, counted = self._judge(split, need)
+        claims = self._selection.claims
         self._ledger.settle(fates)
-        self._note_contamination(taken, fates)
-        if shared.claimed is not None:
-            shared.claimed.add(taken.hashes[fates <= Fate.TEST])
-        for fate, picks in self.by_share.items():
-            if len(which := np.flatnonzero((fates == fate) & ~open_to_it)):
-                picks.append(self._pick(taken.rows(which), fate))
-        if not open_to_it.any():
+        if OverlapColumn.name in taken:
+            dropped = np.flatnonzero(fates == FATES.index(CONTAMINATED.reason))
+            self._selection.overlaps.add(taken["document"]["file"][dropped], taken[OverlapColumn.name][dropped])
+        if claims.chosen is not None:
+            claims.chosen.add(taken["hash"][fates < len(Destination)])
+        for held, chosen in self.by_share.items():
+            if len(which := np.flatnonzero((fates == held) & ~counted)):
+                chosen.append(self._choose(rows_of(taken, which), held))
+        if not counted.any():
             return []
-        chosen = taken if open_to_it.all() else taken.rows(np.flatnonzero(open_to_it))
-        assert chosen.hashes is not None
-        picks = [self._pick(chosen, split)]
-        if split == Fate.TRAIN:
-            self._refuse_missing_scores(chosen)
-            if shared.claimed is None:  # dedup leaves no duplicate to estimate
-                self._ledger.distinct.add(chosen.hashes)
-            self._ledger.first_epoch_tokens += picks[0].tokens
-            self._first_epoch += picks
+        table = taken if counted.all() else rows_of(taken, np.flatnonzero(counted))
+        chosen = [self._choose(table, split)]
+        if split == Destination.train:
+            self._refuse_missing_scores(table)
+            if claims.chosen is None:  # dedup leaves no duplicate to estimate
+                self._ledger.distinct.add(table["hash"])
+            self._ledger.first_epoch_tokens += chosen[0].tokens
+            self._first_epoch += chosen
         else:
-            shared.held[split].add(chosen.hashes)
-        return picks
+            claims.held[split].add(table["hash"])
+        return chosen
 
-    def _refuse_missing_scores(self, chosen: _Rest) -> None:
-        if chosen.scores is None or not len(lacking := chosen.documents[np.isnan(chosen.scores)]):
+    def _refuse_missing_scores(self, table: Table) -> None:
+        if ScoreColumn.name not in table or not len(lacking := table["document"][np.isnan(table[ScoreColumn.name])]):
             return
-        _, file = list(self._shared.files)[lacking["file"][0]]
-        source = self.stream.source
+        _, file = list(self._selection.files)[lacking["file"][0]]
         raise TokenmillError(
-            f'source "{self.stream.name}": {describe_places([(file, int(lacking["place"][0]))])[0]}: it has no '
-            f"number for order_by: {source.order_by}. Fill it in, or set on_bad_row: skip to drop such rows."
+            f'source "{self._name}": {describe_places([(file, int(lacking["place"][0]))])[0]}: it has no number '
+            f"for order_by: {self._sieve.source.order_by}. Fill it in, or set on_bad_row: skip to drop such rows."
         )
 
-    def _note_contamination(self, taken: _Rest, fates: np.ndarray) -> None:
-        if taken.needles is None:
-            return
-        dropped = np.flatnonzero(fates == Fate.CONTAMINATED)
-        sets = self._shared.evaluation_sets[taken.needles[dropped]]
-        for number in np.unique(sets).tolist():
-            own = dropped[sets == number]
-            self._shared.contaminated[number] += len(own)
-            examples = self._shared.examples.setdefault(number, [])
-            first = own[: EXAMPLES - len(examples)]
-            examples += zip(taken.documents["file"][first].tolist(), taken.needles[first].tolist(), strict=True)
-
-    def _take_repeat(self, need: int) -> Pick:
+    def _take_repeat(self, need: int) -> ChosenDocuments:
         """Later epochs hold the first one's documents, in another order."""
-        spill, seed, count = self._shared.spill, self._shared.seed, len(self._first_epoch)
-        epoch = 1 + (self._repeated - bool(len(self._rest.documents))) // count
-        if not len(self._rest.documents):
+        spill, seed, count = self._selection.spill, self._seed, len(self._first_epoch)
+        epoch = 1 + (self._repeated - bool(self._untaken)) // count
+        if not self._untaken:
             number = self._repeated % count
-            pick = self._first_epoch[number if seed is None else permutation(count, salt(seed, epoch))[number]]
-            self._rest = _Rest(spill.get(pick.documents), pick.scores and spill.get(pick.scores))  # type: ignore[arg-type]
+            again = self._first_epoch[number if seed is None else permutation(count, salt(seed, epoch))[number]]
+            table = {"document": spill.get(again.documents)}
+            table |= {ScoreColumn.name: spill.get(again.scores)} if again.scores else {}
             if seed is not None:
-                self._rest = self._rest.rows(permutation(pick.documents.count, salt(seed, epoch, number)))
+                table = rows_of(table, permutation(again.documents.count, salt(seed, epoch, number)))
+            self._untaken = Untaken(table, spill)
             self._repeated += 1
-        count = reaching(self._rest.documents["length"], need)
-        taken, self._rest = self._rest.rows(slice(count)), self._rest.rows(slice(count, None))
-        return self._pick(taken, Fate.TRAIN, epoch)
+        table = self._untaken.head(min(need, len(self._untaken)))  # a document has more than one token
+        self._untaken.advance(count := reaching(table["document"]["length"], need))
+        return self._choose(rows_of(table, slice(count)), Destination.train, epoch)
 
-    def take(self, split: Fate, ask: Ask) -> list[Pick]:
-        """Whole documents, up to the first that reaches the ask. Fewer only when the source runs dry."""
-        picks: list[Pick] = []
+    def take(self, split: Destination, ask: Ask, *, last: bool = False) -> list[ChosenDocuments]:
+        """Whole documents, up to the first that reaches the ask. Fewer when the source runs dry, or `lacks` parts."""
+        chosen: list[ChosenDocuments] = []
         need = ask.tokens
         while need is None or need > 0:
             check_stop()
-            if not self._repeated and (len(self._rest.documents) or self._open_next(need)):
+            if not self._repeated and (self._untaken or self._open_next()):
                 new = self._take_fresh(split, need)
-            elif split == Fate.TRAIN and need is not None and not ask.at_most and need <= self.repeats_left():
+            elif not self._exhausted:
+                self.lacks += need or 0
+                break
+            elif split == Destination.train and need is not None and not ask.at_most and need <= self.repeats_left():
                 new = [self._take_repeat(need)]
             else:
                 break
-            picks += new
-            need = None if need is None else need - sum(pick.tokens for pick in new)
-        return picks
+            chosen += new
+            need = None if need is None else need - tokens_of(new)
+        if last:
+            self._untaken = Untaken({}, self._selection.spill)
+        self._untaken.set_aside()
+        return chosen
 
     def repeats_left(self) -> int:
         """In tokens, once the first epoch is over."""
-        allowed = int(self._ledger.first_epoch_tokens * self.stream.source.max_epochs)
+        allowed = int(self._ledger.first_epoch_tokens * self._sieve.source.max_epochs)
         return max(allowed - self._ledger.delivered["train"], 0)
 
     def hold_out_everything(self) -> None:
         """For a dataset's own validation split: also the texts that `val` has no room for."""
-        while self._open_next(None):
-            pass
-        for number in range(self.opened):
-            self._shared.held[Fate.VAL].add(self.stream.index(number).hashes)
+        held = self._selection.claims.held[Destination.val]
+        for part in self._parts[: self._opened]:
+            held.add(PartCache(self._selection.plan.cache).index(part.receipt).hashes)
+        while columns := self._open_next():
+            held.add(columns["hash"])

@@ -2,9 +2,6 @@
 
 import numpy as np
 
-#: A text's 128-bit hash.
-HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
-
 
 def scramble(values: np.ndarray, salt: int) -> np.ndarray:
     """SplitMix64's finaliser: one-to-one on uint64, so distinct values never tie."""

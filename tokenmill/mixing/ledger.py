@@ -6,16 +6,19 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tokenmill.mixing.hashing import DistinctCounter
-from tokenmill.mixing.sieve import Fate
+from tokenmill.mixing.rules.rule import Destination
+from tokenmill.mixing.sieve import FATES
+from tokenmill.parts.job import Part
 from tokenmill.sources.documents import BAD_ROWS_LISTED
-from tokenmill.sources.units import InputFile
-from tokenmill.steps.stream import Entry
+from tokenmill.sources.units import InputFile, Unit
 
-SPLITS = {Fate.TRAIN: "train", Fate.VAL: "val", Fate.TEST: "test"}
+EXAMPLES = 5
 
 
 @dataclass
 class Ledger:
+    opened: list[tuple[Unit, Part]] = field(default_factory=list)
+    opened_for_validation: list[tuple[Unit, Part]] = field(default_factory=list)
     rows_read: int = 0
     kept: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
@@ -28,23 +31,42 @@ class Ledger:
     lengths: np.ndarray = field(default_factory=lambda: np.zeros(33, np.int64))
     distinct: DistinctCounter = field(default_factory=DistinctCounter)
 
-    def open(self, entry: Entry) -> None:
+    def open(self, unit: Unit, part: Part, specials: int, own_validation: bool) -> None:
         """The part's documents count as unused until they meet a fate."""
-        receipt = entry.part.receipt
+        (self.opened_for_validation if own_validation else self.opened).append((unit, part))
+        receipt = part.receipt
         self.rows_read += receipt.documents + sum(receipt.dropped.values())
         self.dropped.update(receipt.dropped, unused=receipt.documents)
         self.repaired += receipt.repaired
         self.text_bytes += receipt.text_bytes
-        self.text_tokens += receipt.tokens - receipt.documents * entry.job.tokenizer.specials
+        self.text_tokens += receipt.tokens - receipt.documents * specials
         listed = receipt.bad_rows[: BAD_ROWS_LISTED - len(self.bad_rows)]
-        self.bad_rows += [(entry.job.unit.files[file], place, why) for file, place, why in listed]
+        self.bad_rows += [(unit.files[file], place, why) for file, place, why in listed]
 
     def settle(self, fates: np.ndarray) -> None:
         self.dropped["unused"] -= len(fates)
-        for fate, count in zip(Fate, np.bincount(fates).tolist(), strict=False):
-            (self.kept if fate in SPLITS else self.dropped)[SPLITS.get(fate, fate.name.lower())] += count
+        for fate, count in enumerate(np.bincount(fates).tolist()):
+            (self.kept if fate < len(Destination) else self.dropped)[FATES[fate]] += count
 
-    def deliver(self, fate: Fate, lengths: np.ndarray) -> None:
-        self.delivered[SPLITS[fate]] += int(lengths.sum(dtype=np.int64))
-        if fate == Fate.TRAIN:
+    def deliver(self, split: Destination, lengths: np.ndarray) -> None:
+        self.delivered[split.name] += int(lengths.sum(dtype=np.int64))
+        if split == Destination.train:
             self.lengths += np.bincount(np.frexp(lengths)[1] - 1, minlength=len(self.lengths))
+
+
+@dataclass
+class OverlapTally:
+    """The contaminated documents of all sources, by evaluation set."""
+
+    sets: np.ndarray  # of each needle
+    dropped: Counter[int] = field(default_factory=Counter)
+    examples: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # file and needle
+
+    def add(self, files: np.ndarray, needles: np.ndarray) -> None:
+        sets = self.sets[needles]
+        for number in np.unique(sets).tolist():
+            own = np.flatnonzero(sets == number)
+            self.dropped[number] += len(own)
+            examples = self.examples.setdefault(number, [])
+            first = own[: EXAMPLES - len(examples)]
+            examples += zip(files[first].tolist(), needles[first].tolist(), strict=True)

@@ -2,149 +2,157 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from concurrent.futures import Executor
+from dataclasses import replace
 
 import numpy as np
 
-from tokenmill.concurrency import Threads
 from tokenmill.errors import TokenmillError
-from tokenmill.mixing.cursor import Cursor, Pick, Shared
+from tokenmill.format.text import count
+from tokenmill.mixing.cursor import Selection, SourceCursor
 from tokenmill.mixing.hash_set import HashSet
-from tokenmill.mixing.ledger import SPLITS, Ledger
-from tokenmill.mixing.sieve import Fate
-from tokenmill.parts.columns.evaluations import Evaluations
+from tokenmill.mixing.layout import ChosenDocuments, Layout, SpanDocuments, tokens_of
+from tokenmill.mixing.ledger import Ledger, OverlapTally
+from tokenmill.mixing.rules import RULES
+from tokenmill.mixing.rules.rule import Claims, Destination
+from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
+from tokenmill.parts.columns.overlap import needles_of
 from tokenmill.plan.plan import Plan
-from tokenmill.plan.preflight import score_column
 from tokenmill.recipe.curriculum import Ask
-from tokenmill.steps.sidecars import Kind, Sidecars
-from tokenmill.steps.stream import Stream
 from tokenmill.storage.spill import Spill
 
-#: Drops that say a row was usable, though another source or split had the better claim.
-_OUTRANKED = ("held_out", "duplicate", "contaminated", "unused")
-
-
-class Choice(NamedTuple):
-    """The documents of a span."""
-
-    name: str
-    asked: dict[str, int | None]
-    picks: dict[str, list[Pick]]
-
-
-@dataclass(frozen=True)
-class Selection:
-    splits: dict[str, list[Choice]]
-    shared: Shared
-    ledgers: dict[str, Ledger]
-    cursors: dict[str, Cursor]
-    validation_cursors: dict[str, Cursor]
-
-
-def _cursor(
-    stream: Stream, shared: Shared, ledger: Ledger, evaluations: Evaluations | None, threads: Threads
-) -> Cursor:
-    scores = needles = None
-    if column := score_column(stream.source):
-        scores = Sidecars(stream, Kind(f"score {column}", "<f8", lambda batch: batch.scores, column), threads)
-    if evaluations:
-        find = evaluations.needles.find
-        needles = Sidecars(stream, Kind(f"overlap {evaluations.key}", "<i4", lambda batch: find(batch.texts)), threads)
-    return Cursor(stream, shared, ledger, scores, needles)
-
-
-def _tokens(picks: list[Pick]) -> int:
-    return sum(pick.tokens for pick in picks)
+_HELD = Destination.val, Destination.test
 
 
 def _refuse_unusable(name: str, ledger: Ledger) -> None:
-    if not +ledger.kept and not any(ledger.dropped[reason] for reason in _OUTRANKED):
-        counts = ", ".join(f"{count:,} {reason}" for reason, count in (+ledger.dropped).items())
+    usable = ["unused", *(rule.reason for rule in RULES if rule.outranks)]
+    if not +ledger.kept and not any(ledger.dropped[reason] for reason in usable):
+        counts = ", ".join(f"{rows:,} {reason}" for reason, rows in (+ledger.dropped).items())
         raise TokenmillError(
             f'source "{name}" has no usable row ({counts or "its files are empty"}). '
             "Check its text, where and length limits."
         )
 
 
-def _ran_dry(name: str, asked: int, lack: int, repeats_left: int, ledger: Ledger) -> TokenmillError:
+def _ran_dry(name: str, asked: int, lack: int, repeats_left: int, ledger: Ledger) -> str:
     _refuse_unusable(name, ledger)
     has = ledger.first_epoch_tokens
     fix = f", or allow repeats with max_epochs: {math.ceil((ledger.delivered['train'] + lack) / has)}" if has else ""
-    return TokenmillError(
+    return (
         f'source "{name}" runs dry: it has {has:,} training tokens, and of the {asked:,} asked it is '
         f"{lack - repeats_left:,} short. Ask for fewer{fix}."
     )
 
 
-def _train(plan: Plan, cursors: Mapping[str, Cursor], ledgers: Mapping[str, Ledger]) -> list[Choice]:
-    choices = []
-    for number, stage in enumerate(plan.curriculum.stages):
-        picks = {}
-        for name, ask in stage.asks.items():
-            picks[name] = cursors[name].take(Fate.TRAIN, ask)
-            if ask.tokens is not None and not ask.at_most and (lack := ask.tokens - _tokens(picks[name])) > 0:
-                asked, later = plan.curriculum.counted(name), plan.curriculum.counted(name, number + 1)
-                raise _ran_dry(name, asked, lack + later, cursors[name].repeats_left(), ledgers[name])
-        choices.append(Choice(stage.name, {name: ask.tokens for name, ask in stage.asks.items()}, picks))
-    return choices
-
-
-def _weights(plan: Plan, streams: Mapping[str, Stream]) -> dict[str, int]:
-    """What a single held-out count is divided by: each source's budget, or its size."""
-    weights = {}
-    for name, stream in streams.items():
-        if (budget := plan.curriculum.budget(name)) is None:
-            stream.fill(None)
-        weights[name] = stream.usable if budget is None else budget
-    return weights
-
-
-def select(
-    plan: Plan,
-    streams: Mapping[str, Stream],
-    validation_streams: Mapping[str, Stream],
-    evaluations: Evaluations | None,
-    spill: Spill,
-    threads: Threads,
-) -> Selection:
-    recipe, curriculum = plan.recipe, plan.curriculum
-    shared = Shared(
-        spill,
-        recipe.seed if recipe.shuffle else None,
-        {Fate.VAL: HashSet(spill), Fate.TEST: HashSet(spill)},
-        HashSet(spill) if recipe.dedup else None,
-        evaluations.needles.sets if evaluations else np.empty(0, np.int64),
+def _too_few_to_hold(name: str, split: Destination, asked: int, has: int, ledger: Ledger) -> str:
+    _refuse_unusable(name, ledger)
+    key = "validation" if split == Destination.val else "test"
+    return (
+        f'source "{name}" has {has:,} tokens for {key}, {asked - has:,} short of the {asked:,} asked. '
+        f"Ask for fewer, or give a share, as in {key}: 1%."
     )
-    ledgers = {name: Ledger() for name in streams}
-    cursors = {name: _cursor(stream, shared, ledgers[name], evaluations, threads) for name, stream in streams.items()}
-    own = {name: Cursor(stream, shared, ledgers[name]) for name, stream in validation_streams.items()}
-    counts = {fate: curriculum.counts(SPLITS[fate], _weights(plan, streams)) for fate in (Fate.VAL, Fate.TEST)}
 
-    held: dict[Fate, dict[str, list[Pick]]] = {Fate.VAL: {}, Fate.TEST: {}}
-    for name, cursor in own.items():
-        held[Fate.VAL][name] = cursor.take(Fate.VAL, Ask(counts[Fate.VAL].get(name), at_most=True))
-        cursor.hold_out_everything()
-    for fate, picks in held.items():
-        for name in (name for name in streams if name not in picks):
-            picks[name] = cursors[name].take(fate, Ask(count := counts[fate].get(name, 0)))
-            if _tokens(picks[name]) < count:
-                _refuse_unusable(name, ledgers[name])
-                key = "validation" if fate == Fate.VAL else "test"
-                raise TokenmillError(
-                    f'source "{name}" has {_tokens(picks[name]):,} tokens for {key}, {count - _tokens(picks[name]):,} '
-                    f"short of the {count:,} asked. Ask for fewer, or give a share, as in {key}: 1%."
-                )
 
-    splits = {"train": _train(plan, cursors, ledgers)}
-    for name, ledger in ledgers.items():
-        _refuse_unusable(name, ledger)
-    if not any(ledger.delivered["train"] for ledger in ledgers.values()):
-        raise TokenmillError("no document is left to train on. Lower validation and test, or check decontaminate.")
-    for fate, picks in held.items():
-        if SPLITS[fate] in curriculum.held:
-            splits[SPLITS[fate]] = [
-                Choice(name, {name: counts[fate].get(name)}, {name: picks[name] + cursor.by_share[fate]})
-                for name, cursor in cursors.items()
+def _weights(plan: Plan, sources: Mapping[str, SourceParts]) -> dict[str, int]:
+    """What a single held-out count is divided by: each source's budget, or its size."""
+    budgets = {name: plan.curriculum.budget(name) for name in sources}
+    return {
+        name: sum(part.usable for part in sources[name].parts) if budget is None else budget
+        for name, budget in budgets.items()
+    }
+
+
+def _asking_more(supply: SourceParts, lacks: int, ledger: Ledger, certain: bool) -> SourceParts:
+    """Sized from the share that has survived so far, but to at most three times the source's parts."""
+    has = sum(part.trainable for part in supply.parts)
+    survived = min(ledger.delivered.total() / has, 1) if has else 1
+    more = min(1.1 * lacks / max(survived, 1e-9), 2 * has + lacks)
+    return replace(supply, demand=Demand(supply.demand.tokens, has + math.ceil(more), len(supply.parts) + certain))
+
+
+class _Chooser:
+    """Past a source that lacks parts, it goes on only to learn what the others lack, so that rounds are few."""
+
+    def __init__(self, selection: Selection, sources: Mapping[str, SourceParts]) -> None:
+        self._selection, self._sources, self._curriculum = selection, sources, selection.plan.curriculum
+        self.ledgers = {name: Ledger() for name in sources}
+        self.cursors = {name: SourceCursor(selection, each, self.ledgers[name]) for name, each in sources.items()}
+        self.lacking: dict[str, None] = {}  # in the order in which they fell short
+        self.dry: dict[str, str] = {}
+
+    def _take(self, name: str, split: Destination, ask: Ask, last: bool = False) -> list[ChosenDocuments]:
+        chosen = self.cursors[name].take(split, ask, last=last)
+        if self.cursors[name].lacks:
+            self.lacking[name] = None
+        return chosen
+
+    def held_out(self) -> dict[Destination, list[SpanDocuments]]:
+        """Those that a share holds out are added as training takes its own."""
+        weights = _weights(self._selection.plan, self._sources)
+        counts = {split: self._curriculum.counts(split.name, weights) for split in _HELD}
+        held: dict[Destination, dict[str, list[ChosenDocuments]]] = {split: {} for split in _HELD}
+        for name, supply in self._sources.items():
+            if supply.validation_parts:
+                own = SourceCursor(self._selection, supply, self.ledgers[name], own_validation=True)
+                ask = Ask(counts[Destination.val].get(name), at_most=True)
+                held[Destination.val][name] = own.take(Destination.val, ask, last=True)
+                own.hold_out_everything()
+        for split, chosen in held.items():
+            for name in (name for name in self._sources if name not in chosen):
+                chosen[name] = self._take(name, split, Ask(asked := counts[split].get(name, 0)))
+                if (has := tokens_of(chosen[name])) < asked and not self.lacking:
+                    raise TokenmillError(_too_few_to_hold(name, split, asked, has, self.ledgers[name]))
+        return {
+            split: [
+                SpanDocuments(name, {name: counts[split].get(name)}, {name: held[split][name]})
+                for name in self._sources
             ]
-    return Selection(splits, shared, ledgers, cursors, own)
+            for split in _HELD
+            if split.name in self._curriculum.held
+        }
+
+    def training(self) -> list[SpanDocuments]:
+        curriculum, spans = self._curriculum, []
+        last_stage = {name: number for number, stage in enumerate(curriculum.stages) for name in stage.asks}
+        for number, stage in enumerate(curriculum.stages):
+            chosen = {}
+            for name, ask in stage.asks.items():
+                chosen[name] = self._take(name, Destination.train, ask, last_stage[name] == number)
+                lack = 0 if ask.tokens is None or ask.at_most else ask.tokens - tokens_of(chosen[name])
+                if lack > 0 and not self.lacking and name not in self.dry:
+                    lack, repeats = lack + curriculum.counted(name, number + 1), self.cursors[name].repeats_left()
+                    self.dry[name] = _ran_dry(name, curriculum.counted(name), lack, repeats, self.ledgers[name])
+            spans.append(SpanDocuments(stage.name, {name: ask.tokens for name, ask in stage.asks.items()}, chosen))
+        return spans
+
+    def shortfall(self) -> Shortfall:
+        """Only the first source that fell short is certain to need its next part."""
+        lacks = {name: self.cursors[name].lacks for name in self.lacking}
+        sources = {
+            name: _asking_more(self._sources[name], tokens, self.ledgers[name], certain=not number)
+            for number, (name, tokens) in enumerate(lacks.items())
+        }
+        return Shortfall(sources, {name: f"it fell {count(tokens)} tokens short" for name, tokens in lacks.items()})
+
+
+def choose(plan: Plan, sources: Mapping[str, SourceParts], lookups: Executor) -> Layout | Shortfall:
+    """It reads indexes and columns, and makes no part. Raises DamagedPart."""
+    spill = Spill()
+    claims = Claims({split: HashSet(spill) for split in _HELD}, HashSet(spill) if plan.recipe.dedup else None)
+    overlaps = OverlapTally(needles_of(plan.evaluation_sets).sets if plan.evaluation_sets else np.empty(0, np.int64))
+    selection = Selection(plan, spill, claims, overlaps, lookups)
+    chooser = _Chooser(selection, sources)
+    held, splits = chooser.held_out(), {"train": chooser.training()}
+    if chooser.dry:
+        raise TokenmillError("\n".join(chooser.dry.values()))
+    if chooser.lacking:
+        return chooser.shortfall()
+    for name, ledger in chooser.ledgers.items():
+        _refuse_unusable(name, ledger)
+    if not any(ledger.delivered["train"] for ledger in chooser.ledgers.values()):
+        raise TokenmillError("no document is left to train on. Lower validation and test, or check decontaminate.")
+    for split, spans in held.items():
+        for span in spans:
+            span.chosen[span.name] += chooser.cursors[span.name].by_share[split]
+        splits[split.name] = spans
+    return Layout(splits, spill, selection.parts, list(selection.files), chooser.ledgers, overlaps, dict(sources))

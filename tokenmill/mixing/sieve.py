@@ -1,52 +1,58 @@
-"""What becomes of a document by its own length and text, whatever the mix."""
+"""Decide the fates of one source's documents: the split that each would go to, then the rules in order."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 from fractions import Fraction
 
 import numpy as np
 
 from tokenmill.digest import salt
 from tokenmill.mixing.hashing import scramble
+from tokenmill.mixing.rules import RULES
+from tokenmill.mixing.rules.rule import Candidates, Claims, Destination
+from tokenmill.parts.columns.column import Column, NamedColumns
+from tokenmill.plan.plan import Plan
+from tokenmill.recipe.model import Source
+
+#: What each fate is called in the manifest.
+FATES = (*Destination.__members__, *(rule.reason for rule in RULES))
 
 
-class Fate(IntEnum):
-    """The first three are splits; the rest, in lower case, are the reasons in the manifest."""
-
-    TRAIN = 0
-    VAL = 1
-    TEST = 2
-    EMPTY = 3
-    TOO_SHORT = 4
-    TOO_LONG = 5
-    HELD_OUT = 6
-    CONTAMINATED = 7
-    DUPLICATE = 8
-    NO_SCORE = 9
+def columns_for(plan: Plan, source: str) -> tuple[Column, ...]:
+    """Those that the rules need beside the source's parts."""
+    return tuple(column for rule in RULES if (column := rule.column(plan, plan.recipe.sources[source])))
 
 
 @dataclass(frozen=True)
 class Sieve:
-    specials: int  # the tokens of each length that are not text
-    min_length: int = 0
-    max_length: int | None = None
+    source: Source
+    specials: int
     val_share: Fraction = Fraction(0)
     test_share: Fraction = Fraction(0)
     seed: int = 0
 
-    def fates(self, lengths: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-        """TRAIN marks the documents that a budget or a count may take."""
-        fates = np.zeros(len(lengths), np.uint8)
+    @staticmethod
+    def of(plan: Plan, source: str, *, own_validation: bool = False) -> "Sieve":
+        """No share is taken from a dataset's own validation split."""
+        val, test = (Fraction(0) if own_validation else plan.curriculum.share(split) for split in ("val", "test"))
+        return Sieve(plan.recipe.sources[source], plan.tokenizer.specials, val, test, plan.recipe.seed)
+
+    def judge(self, columns: NamedColumns, asked: Destination, claims: Claims | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each document's fate, and whether it counts for what was `asked`: one that a share holds out does not."""
+        fates = np.zeros(len(columns["length"]), np.uint8)
         if self.val_share or self.test_share:
             # The shares grow from opposite ends, so that changing one leaves the other's texts alone.
-            luck = scramble(hashes["high"], salt("split", self.seed))
-            fates[luck < int(self.val_share * 2**64)] = Fate.VAL
-            fates[~luck < int(self.test_share * 2**64)] = Fate.TEST
-        if self.max_length is not None:
-            fates[lengths > self.max_length + self.specials] = Fate.TOO_LONG
-        fates[lengths < self.min_length + self.specials] = Fate.TOO_SHORT
-        fates[lengths == self.specials] = Fate.EMPTY
-        return fates
+            luck = scramble(columns["hash"]["high"], salt("split", self.seed))
+            fates[luck < int(self.val_share * 2**64)] = Destination.val
+            fates[~luck < int(self.test_share * 2**64)] = Destination.test
+        unshared = fates == Destination.train
+        if asked != Destination.train:
+            fates[unshared] = asked
+        candidates = Candidates(self.source, self.specials, columns, fates, claims)
+        for fate, rule in enumerate(RULES, len(Destination)):
+            if (dropped := rule.drops(candidates)) is not None:
+                fates[dropped & candidates.kept] = fate
+        return fates, unshared & candidates.kept
 
-    def usable(self, lengths: np.ndarray, hashes: np.ndarray) -> int:
-        return int(lengths.sum(where=self.fates(lengths, hashes) == Fate.TRAIN, dtype=np.int64))
+    def usable(self, columns: NamedColumns) -> int:
+        """The training tokens that the rules leave, as far as these columns and this source alone can tell."""
+        return int(columns["length"].sum(where=self.judge(columns, Destination.train, None)[1], dtype=np.int64))

@@ -1,21 +1,20 @@
 """Copy runs of tokens out of cached parts. Every part is checked against its receipt before it is used."""
 
-import mmap
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import lru_cache
+from functools import lru_cache, partial
 from threading import Lock
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.concurrency import Threads, ordered_map, result_of
-from tokenmill.errors import TokenmillError
+from tokenmill.digest import checksum
 from tokenmill.mixing.records import PADDING
-from tokenmill.parts.cache import DamagedPart, PartCache, Receipt, checksum
+from tokenmill.parts.cache import READ_BYTES, DamagedPart, PartCache, Receipt, reading_part
 from tokenmill.storage.home import scratch_folder
 from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
@@ -23,14 +22,8 @@ from tokenmill.storage.owner import owner_name
 #: Mapped pages count as the process's memory, so the least recently used parts are unmapped beyond this.
 MAPPED_BYTES = 384 << 20
 MAPPED_PARTS = 256
-DOWNLOAD_BYTES = 8 << 20
 #: From this many tokens a copy, slicing in Python beats Arrow's three passes.
 LONG_COPY = 200
-
-
-def _stamp(file: IO[bytes]) -> tuple[int, ...]:
-    status = os.fstat(file.fileno())
-    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 @lru_cache(maxsize=4)
@@ -48,9 +41,8 @@ class PartPool:
         receipts: Mapping[int, Receipt],
         wanted: Mapping[int, int],
         staging: Location,
-        repair: Callable[[int], None] | None,
     ) -> None:
-        self._cache, self._receipts, self._repair = cache, receipts, repair
+        self._cache, self._receipts = cache, receipts
         self._scratch = scratch_folder() / owner_name()
         self._wanted = Counter(wanted)
         self._lock = Lock()
@@ -64,47 +56,26 @@ class PartPool:
 
     def _download(self, part: int) -> None:
         receipt = self._receipts[part]
-        source = self._cache.data(receipt.key)
-
-        def fetch(start: int) -> bytes:
-            return source.read(start, min(start + DOWNLOAD_BYTES, receipt.token_bytes))
-
+        fetch, starts = partial(self._cache.token_bytes, receipt), range(0, receipt.token_bytes, READ_BYTES)
         with Threads(4) as threads:
-            self._copy_of(part).write(*ordered_map(threads, fetch, range(0, receipt.token_bytes, DOWNLOAD_BYTES), 4))
+            self._copy_of(part).write(*ordered_map(threads, fetch, starts, 4))
 
     def _map(self, part: int) -> np.ndarray:
         receipt = self._receipts[part]
         location = self._cache.data(receipt.key)
-        try:
-            if not location.is_local:
-                location = self._copy_of(part)
-                if part not in self._checked:
-                    self._download(part)
-            with open(location.url, "rb") as file:
-                mapping, stamp = (
-                    mmap.mmap(file.fileno(), receipt.token_bytes, access=mmap.ACCESS_READ),
-                    _stamp(file),
-                )
-        except (OSError, ValueError) as error:
-            self._checked.pop(part, None)
-            raise DamagedPart(receipt.key) from error
-        if self._checked.get(part) != stamp:
+        if not location.is_local:
+            location = self._copy_of(part)
+            if part not in self._checked:
+                self._download(part)
+        with reading_part(receipt):
+            with pa.memory_map(location.url) as file:  # unlike Python's own map, this one holds no descriptor
+                mapping = file.read_buffer(receipt.token_bytes)
+            status = os.stat(location.url)
+        if self._checked.get(part) != (stamp := (status.st_ino, status.st_size, status.st_ctime_ns)):
             if checksum([mapping]) != receipt.tokens_checksum:
-                self._checked.pop(part, None)
                 raise DamagedPart(receipt.key)
             self._checked[part] = stamp
         return np.frombuffer(mapping, f"<u{receipt.token_bytes // receipt.tokens}")
-
-    def _load(self, part: int) -> np.ndarray:
-        for _ in range(3):  # a prune may take the part again as soon as it is made
-            try:
-                return self._map(part)
-            except DamagedPart as damage:
-                if self._repair is None:
-                    raise
-                cause = damage.__cause__ or "it fails its checksum"
-                self._repair(part)
-        raise TokenmillError(f"cannot read back {self._cache.data(self._receipts[part].key)}: {cause}.")
 
     def _unmap(self, part: int) -> None:
         if self._mapped.pop(part, None):
@@ -112,7 +83,7 @@ class PartPool:
 
     def request(self, part: int) -> Future[np.ndarray]:
         with self._lock:
-            future = self._mapped.get(part) or self._loaders.submit(self._load, part)
+            future = self._mapped.get(part) or self._loaders.submit(self._map, part)
             self._unmap(part)
             self._mapped[part] = future
             self._mapped_bytes += self._receipts[part].token_bytes

@@ -1,37 +1,35 @@
-"""Write one split: its layout becomes tables here, and blocks of tokens here or on a cluster."""
+"""Write one split: its layout becomes tables here, and shards on the workers."""
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from tokenmill.concurrency import result_of
-from tokenmill.errors import TransientError
+from tokenmill.concurrency import Submissions, Workers
 from tokenmill.format.manifest import Packing, Shard, Span, Split
 from tokenmill.mixing.best_fit import pack_rows, windows
-from tokenmill.mixing.order import lay_out
+from tokenmill.mixing.layout import Layout, SpanDocuments, tokens_of
+from tokenmill.mixing.order import in_order
 from tokenmill.mixing.records import PADDING, blocks, copies_of, ends, token_count
-from tokenmill.mixing.select import Choice, Selection
-from tokenmill.packing.shards import BLOCK_TOKENS, Block, ShardJob, Written, write_shards
+from tokenmill.packing.shards import BLOCK_TOKENS, Block, ShardJob, WrittenShards, write_shards
 from tokenmill.packing.tables import SplitTables
-from tokenmill.parts.cache import DamagedPart, PartCache
+from tokenmill.parts.cache import PartCache
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
+from tokenmill.storage.spill import Spill, Stored
 from tokenmill.storage.writer import StoredFile
 
-if TYPE_CHECKING:
-    from tokenmill.run.cluster import Cluster
+#: A job writes whole shards, and at least this many tokens.
+JOB_TOKENS = 32 << 20
 
-#: A Dask task writes whole shards, and at least this many tokens.
-TASK_TOKENS = 32 << 20
+_Work = tuple[ShardJob, Iterable[Block], Counter[int]]  # with the tokens that it copies from each part
 
 
-@dataclass
+@dataclass(frozen=True)
 class PackedSplit:
     record: Split
     files: dict[str, tuple[Location, StoredFile]]
@@ -43,7 +41,7 @@ class _Spans:
     """Lays the spans out as blocks, and notes what the manifest says of them."""
 
     plan: Plan
-    selection: Selection
+    layout: Layout
     split: str
     tables: SplitTables
     spans: list[Span] = field(default_factory=list)
@@ -51,9 +49,9 @@ class _Spans:
     cut: int = 0
     cut_by_concatenation: int = 0
 
-    def _copies(self, choice: Choice, boundaries: "xxhash.xxh3_128") -> Iterator[np.ndarray]:
+    def _copies(self, span: SpanDocuments, boundaries: "xxhash.xxh3_128") -> Iterator[np.ndarray]:
         recipe = self.plan.recipe
-        tables = lay_out(choice, self.split, len(self.spans), recipe, self.selection.shared.spill)
+        tables = in_order(span, self.split, len(self.spans), recipe, self.layout.spill)
         row, position, unpadded = recipe.packing and recipe.packing.best_fit, self.position, 0
         for documents in windows(tables, row) if row else tables:
             copies = copies_of(documents)
@@ -75,125 +73,101 @@ class _Spans:
             yield copies
 
     def blocks(self) -> Iterator[Block]:
-        for choice in self.selection.splits[self.split]:
+        for span in self.layout.splits[self.split]:
             start, first_document, boundaries = self.position, self.tables.documents, xxhash.xxh3_128()
-            for copies in blocks(self._copies(choice, boundaries), BLOCK_TOKENS):
+            for copies in blocks(self._copies(span, boundaries), BLOCK_TOKENS):
                 yield Block(len(self.spans), self.position, copies)
                 self.position += token_count(copies)
-            delivered = {name: sum(pick.tokens for pick in picks) for name, picks in choice.picks.items()}
+            delivered = {name: tokens_of(chosen) for name, chosen in span.chosen.items()}
             self.spans.append(
                 Span(
-                    name=choice.name,
+                    name=span.name,
                     start=start,
                     end=self.position,
                     first_document=first_document,
                     documents=self.tables.documents - first_document,
                     padding=self.position - start - sum(delivered.values()),
                     hash=boundaries.hexdigest(),  # the tokens join it once they are written
-                    asked=choice.asked,
+                    asked=span.asked,
                     delivered=delivered,
                 )
             )
 
 
-def _tasks(job: ShardJob, all_blocks: Iterator[Block]) -> Iterator[tuple[ShardJob, list[Block]]]:
-    """A block that lies across two tasks goes to both."""
+@dataclass(frozen=True)
+class _SpilledBlocks:
+    """A job's blocks wait on disk. Sent to another process, they become a list."""
+
+    spill: Spill
+    stored: list[tuple[int, int, Stored]] = field(default_factory=list)
+    wanted: Counter[int] = field(default_factory=Counter)  # tokens by part
+
+    def add(self, block: Block) -> None:
+        self.stored.append((block.span, block.position, self.spill.put(block.copies)))
+        parts, inverse = np.unique(block.copies["part"], return_inverse=True)
+        self.wanted.update(
+            dict(zip(parts.tolist(), map(int, np.bincount(inverse, block.copies["length"])), strict=True))
+        )
+        del self.wanted[PADDING]
+
+    def __iter__(self) -> Iterator[Block]:
+        return (Block(span, position, self.spill.get(copies)) for span, position, copies in self.stored)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def _cut_at_shards(job: ShardJob, all_blocks: Iterator[Block]) -> Iterator[_Work]:
+    """A block that lies across two jobs goes to both."""
     assert job.shard_tokens
-    size = -(-TASK_TOKENS // job.shard_tokens) * job.shard_tokens
-    start, held = 0, []
+    size = -(-JOB_TOKENS // job.shard_tokens) * job.shard_tokens
+    start, held = 0, _SpilledBlocks(Spill())
     for block in all_blocks:
-        held.append(block)
-        while held and (end := block.position + token_count(block.copies)) >= start + size:
-            yield replace(job, start=start, end=start + size), held
-            start += size
-            held = [block] if end > start else []
-    if held:
-        yield replace(job, start=start), held
+        held.add(block)
+        while held.stored and (end := block.position + token_count(block.copies)) >= start + size:
+            yield replace(job, start=start, end=start + size), held, held.wanted
+            start, held = start + size, _SpilledBlocks(held.spill)
+            if end > start:
+                held.add(block)
+    if held.stored or not start:
+        yield replace(job, start=start), held, held.wanted
 
 
-def _write_on_cluster(
-    cluster: "Cluster",
-    job: ShardJob,
-    all_blocks: Iterator[Block],
-    selection: Selection,
-    advance: Callable[[int], None],
-) -> Written:
-    parts, written = selection.shared.parts, Written()
-    pending: deque[tuple[ShardJob, list[Block], Future[Written]]] = deque()
+def _write(jobs: Iterable[_Work], layout: Layout, workers: Workers) -> WrittenShards:
+    written = WrittenShards()
+    with Submissions[WrittenShards](workers) as running:
 
-    def submit(task: ShardJob, own: list[Block]) -> Future[Written]:
-        wanted: Counter[int] = Counter()
-        for block in own:
-            numbers, inverse = np.unique(block.copies["part"], return_inverse=True)
-            wanted.update(
-                dict(zip(numbers.tolist(), map(int, np.bincount(inverse, block.copies["length"])), strict=True))
-            )
-        del wanted[PADDING]
-        return cluster.submit(write_shards, task, own, {n: parts[n][1].part.receipt for n in wanted}, wanted)
+        def finish() -> None:
+            result = running.next_result()
+            written.files |= result.files
+            written.block_hashes += result.block_hashes
 
-    def finish(task: ShardJob, own: list[Block], future: Future[Written]) -> None:
-        repairs: Counter[str] = Counter()
-        while True:
-            try:
-                result = result_of(future)
-                break
-            except DamagedPart as damage:
-                repairs[key := damage.args[0]] += 1
-                if repairs[key] > 2:
-                    raise TransientError(f"a Dask worker cannot read {job.cache.data(key)}.") from None
-                stream, entry = next(part for part in parts if part[1].part.receipt.key == key)
-                stream.repair(entry)
-                future = submit(task, own)
-        written.files |= result.files
-        written.block_hashes += result.block_hashes
-        advance(sum(file["bytes"] for _, file in result.files.values()) // np.dtype(job.dtype).itemsize)
-
-    for task, own in _tasks(job, all_blocks):
-        pending.append((task, own, submit(task, own)))
-        if len(pending) > 2 * cluster.slots:
-            finish(*pending.popleft())
-    while pending:
-        finish(*pending.popleft())
+        for job, own, wanted in jobs:
+            running.submit(write_shards, job, own, {part: layout.parts[part].receipt for part in wanted}, wanted)
+            if len(running) > 2 * workers.slots:
+                finish()
+        while running:
+            finish()
     return written
 
 
-def pack_split(
-    plan: Plan,
-    selection: Selection,
-    split: str,
-    staging: Location,
-    cluster: "Cluster | None",
-    advance: Callable[[int], None],
-) -> PackedSplit:
-    recipe, parts = plan.recipe, selection.shared.parts
+def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, workers: Workers, cut: bool) -> PackedSplit:
+    """With `cut`, runs of whole shards are jobs of their own. Raises DamagedPart."""
+    recipe, tokenizer = plan.recipe, plan.tokenizer
     row, shard_tokens = recipe.packing and recipe.packing.best_fit, recipe.shard_tokens
     if row and shard_tokens:
         shard_tokens = max(shard_tokens // row, 1) * row
     wanted: Counter[int] = Counter()
-    for pick in (pick for choice in selection.splits[split] for picks in choice.picks.values() for pick in picks):
-        wanted[pick.part] += pick.tokens
-    tokenizer = plan.tokenizer
-    job = ShardJob(
-        split,
-        staging,
-        PartCache(plan.cache),
-        tokenizer.dtype,
-        plan.dtype,
-        tokenizer.eos,
-        shard_tokens,
-        wanted.total(),
-    )
+    for each in (each for span in layout.splits[split] for chosen in span.chosen.values() for each in chosen):
+        wanted[each.part] += each.tokens
+    cache = PartCache(plan.cache)
+    job = ShardJob(split, staging, cache, tokenizer.dtype, plan.dtype, tokenizer.eos, shard_tokens, wanted.total())
 
     with ExitStack() as stack:
-        names = [(source, file.name) for source, file in selection.shared.files]
-        spans = _Spans(plan, selection, split, SplitTables(staging, split, names, bool(row), stack))
-        if cluster and shard_tokens and wanted:
-            written = _write_on_cluster(cluster, job, spans.blocks(), selection, advance)
-        else:
-            receipts = {number: parts[number][1].part.receipt for number in wanted}
-            written = write_shards(
-                job, spans.blocks(), receipts, wanted, lambda n: parts[n][0].repair(parts[n][1]), advance
-            )
+        names = [(source, file.name) for source, file in layout.files]
+        spans = _Spans(plan, layout, split, SplitTables(staging, split, names, bool(row), stack))
+        jobs = _cut_at_shards(job, spans.blocks()) if cut else [(job, spans.blocks(), wanted)]
+        written = _write(jobs, layout, workers)
         tables = spans.tables.close()
 
     hashes = [xxhash.xxh3_128(span["hash"].encode()) for span in spans.spans]

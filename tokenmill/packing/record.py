@@ -1,49 +1,44 @@
-"""Write down what a build is: its manifest, and samples for its report."""
+"""Write down what a build is: its manifest."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-import tokenmill
-from tokenmill.audit.report.html import Sample
 from tokenmill.digest import digest
 from tokenmill.errors import redact
 from tokenmill.format.manifest import (
     FORMAT,
     FORMAT_VERSION,
+    Contamination,
     EvaluationRecord,
     InputRecord,
     Manifest,
     SourceRecord,
     UnitRecord,
 )
-from tokenmill.mixing.cursor import Cursor
 from tokenmill.mixing.hashing import DistinctCounter
-from tokenmill.mixing.select import Selection
+from tokenmill.mixing.layout import Layout
 from tokenmill.packing.pack import PackedSplit
-from tokenmill.parts.columns.evaluations import Evaluations
+from tokenmill.parts.columns.overlap import needles_of
+from tokenmill.parts.job import Part
+from tokenmill.plan.evaluations import EvaluationSets
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.bad_rows import describe_places
-from tokenmill.sources.units import InputFile
-from tokenmill.tokenizer.reference import decode_few
+from tokenmill.sources.units import InputFile, Unit
+from tokenmill.version import VERSION
 
 MANY_EPOCHS = 4
-SAMPLES = 48
-SAMPLE_TOKENS = 200
 
 
-def _units(cursor: Cursor | None, numbers: dict[InputFile, int]) -> list[UnitRecord]:
+def _units(opened: list[tuple[Unit, Part]], numbers: dict[InputFile, int]) -> list[UnitRecord]:
     records = []
-    for _, group in groupby(cursor.stream.entries[: cursor.opened] if cursor else [], lambda entry: entry.unit):
-        entries = list(group)
-        unit = entries[0].job.unit
+    for _, group in groupby(opened, lambda pair: pair[1].unit):
+        (unit, *_), own = zip(*group, strict=True)
         inputs = [numbers.setdefault(file, len(numbers)) for file in unit.files]
-        parts = [entry.part.receipt.index_checksum for entry in entries]
+        parts = [part.receipt.index_checksum for part in own]
         records.append(UnitRecord(inputs=inputs, start=unit.start, end=unit.end, parts=parts))
     return records
 
@@ -63,15 +58,15 @@ def _input(file: InputFile) -> InputRecord:
     return record
 
 
-def _source(plan: Plan, selection: Selection, name: str) -> SourceRecord:
-    ledger, numbers = selection.ledgers[name], dict[InputFile, int]()
-    units = _units(selection.cursors[name], numbers)
-    validation_units = _units(selection.validation_cursors.get(name), numbers)
+def _source(plan: Plan, layout: Layout, name: str) -> SourceRecord:
+    ledger, numbers = layout.ledgers[name], dict[InputFile, int]()
+    units = _units(ledger.opened, numbers)
+    validation_units = _units(ledger.opened_for_validation, numbers)
     places = describe_places([(file, place) for file, place, _ in ledger.bad_rows])
     return SourceRecord(
         asked=plan.curriculum.budget(name),
-        delivered={split: ledger.delivered[split] for split in selection.splits},
-        kept={split: ledger.kept[split] for split in selection.splits},
+        delivered={split: ledger.delivered[split] for split in layout.splits},
+        kept={split: ledger.kept[split] for split in layout.splits},
         dropped=dict(sorted((+ledger.dropped).items())),
         rows_read=ledger.rows_read,
         repaired=ledger.repaired,
@@ -88,20 +83,15 @@ def _source(plan: Plan, selection: Selection, name: str) -> SourceRecord:
     )
 
 
-def _evaluations(selection: Selection, evaluations: Evaluations) -> Iterator[EvaluationRecord]:
-    shared, files = selection.shared, list(selection.shared.files)
-    for number, record in enumerate(evaluations.records):
-        filled = record.copy()
-        filled["dropped"] = shared.contaminated[number]
-        filled["examples"] = [
-            {
-                "source": files[file][0],
-                "file": files[file][1].name,
-                "words": evaluations.needles.words(needle).decode(),
-            }
-            for file, needle in shared.examples.get(number, [])
+def _evaluations(layout: Layout, sets: EvaluationSets) -> Iterator[EvaluationRecord]:
+    needles, files = needles_of(sets), layout.files
+    for number, record in enumerate(sets.records):
+        examples = [
+            Contamination(source=files[file][0], file=files[file][1].name, words=needles.words(needle).decode())
+            for file, needle in layout.overlaps.examples.get(number, [])
         ]
-        yield filled
+        dropped = layout.overlaps.dropped[number]
+        yield record | {"too_short": needles.too_short[number], "dropped": dropped, "examples": examples}
 
 
 def _warnings(plan: Plan, manifest: Manifest, disagreed: bool) -> Iterator[str]:
@@ -131,16 +121,14 @@ def _redacted(value: Any) -> Any:
 
 def make_manifest(
     plan: Plan,
-    selection: Selection,
+    layout: Layout,
     packed: Mapping[str, PackedSplit],
-    evaluations: Evaluations | None,
-    disagreed: bool,
 ) -> Manifest:
     tokenizer = plan.tokenizer
     special_ids = {"eos": tokenizer.eos, "bos": tokenizer.bos}
     spans = {name: [(span["end"], span["hash"]) for span in split.record["spans"]] for name, split in packed.items()}
     everything = DistinctCounter()
-    for ledger in selection.ledgers.values():
+    for ledger in layout.ledgers.values():
         everything.merge(ledger.distinct)
     manifest = Manifest(
         format=FORMAT,
@@ -150,7 +138,7 @@ def make_manifest(
         fingerprint=plan.fingerprint,
         name=plan.loaded.name,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        tokenmill=tokenmill.__version__,
+        tokenmill=VERSION,
         dtype="uint16" if plan.dtype == "uint16" else "uint32",
         vocab_size=tokenizer.vocab_size,
         special_ids=special_ids,
@@ -158,7 +146,7 @@ def make_manifest(
             "name": tokenizer.name,
             "revision": tokenizer.revision,
             "sha256": tokenizer.sha256,
-            "encoders": sorted({entry.part.receipt.encoder for _, entry in selection.shared.parts}),
+            "encoders": sorted({part.receipt.encoder for part in layout.parts}),
         },
         packing=packed["train"].packing,
         splits={name: split.record for name, split in packed.items()},
@@ -166,33 +154,10 @@ def make_manifest(
         recipe=_redacted(plan.recipe.model_dump(mode="json")),
         recipe_folder=redact(plan.loaded.folder),
         smoke=plan.smoke,
-        sources={name: _source(plan, selection, name) for name in selection.ledgers},
+        sources={name: _source(plan, layout, name) for name in layout.ledgers},
         duplicate_rate=everything.duplicate_rate(),
-        evaluations=list(_evaluations(selection, evaluations)) if evaluations else [],
+        evaluations=list(_evaluations(layout, plan.evaluation_sets)) if plan.evaluation_sets else [],
         warnings=[],
     )
-    manifest["warnings"] = list(_warnings(plan, manifest, disagreed))
-    return manifest
-
-
-def take_samples(plan: Plan, selection: Selection) -> list[Sample]:
-    """The start of each source's first training documents."""
-    shared, tokenizer, files = selection.shared, plan.tokenizer, list(selection.shared.files)
-    stages = reversed(selection.splits["train"])
-    firsts = {name: picks[0] for stage in stages for name, picks in stage.picks.items() if picks}
-    each = min(max(SAMPLES // len(firsts), 1), 3)
-    tables = (shared.spill.get(firsts[name].documents, 0, each) for name in selection.ledgers if name in firsts)
-    width = np.dtype(tokenizer.dtype).itemsize
-    samples, heads = [], []
-    for part, start, length, file, place in islice((row for table in tables for row in table.tolist()), SAMPLES):
-        _, entry = shared.parts[part]
-        first, last = start + tokenizer.specials - 1, start + min(length - 1, SAMPLE_TOKENS)
-        with suppress(OSError):  # pruned since it was packed
-            data = entry.job.cache.data(entry.part.receipt.key).read(first * width, last * width)
-            heads.append(np.frombuffer(data, tokenizer.dtype).tolist())
-            row, byte = (place, None) if place >= 0 else (None, ~place)
-            samples.append(Sample(files[file][0], files[file][1].name, row, byte, "…" * (length - 1 > SAMPLE_TOKENS)))
-    return [
-        replace(sample, text=text + sample.text)
-        for sample, text in zip(samples, decode_few(tokenizer, heads), strict=True)
-    ]
+    disagreed = any(source.disagreed for source in layout.sources.values())
+    return manifest | {"warnings": list(_warnings(plan, manifest, disagreed))}

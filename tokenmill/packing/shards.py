@@ -1,7 +1,7 @@
-"""Write a split's tokens, or some of its shards. This runs here or on a Dask worker."""
+"""Write a split's tokens, or some of its shards. This is what runs on a worker."""
 
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tokenmill.concurrency import Threads, ordered_map
+from tokenmill.concurrency import Threads, ordered_map, tell
 from tokenmill.packing.gather import PartPool, gather
 from tokenmill.parts.cache import PartCache, Receipt
 from tokenmill.storage.location import Location
@@ -44,13 +44,13 @@ class ShardJob:
 
 
 @dataclass
-class Written:
+class WrittenShards:
     files: dict[str, tuple[Location, StoredFile]] = field(default_factory=dict)
     block_hashes: list[tuple[int, bytes]] = field(default_factory=list)  # with the span, for blocks that start here
 
 
 class _Shards:
-    def __init__(self, job: ShardJob, written: Written, stack: ExitStack) -> None:
+    def __init__(self, job: ShardJob, written: WrittenShards, stack: ExitStack) -> None:
         self._job, self._written, self._stack = job, written, stack
         self._size = job.shard_tokens or 1 << 62
         self._position = job.start
@@ -84,11 +84,9 @@ def write_shards(
     blocks: Iterable[Block],
     receipts: Mapping[int, Receipt],
     wanted: Mapping[int, int],
-    repair: Callable[[int], None] | None = None,
-    advance: Callable[[int], None] = lambda tokens: None,
-) -> Written:
-    """Without `repair`, a damaged part raises DamagedPart."""
-    eos, written = np.array([job.eos], job.part_dtype), Written()
+) -> WrittenShards:
+    """It tells its listener of each run of tokens written. Raises DamagedPart."""
+    eos, written = np.array([job.eos], job.part_dtype), WrittenShards()
 
     def fill(block: Block) -> tuple[Block, np.ndarray, bytes]:
         tokens = gather(pool, block.copies, eos).astype(job.dtype, copy=False)
@@ -97,7 +95,7 @@ def write_shards(
         return block, tokens, state.digest()
 
     with ExitStack() as cleanup:
-        pool = cleanup.enter_context(closing(PartPool(job.cache, receipts, wanted, job.staging, repair)))
+        pool = cleanup.enter_context(closing(PartPool(job.cache, receipts, wanted, job.staging)))
         threads = cleanup.enter_context(Threads(1, "tokenmill-gather"))
         shards = _Shards(job, written, cleanup.enter_context(ExitStack()))
         for block, tokens, block_hash in ordered_map(threads, fill, blocks, 6):
@@ -105,6 +103,6 @@ def write_shards(
                 written.block_hashes.append((block.span, block_hash))
             own = tokens[max(job.start - block.position, 0) : None if job.end is None else job.end - block.position]
             shards.write(own)
-            advance(len(own))
+            tell(len(own))
         shards.close()
     return written

@@ -4,25 +4,38 @@
 file, column after column. The index can be read without the tokens. `KEY.receipt` is the receipt, written last.
 """
 
+import errno
 import json
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
-from tokenmill.mixing.hashing import HASH
+from tokenmill.digest import checksum, digest
 from tokenmill.storage.location import Location
 
+#: A text's 128-bit hash.
+HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
 _COLUMNS: tuple[np.dtype[Any], ...] = (HASH, np.dtype("<i8"), np.dtype("<u4"), np.dtype("<u4"))
 INDEX_BYTES = sum(column.itemsize for column in _COLUMNS)
+READ_BYTES = 8 << 20
 
 
 class DamagedPart(Exception):
-    """A part is missing or fails its checksum. The argument is its key."""
+    """A part, or one of its columns, is missing or fails its checksum. The argument is the part's key."""
+
+
+@contextmanager
+def reading_part(receipt: "Receipt") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:  # on S3, that includes a range past the end of a shortened object
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise
+        raise DamagedPart(receipt.key) from error
 
 
 class Index(NamedTuple):
@@ -46,13 +59,6 @@ class Receipt:
     repaired: int
     last: bool  # of its unit
     encoder: str
-
-
-def checksum(buffers: Sequence[Any]) -> str:
-    state = xxhash.xxh3_128()
-    for buffer in buffers:
-        state.update(buffer)
-    return state.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -101,10 +107,8 @@ class PartCache:
 
     def index(self, receipt: Receipt) -> Index:
         data, size = b"", INDEX_BYTES * receipt.documents
-        try:
+        with reading_part(receipt):
             data = self.data(receipt.key).read(receipt.token_bytes, receipt.token_bytes + size) if size else data
-        except OSError as error:  # a range past the end of a shortened object is an error on S3
-            raise DamagedPart(receipt.key) from error
         if checksum([data]) != receipt.index_checksum:
             raise DamagedPart(receipt.key)
         starts = np.cumsum([0, *(column.itemsize * receipt.documents for column in _COLUMNS)]).tolist()
@@ -112,15 +116,30 @@ class PartCache:
             *(np.frombuffer(data, kind, receipt.documents, at) for kind, at in zip(_COLUMNS, starts, strict=False))
         )
 
+    def token_bytes(self, receipt: Receipt, start: int) -> bytes:
+        """`READ_BYTES` of the part's tokens, not yet checked."""
+        with reading_part(receipt):
+            return self.data(receipt.key).read(start, min(start + READ_BYTES, receipt.token_bytes))
+
+    def is_whole(self, receipt: Receipt) -> bool:
+        with suppress(DamagedPart):
+            self.index(receipt)
+            starts = range(0, receipt.token_bytes, READ_BYTES)
+            return checksum(self.token_bytes(receipt, start) for start in starts) == receipt.tokens_checksum
+        return False
+
     def forget(self, key: str) -> None:
         self._at(key, ".receipt").remove()
         self.data(key).remove()
 
-    def sidecar(self, key: str) -> bytes | None:
-        return self._read_sealed(self._at(key, ".sidecar"))
+    def _column_at(self, receipt: Receipt, column_key: str) -> Location:
+        return self._at(digest(receipt.key, receipt.index_checksum, column_key), ".sidecar")
 
-    def write_sidecar(self, key: str, data: bytes) -> None:
-        self._write_sealed(self._at(key, ".sidecar"), data)
+    def column(self, receipt: Receipt, column_key: str) -> bytes | None:
+        return self._read_sealed(self._column_at(receipt, column_key))
+
+    def write_column(self, receipt: Receipt, column_key: str, data: bytes) -> None:
+        self._write_sealed(self._column_at(receipt, column_key), data)
 
     def distrust_mark(self, tokenizer_sha256: str) -> Location:
         """Exists once the accelerator has failed a spot check on this tokenizer."""

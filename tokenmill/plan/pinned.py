@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
-from tokenmill.format.manifest import InputRecord, UnitRecord
+from tokenmill.format.manifest import InputRecord, SourceRecord, UnitRecord
 from tokenmill.recipe.load import Loaded
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.sources.origins.hub import PINNED
@@ -31,7 +31,7 @@ def tokenizer(loaded: Loaded) -> Tokenizer:
 
 
 def _as_it_is_now(record: InputRecord) -> InputFile:
-    """A copy of a file has a new identity and the same texts, so only the texts can tell: see `Stream`."""
+    """A copy of a file has a new identity and the same texts, so only the texts can tell: see `check_part`."""
     file = InputFile(**record)
     if file.url.startswith(PINNED):
         return file
@@ -54,3 +54,13 @@ def inputs(loaded: Loaded, source: str) -> tuple[list[Unit], list[Unit], list[st
         return [Unit(tuple(files[index] for index in unit["inputs"]), unit["start"], unit["end"]) for unit in records]
 
     return units(record["units"]), units(record["validation_units"]), record["left_out"], record["revision"]
+
+
+def check_part(record: SourceRecord, unit: Unit, as_pinned: bool) -> None:
+    """Name the input behind a part that does not hold the texts which the manifest pins."""
+    if not as_pinned:
+        before = {each["url"]: each["identity"] for each in record["inputs"]}
+        names = [file.name for file in unit.files if before.get(file.url) != file.identity] or [unit.files[0].name]
+        raise TokenmillError(
+            f"{' or '.join(names[:5])} has changed since the build. Put it back, or build from the recipe."
+        )

@@ -1,31 +1,19 @@
-"""Pin a recipe's inputs and find its mistakes. It imports little, since an unchanged recipe ends here."""
+"""A recipe with its inputs pinned: the value that every step starts from."""
 
-import os
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING
 
-from tokenmill.concurrency import Stopped, in_parallel
-from tokenmill.digest import digest
-from tokenmill.errors import TokenmillError, TransientError, raise_together, redact
-from tokenmill.format.manifest import FORMAT_VERSION, Manifest
+from tokenmill.format.manifest import Manifest
 from tokenmill.format.output import Output
-from tokenmill.plan import pinned
-from tokenmill.recipe.curriculum import Curriculum, curriculum_of, scaled_for_smoke
-from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
-from tokenmill.recipe.model import Input, Recipe
-from tokenmill.sources.listing import Listing, list_paths
-from tokenmill.sources.origins.hub import list_hub
-from tokenmill.sources.units import Unit, cut_units, shuffled
-from tokenmill.storage.home import home
+from tokenmill.recipe.curriculum import Curriculum
+from tokenmill.recipe.load import Loaded
+from tokenmill.recipe.model import Recipe
+from tokenmill.sources.units import Unit
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import describe
-from tokenmill.tokenizer.resolve import Tokenizer, is_accelerated, resolve_tokenizer
+from tokenmill.tokenizer.resolve import Tokenizer
 
-T = TypeVar("T")
-
-#: Raise it when the same recipe and inputs would give other bytes, so that older builds count as stale.
-LAYOUT_VERSION = 1
+if TYPE_CHECKING:
+    from tokenmill.plan.evaluations import EvaluationSets
 
 
 @dataclass(frozen=True)
@@ -63,6 +51,8 @@ class Plan:
     cache: Location
     fingerprint: str
     smoke: bool
+    current: tuple[Location, Manifest] | None = None  # the build that already answers it
+    evaluation_sets: "EvaluationSets | None" = None  # read by the plan step
 
     @property
     def recipe(self) -> Recipe:
@@ -71,142 +61,3 @@ class Plan:
     @property
     def dtype(self) -> str:
         return self.tokenizer.dtype if self.recipe.dtype == "auto" else self.recipe.dtype
-
-    def up_to_date(self) -> tuple[Location, Manifest] | None:
-        """The build that this plan would make, if it is already there. A manifest is always built again."""
-        current = None if self.loaded.pinned else self.output.current()
-        if current is None or current[1]["fingerprint"] != self.fingerprint:
-            return None
-        by_reference = not any(map(is_accelerated, current[1]["tokenizer"]["encoders"]))
-        return current if self.options.accelerator or by_reference else None
-
-
-def attempt(label: str, action: Callable[[], T], problems: list[str]) -> T | None:
-    """Note a fault as one of the recipe's problems. A passing fault is no mistake, and is raised."""
-    try:
-        return action()
-    except TransientError as error:
-        raise TransientError(f"{label}: {error}") from None
-    except Stopped:
-        raise
-    except TokenmillError as error:
-        problems.append(f"{label}: {error}")
-    except Exception as error:  # storage and Hub clients raise many kinds
-        where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
-        problems.append(f"{label}: {describe(error)}{where}. Check the name, and the credentials in the environment.")
-    return None
-
-
-def _list(given: Input, splits: Sequence[str], loaded: Loaded, cache: Location, output: Output | None) -> Inputs:
-    """`splits` are the source's own validation splits: names on the Hub, or else paths."""
-
-    def units(listing: Listing) -> list[Unit]:
-        in_order = cut_units(listing.files, given.encoding)
-        return shuffled(in_order, loaded.recipe.seed) if loaded.recipe.shuffle else in_order
-
-    ours = [cache, *([output.root] if output else [])]
-    if given.hub:
-        main = list_hub(given, [given.split or "train"], cache)
-        held = list_hub(given.model_copy(update={"revision": main.revision}), [*splits], cache) if splits else Listing()
-    else:
-        main, held = (
-            list_paths(given.path, given, loaded.folder, ours),
-            list_paths(splits, given, loaded.folder, ours),
-        )
-    if given.separator and not any(file.format == "text" for file in main.files):
-        raise TokenmillError("separator cuts text files, and none of its files is one. Remove it, or set format: text.")
-    return Inputs(units(main), units(held), main.left_out + held.left_out, main.revision)
-
-
-def _output(loaded: Loaded, options: Options) -> Output:
-    smoke = options.smoke and not loaded.pinned
-    if options.output:
-        return Output.of(options.output, os.getcwd(), options.overwrite, smoke)
-    if loaded.pinned_at:
-        return Output(loaded.pinned_at, "", options.overwrite)
-    return Output.of(loaded.recipe.output or f"out/{loaded.name}", loaded.folder, options.overwrite, smoke)
-
-
-def _tokenizer(loaded: Loaded) -> Tokenizer:
-    recipe = loaded.recipe
-    tokenizer = pinned.tokenizer(loaded) if loaded.pinned else resolve_tokenizer(recipe.tokenizer, loaded.folder)
-    if recipe.dtype == "uint16" and tokenizer.dtype != "uint16":
-        raise TokenmillError(
-            f"its ids reach {tokenizer.vocab_size - 1:,}, and dtype: uint16 holds only up to 65,535. Set dtype: auto."
-        )
-    return tokenizer
-
-
-def _fingerprint(recipe: Recipe, smoke: bool, tokenizer: Tokenizer, inputs: Sequence[Inputs]) -> str:
-    settings = recipe.model_dump_json(exclude={"output", "cache"}, exclude_defaults=True)
-    files = [
-        [(file.url, file.identity) for unit in each.units + each.validation_units for file in unit.files]
-        for each in inputs
-    ]
-    left_out = [each.left_out for each in inputs]
-    special = tokenizer.sha256, tokenizer.eos, tokenizer.bos
-    return digest(FORMAT_VERSION, LAYOUT_VERSION, settings, smoke, special, files, left_out)
-
-
-def _with_secrets_in_storage_urls(loaded: Loaded, options: Options) -> list[str]:
-    recipe = loaded.recipe
-    paths = [path for given in (*recipe.sources.values(), *recipe.decontaminate) for path in given.path]
-    urls = [*paths, recipe.output, recipe.cache, options.output, options.cache, options.dask]
-    return [
-        f"{url} has a user or password in it. Put credentials in the environment, as AWS_ACCESS_KEY_ID and the like."
-        for url in urls
-        if url and redact(url) != url and not Location(url).is_http
-    ]
-
-
-def make_plan(
-    given: RecipeLike, options: Options, for_writing: bool = True
-) -> tuple[Plan, tuple[Location, Manifest] | None]:
-    """The plan, and the build that already answers it, if any. Raises all the recipe's problems together."""
-    loaded = load_recipe(given)
-    recipe, problems = loaded.recipe, list(loaded.problems)
-    if secrets := _with_secrets_in_storage_urls(loaded, options):
-        raise_together(problems + secrets, loaded.label)
-    smoke = loaded.pinned["smoke"] if loaded.pinned else options.smoke
-    curriculum = curriculum_of(recipe if not problems else recipe.model_copy(update={"stages": []}))
-    curriculum = scaled_for_smoke(curriculum) if smoke else curriculum
-    cache = Location.of(options.cache) if options.cache else Location.of(recipe.cache or home().url, loaded.folder)
-    output = attempt("output", lambda: _output(loaded, options), problems)
-    tokenizer = attempt("tokenizer", lambda: _tokenizer(loaded), problems)
-
-    def list_inputs(entry: tuple[str, str | int, Input]) -> tuple[Inputs | None, list[str]]:
-        label, key, given = entry
-        found: list[str] = []
-        if loaded.pinned and isinstance(key, str):
-            return attempt(label, lambda: Inputs(*pinned.inputs(loaded, key)), found), found
-        if loaded.pinned and isinstance(key, int):
-            given = given.model_copy(update={"revision": loaded.pinned["evaluations"][key]["revision"]})
-        splits = getattr(given, "validation_split", [])
-        return attempt(label, lambda: _list(given, splits, loaded, cache, output), found), found
-
-    entries: list[tuple[str, str | int, Input]] = [
-        *((f'source "{name}"', name, source) for name, source in recipe.sources.items() if curriculum.uses(name)),
-        *((f"decontaminate[{index}]", index, each) for index, each in enumerate(recipe.decontaminate)),
-    ]
-    entries = [entry for entry in entries if bool(entry[2].hub) != bool(entry[2].path)]
-    results = in_parallel(list_inputs, entries, 8)
-    problems += [problem for _, found in results for problem in found]
-    listed = [(entry, inputs) for entry, (inputs, _) in zip(entries, results, strict=True) if inputs]
-
-    plan = None
-    if output and tokenizer and not problems:
-        sources = {key: inputs for (_, key, _), inputs in listed if isinstance(key, str)}
-        evaluations = [inputs for (_, key, _), inputs in listed if isinstance(key, int)]
-        fingerprint = _fingerprint(recipe, smoke, tokenizer, [inputs for _, inputs in listed])
-        fingerprint = loaded.pinned["fingerprint"] if loaded.pinned else fingerprint
-        plan = Plan(loaded, options, curriculum, tokenizer, sources, evaluations, output, cache, fingerprint, smoke)
-        if current := plan.up_to_date():
-            return plan, current
-
-    from tokenmill.plan.preflight import column_problems, storage_problems
-
-    problems += column_problems([(label, given, inputs) for (label, _, given), inputs in listed])
-    problems += storage_problems(output, cache) if for_writing else []
-    raise_together(problems, loaded.label)
-    assert plan is not None
-    return plan, None

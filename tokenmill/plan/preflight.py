@@ -8,7 +8,8 @@ from os import rmdir
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.format.output import Output
-from tokenmill.plan.plan import Inputs, attempt
+from tokenmill.plan.plan import Inputs
+from tokenmill.plan.problems import attempt
 from tokenmill.recipe.model import Input, Source
 from tokenmill.sources.read import check_columns
 from tokenmill.sources.rows import Reading

@@ -1,26 +1,30 @@
-"""Run units and shards on a Dask cluster. Tokens travel through the shared cache, never the scheduler."""
+"""Workers on a Dask cluster. Tokens travel through the shared cache, never the scheduler."""
 
 import hashlib
 import logging
+import pickle
+import sys
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import ExitStack, suppress
+from contextvars import Context, copy_context
 from functools import cache
+from itertools import count
 from pathlib import Path
+from threading import Event
 from typing import Any, TypeVar
 
-import tokenmill
+from tokenmill.concurrency import SUBJECT, Cores, Workers, pause, setting, ticking
 from tokenmill.errors import TokenmillError, TransientError, raise_together
-from tokenmill.parts.tokenize import Outcome, UnitJob, tokenize_unit
 from tokenmill.plan.preflight import probe_name
+from tokenmill.run.remote import hear, packed_job, run_packed
 from tokenmill.sources.origins.hub import STREAMED
 from tokenmill.sources.origins.stored import check_unchanged, open_bytes
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
-from tokenmill.tokenizer.resolve import Tokenizer
 
 try:
     import distributed
@@ -32,6 +36,13 @@ log = logging.getLogger("tokenmill")
 
 CONNECT_SECONDS = 15
 WORKER_WAIT_SECONDS = 60
+#: A cluster that has lost every worker may be getting new ones from an autoscaler.
+LOST_WORKERS_SECONDS = 600
+WATCH_SECONDS = 2.0
+
+
+def _no_worker(address: str) -> str:
+    return f"the Dask cluster at {address} has no worker. Start one: dask worker {address}."
 
 
 @cache
@@ -39,9 +50,9 @@ def version() -> str:
     """The release and a hash of its code, since two checkouts can share a version number."""
     import tokenizers
 
-    root = Path(tokenmill.__file__).parent
+    package, root = sys.modules["tokenmill"], Path(__file__).parents[1]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(root.rglob("*.py")))).hexdigest()[:8]
-    return f"tokenmill {tokenmill.__version__} (code {code}) on tokenizers {tokenizers.__version__.partition('.')[0]}.x"
+    return f"tokenmill {package.__version__} (code {code}) on tokenizers {tokenizers.__version__.partition('.')[0]}.x"
 
 
 def _problems_here(expected: str, probe: Location, files: Sequence[InputFile]) -> list[str]:
@@ -68,30 +79,39 @@ def _problems_here(expected: str, probe: Location, files: Sequence[InputFile]) -
     return problems
 
 
-class _Shared(distributed.WorkerPlugin):  # type: ignore[misc]
-    """Brings the tokenizer to each worker once, also to one that joins later."""
+class _Residents(distributed.WorkerPlugin):  # type: ignore[misc]
+    """Brings a build's large values to each worker once, also to one that joins later."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.version = tokenizer, version()
+    def __init__(self, values: Sequence[object]) -> None:
+        self.values, self.version = values, version()
+
+    def setup(self, worker: Any) -> None:
+        self.cores, self.stop = Cores(worker.state.nthreads), Event()
+
+    def teardown(self, worker: Any) -> None:
+        self.stop.set()
+        self.cores.shutdown(wait=False, cancel_futures=True)
 
 
-def _on_worker(shared: str, function: Callable[..., T], *arguments: Any) -> T:
+def _on_worker(build: str, job: int, packed: bytes) -> Any:
     worker: Any = distributed.get_worker()
-    if version() != worker.plugins[shared].version:
+    residents = worker.plugins[build]
+    if version() != residents.version:
         raise TokenmillError(f"the Dask worker {worker.address} has {version()}. Install the same on every machine.")
-    return function(*arguments)
+
+    def send(news: object) -> None:
+        worker.log_event(build, (job, pickle.dumps(news)))
+
+    return run_packed(residents.values, packed, residents.cores, residents.stop, send)
 
 
-def _tokenize(shared: str, job: UnitJob, need: int | None, at_least: int) -> Outcome:
-    worker: Any = distributed.get_worker()
-    job = replace(job, tokenizer=worker.plugins[shared].tokenizer, threads=worker.state.nthreads)
-    return tokenize_unit(job, need, at_least)
-
-
-class Cluster:
-    def __init__(self, address: str, tokenizer: Tokenizer, cache: Location, files: Sequence[InputFile]) -> None:
+class Cluster(Workers):
+    def __init__(self, address: str, residents: Sequence[object], cache: Location, files: Sequence[InputFile]) -> None:
         """Checks that every worker has this tokenmill, and reaches the cache and `files`."""
-        self._name = f"tokenmill-{uuid.uuid4().hex}"
+        self._name, self._address, self._residents = f"tokenmill-{uuid.uuid4().hex}", address, residents
+        self._jobs: dict[int, tuple[Future[Any], Context]] = {}
+        self._numbers, self._idle_since, self._stack = count(), 0.0, ExitStack()
+        self.lost = False
         try:
             self._client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError):
@@ -100,20 +120,24 @@ class Cluster:
             ) from None
         try:
             self._check(address, cache, files)
-            self._client.register_plugin(_Shared(tokenizer), name=self._name)
+            self._client.register_plugin(_Residents(residents), name=self._name)
+            self._client.subscribe_topic(self._name, self._hear)
         except BaseException:
             self._client.close()
             raise
         self.slots = sum(self._client.nthreads().values())
         self._executor = self._client.get_executor(pure=False)
+        with setting(SUBJECT, None):
+            self._stack.enter_context(ticking(WATCH_SECONDS, self._watch, patience=0))
 
     def _check(self, address: str, cache: Location, files: Sequence[InputFile]) -> None:
-        try:
-            self._client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
-        except TimeoutError:
-            raise TokenmillError(
-                f"the Dask cluster at {address} has no worker. Start one: dask worker {address}"
-            ) from None
+        deadline = time.monotonic() + WORKER_WAIT_SECONDS
+        if not self._client.nthreads():
+            log.warning("%s Waiting up to %g s for one.", _no_worker(address), WORKER_WAIT_SECONDS)
+        while not self._client.nthreads():
+            if time.monotonic() > deadline:
+                raise TokenmillError(_no_worker(address))
+            pause(0.2)
         probe = cache / probe_name()
         probe.write(b"tokenmill")
         try:
@@ -141,32 +165,62 @@ class Cluster:
         finally:
             probe.remove()
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        inner = self._executor.submit(_on_worker, self._name, function, *arguments)
-        outer: Future[T] = Future()
+    def _hear(self, event: tuple[float, tuple[int, bytes]]) -> None:
+        number, news = event[1]
+        if job := self._jobs.get(number):
+            hear(job[1], pickle.loads(news))
+
+    def _settle(self, number: int, error: BaseException | None, result: Any = None) -> None:
+        if (job := self._jobs.pop(number, None)) and job[0].set_running_or_notify_cancel():
+            job[0].set_result(result) if error is None else job[0].set_exception(error)
+
+    def _watch(self) -> None:
+        """Dask itself would wait for a lost scheduler, or for a worker, for ever and without a word."""
+        try:
+            workers = self._client.status == "running" and self._client.nthreads()
+        except Exception:  # its connections fail in many ways
+            workers = False
+        if workers is False:
+            self.lost = True
+            for number in list(self._jobs):
+                self._settle(number, TransientError(f"lost the Dask scheduler at {self._address}."))
+        elif workers or not self._jobs:
+            self._idle_since = 0.0
+        elif not self._idle_since:
+            self._idle_since = time.monotonic()
+            log.warning("%s Waiting up to %g s for one.", _no_worker(self._address), LOST_WORKERS_SECONDS)
+        elif time.monotonic() - self._idle_since > LOST_WORKERS_SECONDS:
+            for number in list(self._jobs):
+                self._settle(number, TokenmillError(_no_worker(self._address)))
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
+        number, outer = next(self._numbers), Future[T]()
+        packed = packed_job(self._residents, fn, args)
+        try:
+            inner = self._executor.submit(_on_worker, self._name, number, packed)
+        except Exception as error:  # a closed client raises the bare base class
+            self.lost = True
+            raise TransientError(f"lost the Dask scheduler at {self._address}: {describe(error)}.") from None
+        self._jobs[number] = outer, copy_context()
 
         def relay(done: Future[T]) -> None:
-            if not outer.set_running_or_notify_cancel():
-                return
-            error = TransientError("Dask cancelled a task") if done.cancelled() else done.exception()
-            if isinstance(error, distributed.KilledWorker | distributed.CancelledError | OSError):
-                error = TransientError(f"the Dask cluster lost a task: {describe(error)}. Check its workers' memory.")
-            if error is None:
-                outer.set_result(done.result())
+            if done.cancelled() or isinstance(done.exception(), distributed.CancelledError):
+                self.lost |= not outer.cancelled()
+                self._settle(number, TransientError(f"lost the Dask scheduler at {self._address}, or a task on it."))
+            elif isinstance(error := done.exception(), distributed.KilledWorker):
+                self._settle(number, TransientError(f"{describe(error)}. Check the Dask workers' memory."))
             else:
-                outer.set_exception(error)
+                self._settle(number, error, None if error else done.result())
 
         inner.add_done_callback(relay)
         outer.add_done_callback(lambda _: inner.cancel())
         return outer
 
-    def tokenize(self, job: UnitJob, need: int | None, at_least: int) -> Future[Outcome]:
-        return self.submit(
-            _tokenize, self._name, replace(job, tokenizer=replace(job.tokenizer, data=b"")), need, at_least
-        )
-
-    def close(self) -> None:
-        self._executor.shutdown(wait=False)
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._stack.close()
         with suppress(Exception):  # the scheduler may be gone
-            self._client.unregister_worker_plugin(self._name)
-        self._client.close(timeout=2)
+            self._executor.shutdown(wait=False)
+            if not self.lost:
+                self._client.unregister_worker_plugin(self._name)
+        with suppress(Exception):
+            self._client.close(timeout=2)

@@ -4,15 +4,25 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tokenmill.format.manifest import Manifest
+from tokenmill.storage.location import Location
+
+PACKING = "packing"
 
 
 class Progress(NamedTuple):
-    name: str
+    """What a step tells its listener: of a source, or of the packing."""
+
+    source: str | None
     tokens: int
-    goal: int | None  # an estimate when all of a source is asked for
-    done: bool
+    goal: int | None
+    estimated: bool = False  # the goal is, since all of a source is asked for
+    done: bool = False
     tokenized: int = 0  # units
     cached: int = 0
+
+    @property
+    def name(self) -> str:
+        return PACKING if self.source is None else self.source
 
 
 @dataclass(frozen=True)
@@ -24,9 +34,9 @@ class Result:
     up_to_date: bool
 
     @staticmethod
-    def unchanged(output: str, manifest: Manifest) -> "Result":
+    def unchanged(output: Location, manifest: Manifest) -> "Result":
         units = sum(len(source["units"]) + len(source["validation_units"]) for source in manifest["sources"].values())
-        return Result(manifest, output, 0, units, True)
+        return Result(manifest, str(output), 0, units, True)
 
     def as_json(self) -> dict[str, Any]:
         splits = self.manifest["splits"]

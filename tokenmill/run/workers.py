@@ -1,33 +1,23 @@
-"""Where units run: on this machine's threads, or on a Dask cluster."""
+"""Workers on this process's own threads."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
-from tokenmill.concurrency import Threads
-from tokenmill.parts.tokenize import Outcome, UnitJob, tokenize_unit
+from tokenmill.concurrency import Cores, Threads, Workers
 
-if TYPE_CHECKING:
-    from tokenmill.run.cluster import Cluster
+R = TypeVar("R")
 
 
-class Workers:
-    def __init__(self, units_at_once: int) -> None:
-        self._units_at_once = units_at_once
-        self.threads = Threads(units_at_once, "tokenmill-unit")
-        self.cluster: Cluster | None = None
+class ThreadWorkers(Workers):
+    def __init__(self, cores: int, waiting: int) -> None:
+        """`waiting` more jobs than cores may be under way, where they spend part of their time on a network."""
+        self.slots = cores + waiting
+        self._threads, self._cores = Threads(self.slots, "tokenmill-job"), Cores(cores)
 
-    def slots(self, local: bool) -> int:
-        return self._units_at_once if local or self.cluster is None else self.cluster.slots
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> "Future[R]":
+        return self._threads.submit(self._cores.run_job, fn, *args)
 
-    def tokenize(
-        self, job: UnitJob, need: int | None, at_least: int, advance: Callable[[int], None], local: bool
-    ) -> Future[Outcome]:
-        if local or self.cluster is None:
-            return self.threads.submit(tokenize_unit, job, need, at_least, advance)
-        return self.cluster.tokenize(job, need, at_least)
-
-    def close(self) -> None:
-        self.threads.shutdown(wait=False, cancel_futures=True)
-        if self.cluster is not None:
-            self.cluster.close()
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for pool in (self._threads, self._cores):
+            pool.shutdown(wait, cancel_futures=cancel_futures)

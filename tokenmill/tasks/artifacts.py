@@ -2,23 +2,15 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Callable
-from concurrent.futures import wait
-from typing import TypeVar
 from urllib.parse import quote
 
 from prefect import artifacts
 
 from tokenmill.audit.report.chart import curriculum_svg
 from tokenmill.audit.report.summary import summary_rows
-from tokenmill.concurrency import Threads
-from tokenmill.format.text import count, one_line
-from tokenmill.run.status import Progress, Result
+from tokenmill.format.text import one_line, plural
+from tokenmill.run.status import Result
 from tokenmill.storage.location import is_url
-
-T = TypeVar("T")
-
-UPDATE_SECONDS = 2.0
 
 
 def as_text(text: str) -> str:
@@ -31,32 +23,12 @@ def slug(name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:60] or "recipe"
 
 
-def _describe(progress: Progress) -> str:
-    units = (
-        f", {progress.tokenized} units tokenized, {progress.cached} cached"
-        if progress.tokenized + progress.cached
-        else ""
+def what_was_built(result: Result) -> str:
+    splits = result.manifest["splits"].items()
+    sizes = "; ".join(
+        f"{name} {plural(s['tokens'], 'token')} in {plural(s['documents'], 'document')}" for name, s in splits
     )
-    return as_text(f"{progress.name}: {count(progress.tokens)} tokens{units}")
-
-
-def _percent(progress: Progress) -> float:
-    return 100.0 if progress.done else min(100 * progress.tokens / (progress.goal or float("inf")), 99.0)
-
-
-def with_progress_bar(step: Callable[[], T], poll: Callable[[], Progress]) -> T:
-    """An update blocks for tens of milliseconds, so the step runs on another thread."""
-    with Threads(1) as thread:
-        future = thread.submit(step)
-        shown = poll()
-        bar = artifacts.create_progress_artifact(_percent(shown), description=_describe(shown), _sync=True)  # type: ignore[call-arg]
-        while True:
-            done = bool(wait([future], UPDATE_SECONDS).done)
-            if (now := poll()) != shown:
-                artifacts.update_progress_artifact(bar, _percent(now), _describe(now), _sync=True)  # type: ignore[call-arg,arg-type]
-            if done:
-                return future.result()
-            shown = now
+    return f"Build {result.manifest['id']}: {sizes}."
 
 
 def publish_artifacts(result: Result) -> None:
@@ -69,5 +41,8 @@ def publish_artifacts(result: Result) -> None:
     artifacts.create_markdown_artifact("\n".join(lines + notes), f"{key}-sources", "Asked, delivered and dropped")
     picture = "data:image/svg+xml;base64," + b64encode(curriculum_svg(manifest).encode()).decode()
     artifacts.create_image_artifact(picture, f"{key}-curriculum", "The curriculum, by token position")
-    link = quote(result.output if is_url(result.output) else f"file://{result.output}", safe=":/")
-    artifacts.create_link_artifact(link, as_text(result.output), f"{key}-output", f"Build {manifest['id']}")
+    # A browser follows no link from a page to file:// or s3://, so the places are text to copy.
+    folder = result.output if is_url(result.output) else "file://" + quote(result.output)
+    places = "\n".join(f"    {one_line(place)}" for place in (folder, f"{folder}/report.html"))
+    said = f"{as_text(what_was_built(result))}\n\nThe output and its report:\n\n{places}"
+    artifacts.create_markdown_artifact(said, f"{key}-output", f"Build {manifest['id']}")

@@ -7,19 +7,6 @@ from tokenmill.format.text import count, percent, plural
 
 EXAMPLES = 3
 
-DROP_REASONS = {
-    "empty": "no text",
-    "where": "left out by the source's where",
-    "bad_row": "could not be read",
-    "too_short": "below min_length",
-    "too_long": "above max_length",
-    "held_out": "its text is in another split",
-    "duplicate": "an earlier document has its text",
-    "contaminated": "shares words with an evaluation set",
-    "no_score": "no number for order_by",
-    "unused": "read, but past the budget",
-}
-
 
 def asked(tokens: int | None) -> str:
     return "all" if tokens is None else count(tokens)

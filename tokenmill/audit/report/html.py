@@ -17,12 +17,20 @@ from markupsafe import Markup, escape
 from tokenmill.audit.report import chart, facts
 from tokenmill.format.manifest import Manifest
 from tokenmill.format.text import clipped, count, percent, place, plural, printable, size
+from tokenmill.mixing.rules import RULES
 
 # The page is for people, so long lists end with a count of the rest. The manifest holds them whole.
 LISTED_ROWS = 300
 LISTED_ITEMS = 20
 LISTED_SAMPLES = 60
 SAMPLE_CHARACTERS = 1200
+
+DROP_REASONS = {
+    "where": "left out by the source's where",
+    "bad_row": "could not be read",
+    **{rule.reason: rule.meaning for rule in RULES},
+    "unused": "read, but past the budget",
+}
 
 Labels = dict[str, Markup]  # each source's name, behind its colour
 
@@ -53,7 +61,7 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
         by_source=_by_source(manifest, labels),
         by_stage=_by_stage(manifest, labels),
         drops=_drops(manifest, labels, reasons),
-        reasons=" ".join(f"{key}: {meaning}." for key, meaning in facts.DROP_REASONS.items() if key in reasons),
+        reasons=" ".join(f"{key}: {meaning}." for key, meaning in DROP_REASONS.items() if key in reasons),
         notices=islice(facts.notices(manifest), LISTED_ROWS),
         plotted="each source" if len(palette) == len(sources) else "the largest sources",
         histograms=_histograms(manifest, labels, palette),

@@ -1,37 +1,34 @@
 """Read the evaluation sets that `decontaminate` names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
-from tokenmill.digest import digest
+from tokenmill.digest import checksum
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.format.manifest import EvaluationRecord
-from tokenmill.parts.cache import checksum
-from tokenmill.parts.columns.needles import MIN_WORDS, Needles
-from tokenmill.plan.plan import Inputs, Plan
+from tokenmill.format.manifest import EvaluationRecord, Manifest
 from tokenmill.recipe.model import Evaluation
 from tokenmill.sources.bad_rows import check_bad_rows
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import Reading
+from tokenmill.sources.units import Unit
 from tokenmill.tokenizer.utf8 import text_buffer
 
 #: The needles are held in memory, at some fifteen times the size of their text.
 MAX_EVALUATION_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
-class Evaluations:
-    needles: Needles
-    records: list[EvaluationRecord]  # with nothing dropped yet
-    key: str
+@dataclass(frozen=True, eq=False)
+class EvaluationSets:
+    items: pa.LargeBinaryArray  # set after set
+    records: list[EvaluationRecord]  # with nothing counted yet but the items
 
 
-def _items(given: Evaluation, inputs: Inputs, room: int) -> pa.LargeBinaryArray:
+def _items(given: Evaluation, units: Sequence[Unit], room: int) -> pa.LargeBinaryArray:
     batches, bad_rows = [Documents.none()], 0
-    for unit in inputs.units:
+    for unit in units:
         for batch in read_unit(unit, Reading.of(given)):
             bad_rows += batch.tally.dropped["bad_row"]
             check_bad_rows(unit, batch.tally.bad_rows, bad_rows, given)
@@ -45,15 +42,17 @@ def _items(given: Evaluation, inputs: Inputs, room: int) -> pa.LargeBinaryArray:
     return items
 
 
-def read_evaluations(plan: Plan) -> Evaluations:
+def read_evaluations(
+    evaluations: Sequence[tuple[Evaluation, Sequence[Unit], str | None]], pinned: Manifest | None
+) -> EvaluationSets:
     sets: list[pa.LargeBinaryArray] = []
     records: list[EvaluationRecord] = []
-    for index, (given, inputs) in enumerate(zip(plan.recipe.decontaminate, plan.evaluations, strict=True)):
+    for index, (given, units, revision) in enumerate(evaluations):
         name = given.name or redact(given.hub or ", ".join(given.path))
         try:
-            sets.append(_items(given, inputs, MAX_EVALUATION_BYTES - sum(each.nbytes for each in sets)))
+            sets.append(_items(given, units, MAX_EVALUATION_BYTES - sum(each.nbytes for each in sets)))
             items_digest = checksum(text_buffer(sets[-1]))
-            if plan.loaded.pinned and plan.loaded.pinned["evaluations"][index]["digest"] != items_digest:
+            if pinned and pinned["evaluations"][index]["digest"] != items_digest:
                 raise TokenmillError("it has changed since the build. Put it back, or build from the recipe.")
         except TokenmillError as error:
             raise type(error)(f'evaluation set "{name}": {error}') from None
@@ -65,12 +64,8 @@ def read_evaluations(plan: Plan) -> Evaluations:
                 too_short=0,
                 dropped=0,
                 examples=[],
-                revision=inputs.revision,
+                revision=revision,
                 digest=items_digest,
             )
         )
-    owners = np.repeat(np.arange(len(sets)), [len(each) for each in sets])
-    needles = Needles(pa.concat_arrays(sets), owners, [record["ngram"] for record in records])
-    for record, too_short in zip(records, needles.too_short, strict=True):
-        record["too_short"] = too_short
-    return Evaluations(needles, records, digest(MIN_WORDS, [(each["digest"], each["ngram"]) for each in records]))
+    return EvaluationSets(pa.concat_arrays(sets), records)

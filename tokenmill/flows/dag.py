@@ -1,0 +1,42 @@
+"""The build, on one screen. Prefect and `--direct` both run this, each with a runner of its own.
+
+plan ─┬─ tokenize A ─ measure A ─┬─ select ─┬─ pack train ─┬─ publish
+      └─ tokenize B ─ measure B ─┘    │     └─ pack val  ──┘
+          ▲                           │
+          └──── a source fell short ──┘
+"""
+
+from collections.abc import Callable
+
+from tokenmill.mixing.sieve import columns_for
+from tokenmill.mixing.supply import Shortfall, SourceParts
+from tokenmill.plan.plan import Plan
+from tokenmill.run import steps
+from tokenmill.run.resources import Resources
+from tokenmill.run.runner import Runner
+from tokenmill.run.status import Result
+
+
+def run_build(run: Runner, planner: Callable[[], Plan]) -> Result:
+    plan = run.one(steps.plan, planner)
+    if plan.current:
+        return Result.unchanged(*plan.current)
+
+    with Resources(plan) as resources:
+        parts: dict[str, SourceParts] = {}
+        shortfall: Shortfall | None = None
+        while True:
+            sources = shortfall.sources if shortfall else plan.sources
+            parts |= run.each(steps.tokenize, {name: (resources, plan, name, shortfall) for name in sources})
+            measured = [name for name in sources if columns_for(plan, name)]
+            parts |= run.each(steps.measure, {name: (resources, plan, parts[name]) for name in measured})
+
+            layout = run.one(steps.select, resources, plan, dict(parts))
+            if isinstance(layout, Shortfall):
+                shortfall = layout
+                continue
+
+            packed = run.each(steps.pack, {split: (resources, plan, layout, split) for split in layout.splits})
+            shortfall = next((each for each in packed.values() if isinstance(each, Shortfall)), None)
+            if shortfall is None:
+                return run.one(steps.publish, resources, plan, layout, packed)

@@ -1,0 +1,59 @@
+"""What a rule is, and what it gets to see."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from tokenmill.mixing.hash_set import HashSet
+from tokenmill.parts.columns.column import Column, NamedColumns
+from tokenmill.plan.plan import Plan
+from tokenmill.recipe.model import Source
+
+
+class Destination(IntEnum):
+    """A split. A document's fate is one of these, or the number of the rule that dropped it, counted on from them."""
+
+    train = 0
+    val = 1
+    test = 2
+
+
+@dataclass(frozen=True)
+class Claims:
+    """The texts that have been chosen so far, from any source."""
+
+    held: dict[Destination, HashSet]  # those that a count or a dataset's own split gave to val and to test
+    chosen: HashSet | None  # all of them, with dedup
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Consecutive documents of one source, in the order in which they are taken."""
+
+    source: Source
+    specials: int  # the tokens of each length that are not text
+    columns: NamedColumns
+    fates: np.ndarray  # after the rules so far
+    claims: Claims | None  # None in a source's own tasks, which see no other source
+
+    @property
+    def kept(self) -> np.ndarray:
+        return self.fates < len(Destination)
+
+    @property
+    def training(self) -> np.ndarray:
+        return self.fates == Destination.train
+
+
+@dataclass(frozen=True)
+class Rule:
+    reason: str  # as in the manifest
+    meaning: str  # for the report
+    #: Which to drop, or None when the rule does not apply. It may look at a document and at those before it.
+    drops: Callable[[Candidates], np.ndarray | None]
+    #: The column that it needs beside a source's parts, if any.
+    column: Callable[[Plan, Source], Column | None] = lambda plan, source: None
+    #: Whether a row that it drops was usable, and only lost to another source, split or set.
+    outranks: bool = False

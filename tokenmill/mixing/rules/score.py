@@ -1,0 +1,22 @@
+"""`order_by` cannot place a training document that has no number."""
+
+import numpy as np
+
+from tokenmill.mixing.rules.rule import Candidates, Rule
+from tokenmill.parts.columns.score import ScoreColumn
+from tokenmill.plan.plan import Plan
+from tokenmill.plan.preflight import score_column
+from tokenmill.recipe.model import Source
+
+
+def _unscored(documents: Candidates) -> np.ndarray | None:
+    """Unless bad rows are skipped, such a document stops the build when it is chosen."""
+    scores = documents.columns.get(ScoreColumn.name)
+    return None if scores is None or documents.source.on_bad_row != "skip" else documents.training & np.isnan(scores)
+
+
+def _column(plan: Plan, source: Source) -> ScoreColumn | None:
+    return ScoreColumn(field) if (field := score_column(source)) else None
+
+
+NO_SCORE = Rule("no_score", "no number for order_by", _unscored, _column)

@@ -1,0 +1,26 @@
+"""The number that `order_by` sorts by."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tokenmill.sources.documents import Documents
+from tokenmill.sources.rows import Reading
+
+
+@dataclass(frozen=True)
+class ScoreColumn:
+    field: str
+
+    name = "score"
+    dtype = np.dtype("<f8")
+
+    @property
+    def key(self) -> str:
+        return f"score {self.field}"
+
+    def reading(self, reading: Reading) -> Reading:
+        return replace(reading, score=self.field)
+
+    def values(self, documents: Documents) -> np.ndarray:
+        return documents.scores

@@ -1,0 +1,106 @@
+"""The steps of a build, in order. Each takes values and returns one, and may be called again after a passing fault."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from tokenmill.audit.report.html import render_report
+from tokenmill.concurrency import LISTENER, setting, tell
+from tokenmill.errors import TokenmillError
+from tokenmill.mixing.layout import Layout
+from tokenmill.mixing.select import choose
+from tokenmill.mixing.supply import Shortfall, SourceParts, first_demand
+from tokenmill.packing.pack import PackedSplit, pack_split
+from tokenmill.packing.publish import swap_in
+from tokenmill.packing.record import make_manifest
+from tokenmill.parts.cache import DamagedPart, PartCache
+from tokenmill.plan.evaluations import read_evaluations
+from tokenmill.plan.plan import Plan
+from tokenmill.run.doubts import after_damage, after_disagreement
+from tokenmill.run.reading import read_source
+from tokenmill.run.resources import Resources
+from tokenmill.run.samples import take_samples
+from tokenmill.run.status import Progress, Result
+from tokenmill.storage.writer import FileWriter
+from tokenmill.tokenizer.encoder import release_encoders
+from tokenmill.tokenizer.resolve import FILE as TOKENIZER_FILE
+
+#: Packing this many tokens needs the memory more than a later build needs a warm encoder.
+LARGE_BUILD_TOKENS = 32 << 20
+
+
+def plan(planner: Callable[[], Plan]) -> Plan:
+    """Pin and check the inputs, unless the command has done so, and read the evaluation sets."""
+    planned = planner()
+    if planned.current or not planned.evaluations:
+        return planned
+    sets = zip(planned.recipe.decontaminate, planned.evaluations, strict=True)
+    listed = [(given, inputs.units, inputs.revision) for given, inputs in sets]
+    return replace(planned, evaluation_sets=read_evaluations(listed, planned.loaded.pinned))
+
+
+def _told(parts: SourceParts) -> SourceParts:
+    usable = sum(part.usable for part in parts.parts)
+    tokens = min(usable, parts.demand.tokens or usable)
+    tell(Progress(parts.source, tokens, tokens, False, True, len(parts.tokenized), parts.cached))
+    return parts
+
+
+def tokenize(resources: Resources, plan: Plan, source: str, shortfall: Shortfall | None) -> SourceParts:
+    """Enough of the source's parts for its budget, or for what a later step found it short of."""
+    wanted = shortfall.sources[source] if shortfall else SourceParts(source, first_demand(plan, source))
+    for key in shortfall.damaged & {part.receipt.key for part in wanted.all_parts} if shortfall else ():
+        PartCache(plan.cache).forget(key)
+    return _told(read_source(plan, resources, wanted, measured=False))
+
+
+def measure(resources: Resources, plan: Plan, parts: SourceParts) -> SourceParts:
+    """Give cached parts the columns that fresh ones got with their tokens, and read on if those drop too much."""
+    complete = all(part.measured for part in parts.parts)
+    return _told(parts if complete else read_source(plan, resources, parts, measured=True))
+
+
+def select(resources: Resources, plan: Plan, sources: Mapping[str, SourceParts]) -> Layout | Shortfall:
+    try:
+        return after_disagreement(sources) or choose(plan, sources, resources.lookups)
+    except DamagedPart as damage:
+        return after_damage(plan, sources, damage)
+
+
+def pack(resources: Resources, plan: Plan, layout: Layout, split: str) -> PackedSplit | Shortfall:
+    """Write one split's files into the staging folder."""
+    goal, listener, written = sum(each.delivered[split] for each in layout.ledgers.values()), LISTENER.get(), [0]
+    if goal > LARGE_BUILD_TOKENS:
+        release_encoders()
+
+    def advance(tokens: int, done: bool = False) -> None:
+        written[0] += tokens
+        if listener and split == "train":
+            listener(Progress(None, goal if done else min(written[0], goal), goal, done=done))
+
+    try:
+        with setting(LISTENER, advance):
+            packed = pack_split(plan, layout, split, resources.staging(), *resources.for_shards())
+    except DamagedPart as damage:
+        return after_damage(plan, layout.sources, damage)
+    advance(0, done=True)
+    return packed
+
+
+def publish(resources: Resources, plan: Plan, layout: Layout, packed: Mapping[str, PackedSplit]) -> Result:
+    """Write the manifest and the report, and put the build in its place."""
+    described = make_manifest(plan, layout, packed)
+    if (pinned := plan.loaded.pinned) and described["id"] != pinned["id"]:
+        raise TokenmillError(
+            f"the pinned inputs now give the build {described['id']}, not {pinned['id']}, so nothing was published. "
+            f"Use tokenmill {pinned['tokenmill']}, which made it."
+        )
+    files = {name: file for split in packed.values() for name, file in split.files.items()}
+    report = render_report(described, take_samples(plan, layout)).encode(errors="backslashreplace")
+    for name, data in ((TOKENIZER_FILE, plan.tokenizer.data), ("report.html", report)):
+        with FileWriter(staged := resources.staging() / name) as writer:
+            writer.write(data)
+        files[name] = staged, writer.close()
+    manifest = described | {"files": {name: file for name, (_, file) in files.items()}}
+    folder = swap_in(plan.output, {name: staged for name, (staged, _) in files.items()}, manifest)
+    sources = layout.sources.values()
+    return Result(manifest, str(folder), sum(len(s.tokenized) for s in sources), sum(s.cached for s in sources), False)

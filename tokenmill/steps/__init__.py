@@ -1,1 +1,0 @@
-"""The steps of a build. Prefect and `--direct` call the same ones."""

@@ -1,0 +1,121 @@
+"""What a run tells Prefect's server besides its states. The dashboard watches, and is never needed."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from threading import Event
+from typing import Any
+
+from prefect import artifacts, get_run_logger
+from prefect.context import FlowRunContext
+
+from tokenmill.concurrency import LISTENER, SUBJECT, in_background, setting, ticking
+from tokenmill.format.text import count, one_line
+from tokenmill.run.status import Progress, Result
+from tokenmill.storage.retry import describe
+from tokenmill.tasks.artifacts import as_text, publish_artifacts, what_was_built
+
+log = logging.getLogger("tokenmill")
+
+#: Between two lines on a step's progress: at first, and at most. Prefect's page refreshes its log, and not its cards.
+UPDATE_SECONDS = 2.0
+SLOWEST_UPDATE_SECONDS = 30.0
+CANCEL_SECONDS = 1.0
+#: How long a step, and the end of a run, wait for a server that does not answer.
+STEP_PATIENCE = 2.0
+RUN_PATIENCE = 10.0
+
+
+def _percent(progress: Progress) -> float:
+    return 100.0 if progress.done else min(100 * progress.tokens / (progress.goal or float("inf")), 99.0)
+
+
+def _describe(progress: Progress) -> str:
+    name, tokens = one_line(progress.name), count(progress.tokens)
+    if progress.done:
+        units = f", {progress.tokenized} units tokenized, {progress.cached} cached" if progress.source else ""
+        return f"{name}: {tokens} tokens{units}"
+    if not progress.goal:
+        return f"{name}: {tokens} tokens"
+    return (
+        f"{name}: {tokens} of {'about ' * progress.estimated}{count(progress.goal)} tokens ({_percent(progress):.0f}%)"
+    )
+
+
+class Dashboard:
+    def __init__(self) -> None:
+        self._away = self._warned = False
+
+    def lose(self, cause: BaseException) -> None:
+        self._away = True
+        if not self._warned:
+            self._warned = True
+            with setting(SUBJECT, None):
+                log.warning("Prefect's server does not answer (%s). The build goes on without it.", describe(cause))
+
+    def _try(self, request: Callable[[], object]) -> None:
+        try:
+            request()
+            self._away = False
+        except Exception as error:  # its client raises many kinds
+            self.lose(error)
+
+    def _send(self, request: Callable[[], object], patience: float) -> None:
+        if not self._away:
+            in_background(lambda: self._try(request)).join(patience)
+
+    def watching_for_cancel(self, stop: Event) -> AbstractContextManager[None]:
+        """Prefect ends a cancelled run only where a worker or `serve` started its process."""
+        context: Any = FlowRunContext.get()
+
+        def look() -> None:
+            state = context.client.read_flow_run(context.flow_run.id).state
+            if state.is_cancelling() or state.is_cancelled():
+                stop.set()
+
+        return ticking(CANCEL_SECONDS, lambda: self._try(look), patience=0)
+
+    @contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        """Of the step that runs in this context: in its log, and on a card."""
+        began = due = time.monotonic()
+        also, card = LISTENER.get(), None
+        newest: Progress | None = None
+        shown: Progress | None = None
+
+        def listen(progress: Progress) -> None:
+            nonlocal newest
+            newest = progress
+            if also:
+                also(progress)
+
+        def update_card(progress: Progress) -> None:
+            nonlocal card
+            figures: dict[str, Any] = {"progress": _percent(progress), "description": as_text(_describe(progress))}
+            if card is None:
+                card = artifacts.create_progress_artifact(**figures, _sync=True)  # type: ignore[call-arg]
+            else:
+                artifacts.update_progress_artifact(card, **figures, _sync=True)  # type: ignore[call-arg]
+
+        def show(last: bool = False) -> None:
+            nonlocal shown, due
+            if (progress := newest) and progress != shown and (last or time.monotonic() >= due):
+                shown, due = progress, (now := time.monotonic()) + min((now - began) / 20, SLOWEST_UPDATE_SECONDS)
+                get_run_logger().info("%s", _describe(progress))
+                self._send(lambda: update_card(progress), STEP_PATIENCE)
+
+        with setting(LISTENER, listen), ticking(UPDATE_SECONDS, show, STEP_PATIENCE):
+            yield
+        show(last=True)
+
+    def announce(self, result: Result) -> None:
+        say, output = get_run_logger(), one_line(result.output)
+        if result.up_to_date:
+            say.info("%s is already up to date.", output)
+        else:
+            say.info("Published %s: %d units tokenized, %d cached.", output, result.tokenized, result.cached)
+        say.info("%s Its report is %s/report.html", what_was_built(result), output)
+        for warning in result.manifest["warnings"]:
+            say.warning("%s", one_line(warning))
+        self._send(lambda: publish_artifacts(result), RUN_PATIENCE)

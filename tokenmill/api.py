@@ -8,6 +8,7 @@ from tokenmill.concurrency import LISTENER, setting
 from tokenmill.flows.launch import run_with_prefect
 from tokenmill.flows.notices import Notices
 from tokenmill.format.manifest import Manifest
+from tokenmill.packing.publish import tidy
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options, Plan
 from tokenmill.recipe.load import RecipeLike
@@ -22,7 +23,8 @@ def run(recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lam
     with Notices() as notices:
         plan = make_plan(recipe, options)
     if plan.current:
-        return Result.unchanged(*plan.current)
+        tidy(plan.output)
+        return Result.of_current(plan)
     with watch(plan) as listener, setting(LISTENER, listener):
         if not direct:
             return run_with_prefect(plan, notices.held)

@@ -20,7 +20,7 @@ from tokenmill.run.status import Result
 def run_build(run: Runner, planner: Callable[[], Plan]) -> Result:
     plan = run.one(steps.plan, planner)
     if plan.current:
-        return Result.unchanged(*plan.current)
+        return Result.of_current(plan)
 
     with Resources(plan) as resources:
         parts: dict[str, SourceParts] = {}

@@ -26,6 +26,7 @@ from tokenmill.parts.job import Part
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import Ask
 from tokenmill.sources.bad_rows import describe_places
+from tokenmill.sources.scores import has_no_score
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.spill import Spill
 
@@ -130,7 +131,9 @@ class SourceCursor:
         return chosen
 
     def _refuse_missing_scores(self, table: Table) -> None:
-        if ScoreColumn.name not in table or not len(lacking := table["document"][np.isnan(table[ScoreColumn.name])]):
+        if ScoreColumn.name not in table or not len(
+            lacking := table["document"][has_no_score(table[ScoreColumn.name])]
+        ):
             return
         _, file = list(self._selection.files)[lacking["file"][0]]
         raise TokenmillError(

@@ -13,6 +13,7 @@ from tokenmill.mixing.layout import ChosenDocuments, SpanDocuments, tokens_of
 from tokenmill.mixing.records import joined
 from tokenmill.mixing.sorting import sorted_by_key
 from tokenmill.recipe.model import Recipe
+from tokenmill.sources.scores import sort_keys
 from tokenmill.storage.spill import Spill
 
 #: A span is shuffled in windows of about this size, which its sources divide by their shares. The parts of
@@ -49,6 +50,12 @@ def _keyed(
         yield np.concatenate(scores)[order] if scores else documents["length"], documents
 
 
+def _ascending(
+    keyed: Iterator[tuple[np.ndarray, np.ndarray]], descending: bool
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    return ((sort_keys(keys, descending), documents) for keys, documents in keyed)
+
+
 def _from_disk(tables: Iterator[np.ndarray], scratch: Spill, rows: int) -> Iterator[np.ndarray]:
     for stored in [scratch.put(table) for table in tables]:
         yield from (scratch.get(stored, start, start + rows) for start in range(0, stored.count, rows))
@@ -64,8 +71,7 @@ def in_order(span: SpanDocuments, split: str, number: int, recipe: Recipe, spill
             if tokens := tokens_of(chosen):
                 keyed = _keyed(chosen, tokens / total, spill, seed)
                 if split == "train" and (order_by := recipe.sources[name].order_by):
-                    sign = -1.0 if order_by.startswith("-") else 1.0
-                    tables = sorted_by_key(_signed(keyed, sign), scratch)
+                    tables = sorted_by_key(_ascending(keyed, order_by.startswith("-")), scratch)
                 else:
                     tables = (documents for _, documents in keyed)
                 documents, rows = sum(each.documents.count for each in chosen), WINDOW_DOCUMENTS // len(span.chosen)
@@ -73,7 +79,3 @@ def in_order(span: SpanDocuments, split: str, number: int, recipe: Recipe, spill
                     tables = _from_disk(tables, scratch, max(rows, 1))
                 strands.append(Strand(tables, tokens, documents))
         yield from interleave(strands)
-
-
-def _signed(keyed: Iterator[tuple[np.ndarray, np.ndarray]], sign: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    return ((sign * keys, documents) for keys, documents in keyed)

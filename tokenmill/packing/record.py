@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
 from tokenmill.digest import digest
-from tokenmill.errors import redact
+from tokenmill.errors import redact, without_credentials
 from tokenmill.format.manifest import (
     FORMAT,
     FORMAT_VERSION,
@@ -26,6 +25,7 @@ from tokenmill.parts.columns.overlap import needles_of
 from tokenmill.parts.job import Part
 from tokenmill.plan.evaluations import EvaluationSets
 from tokenmill.plan.plan import Plan
+from tokenmill.recipe.stored import stored_recipe
 from tokenmill.sources.bad_rows import describe_places
 from tokenmill.sources.units import InputFile, Unit
 from tokenmill.version import VERSION
@@ -46,7 +46,7 @@ def _units(opened: list[tuple[Unit, Part]], numbers: dict[InputFile, int]) -> li
 def _input(file: InputFile) -> InputRecord:
     record = InputRecord(
         name=file.name,
-        url=redact(file.url),
+        url=without_credentials(file.url),
         size=file.size,
         identity=file.identity,
         order_name=file.order_name,
@@ -111,14 +111,6 @@ def _warnings(plan: Plan, manifest: Manifest, disagreed: bool) -> Iterator[str]:
         yield "the tokens are uint32. nanoGPT, and other code that assumes uint16, would misread them without an error."
 
 
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_redacted, value))
-    return redact(value) if isinstance(value, str) else value
-
-
 def make_manifest(
     plan: Plan,
     layout: Layout,
@@ -151,7 +143,7 @@ def make_manifest(
         packing=packed["train"].packing,
         splits={name: split.record for name, split in packed.items()},
         files={name: file for split in packed.values() for name, (_, file) in split.files.items()},
-        recipe=_redacted(plan.recipe.model_dump(mode="json")),
+        recipe=stored_recipe(plan.recipe),
         recipe_folder=redact(plan.loaded.folder),
         smoke=plan.smoke,
         sources={name: _source(plan, layout, name) for name in layout.ledgers},

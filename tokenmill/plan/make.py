@@ -10,13 +10,16 @@ from tokenmill.errors import TokenmillError, raise_together, redact
 from tokenmill.format.manifest import FORMAT_VERSION, Manifest
 from tokenmill.format.output import Output
 from tokenmill.plan import pinned
-from tokenmill.plan.plan import Inputs, Options, Plan
+from tokenmill.plan.plan import Inputs, Options, Plan, score_column
 from tokenmill.plan.problems import attempt
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
 from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
-from tokenmill.recipe.model import Input, Recipe
+from tokenmill.recipe.model import Evaluation, Input, Recipe
+from tokenmill.sources.keys import corrections
 from tokenmill.sources.listing import Listing, list_paths
+from tokenmill.sources.origins.corrections import stable_url
 from tokenmill.sources.origins.hub import list_hub
+from tokenmill.sources.rows import Reading
 from tokenmill.sources.units import Unit, cut_units, shuffled
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
@@ -42,7 +45,7 @@ def _list(given: Input, splits: Sequence[str], loaded: Loaded, cache: Location, 
             list_paths(given.path, given, loaded.folder, ours),
             list_paths(splits, given, loaded.folder, ours),
         )
-    if given.separator and not any(file.format == "text" for file in main.files):
+    if given.separator and not given.hub and not any(file.format == "text" for file in main.files):
         raise TokenmillError("separator cuts text files, and none of its files is one. Remove it, or set format: text.")
     return Inputs(units(main), units(held), main.left_out + held.left_out, main.revision)
 
@@ -66,15 +69,28 @@ def _tokenizer(loaded: Loaded) -> Tokenizer:
     return tokenizer
 
 
-def _fingerprint(recipe: Recipe, smoke: bool, tokenizer: Tokenizer, inputs: Sequence[Inputs]) -> str:
+def _corrections(given: Input, inputs: Inputs) -> list[str]:
+    """The ways in which an earlier release may have made a wrong build of these inputs."""
+    files = (file for unit in inputs.units + inputs.validation_units for file in unit.files)
+    scored = ["exact scores"] if score_column(given) else []
+    evaluation = ["scripts without spaces"] if isinstance(given, Evaluation) else []
+    return corrections(files, Reading.of(given)) + scored + evaluation
+
+
+def _fingerprint(recipe: Recipe, smoke: bool, tokenizer: Tokenizer, listed: Sequence[tuple[Input, Inputs]]) -> str:
     settings = recipe.model_dump_json(exclude={"output", "cache"}, exclude_defaults=True)
     files = [
-        [(file.url, file.identity) for unit in each.units + each.validation_units for file in unit.files]
-        for each in inputs
+        [
+            (stable_url(file.url), file.identity, *([file.options] if file.options else []))
+            for unit in each.units + each.validation_units
+            for file in unit.files
+        ]
+        for _, each in listed
     ]
-    left_out = [each.left_out for each in inputs]
+    left_out = [each.left_out for _, each in listed]
     special = tokenizer.sha256, tokenizer.eos, tokenizer.bos
-    return digest(FORMAT_VERSION, LAYOUT_VERSION, settings, smoke, special, files, left_out)
+    corrected = [name for given, inputs in listed for name in _corrections(given, inputs)]
+    return digest(FORMAT_VERSION, LAYOUT_VERSION, settings, smoke, special, files, left_out, *corrected)
 
 
 def _with_secrets_in_storage_urls(loaded: Loaded, options: Options) -> list[str]:
@@ -135,7 +151,7 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
     if output and tokenizer and not problems:
         sources = {key: inputs for (_, key, _), inputs in listed if isinstance(key, str)}
         evaluations = [inputs for (_, key, _), inputs in listed if isinstance(key, int)]
-        fingerprint = _fingerprint(recipe, smoke, tokenizer, [inputs for _, inputs in listed])
+        fingerprint = _fingerprint(recipe, smoke, tokenizer, [(given, inputs) for (_, _, given), inputs in listed])
         fingerprint = loaded.pinned["fingerprint"] if loaded.pinned else fingerprint
         plan = Plan(loaded, options, curriculum, tokenizer, sources, evaluations, output, cache, fingerprint, smoke)
         if current := _current(plan):

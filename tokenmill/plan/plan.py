@@ -7,7 +7,7 @@ from tokenmill.format.manifest import Manifest
 from tokenmill.format.output import Output
 from tokenmill.recipe.curriculum import Curriculum
 from tokenmill.recipe.load import Loaded
-from tokenmill.recipe.model import Recipe
+from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.units import Unit
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import Tokenizer
@@ -52,6 +52,7 @@ class Plan:
     fingerprint: str
     smoke: bool
     current: tuple[Location, Manifest] | None = None  # the build that already answers it
+    resumed: bool = False  # that build was staged by an earlier run, and published by this one
     evaluation_sets: "EvaluationSets | None" = None  # read by the plan step
 
     @property
@@ -61,3 +62,9 @@ class Plan:
     @property
     def dtype(self) -> str:
         return self.tokenizer.dtype if self.recipe.dtype == "auto" else self.recipe.dtype
+
+
+def score_column(source: Input) -> str | None:
+    """The column that `order_by` needs, if any."""
+    column = (source.order_by or "length").removeprefix("-") if isinstance(source, Source) else "length"
+    return None if column == "length" else column

@@ -8,23 +8,15 @@ from os import rmdir
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.format.output import Output
-from tokenmill.plan.plan import Inputs
+from tokenmill.plan.plan import Inputs, score_column
 from tokenmill.plan.problems import attempt
-from tokenmill.recipe.model import Input, Source
+from tokenmill.recipe.model import Input
 from tokenmill.sources.read import check_columns
 from tokenmill.sources.rows import Reading
 from tokenmill.storage.atomic import TEMPORARY_SUFFIX
 from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
 from tokenmill.storage.retry import describe
-
-LENGTH = "length"
-
-
-def score_column(source: Input) -> str | None:
-    """The column that `order_by` needs, if any."""
-    column = (source.order_by or LENGTH).removeprefix("-") if isinstance(source, Source) else LENGTH
-    return None if column == LENGTH else column
 
 
 def column_problems(listed: Sequence[tuple[str, Input, Inputs]]) -> list[str]:
@@ -53,7 +45,9 @@ def _check_writable(folder: Location) -> None:
         probe.write(b"tokenmill")
         probe.remove()
     except OSError as error:
-        raise TokenmillError(f"cannot write to {folder}: {describe(error)}. Choose another place.") from None
+        raise TokenmillError(
+            f"cannot write to {folder}: {describe(error)}. Check the credentials, or choose another place."
+        ) from None
     if not existed:
         with suppress(OSError):  # a build that fails should leave no output
             rmdir(folder.url)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tokenmill.format.manifest import Manifest
-from tokenmill.storage.location import Location
+from tokenmill.plan.plan import Plan
 
 PACKING = "packing"
 
@@ -34,9 +34,11 @@ class Result:
     up_to_date: bool
 
     @staticmethod
-    def unchanged(output: Location, manifest: Manifest) -> "Result":
+    def of_current(plan: Plan) -> "Result":
+        assert plan.current
+        output, manifest = plan.current
         units = sum(len(source["units"]) + len(source["validation_units"]) for source in manifest["sources"].values())
-        return Result(manifest, str(output), 0, units, True)
+        return Result(manifest, str(output), 0, units, not plan.resumed)
 
     def as_json(self) -> dict[str, Any]:
         splits = self.manifest["splits"]

@@ -10,9 +10,10 @@ from tokenmill.mixing.layout import Layout
 from tokenmill.mixing.select import choose
 from tokenmill.mixing.supply import Shortfall, SourceParts, first_demand
 from tokenmill.packing.pack import PackedSplit, pack_split
-from tokenmill.packing.publish import swap_in
+from tokenmill.packing.publish import finish_swap, swap_in, tidy
 from tokenmill.packing.record import make_manifest
 from tokenmill.parts.cache import DamagedPart, PartCache
+from tokenmill.parts.prune import clear_leftovers
 from tokenmill.plan.evaluations import read_evaluations
 from tokenmill.plan.plan import Plan
 from tokenmill.run.doubts import after_damage, after_disagreement
@@ -29,9 +30,15 @@ LARGE_BUILD_TOKENS = 32 << 20
 
 
 def plan(planner: Callable[[], Plan]) -> Plan:
-    """Pin and check the inputs, unless the command has done so, and read the evaluation sets."""
+    """Pin the inputs, unless the command has. Clear up after earlier runs, and read the evaluation sets."""
     planned = planner()
-    if planned.current or not planned.evaluations:
+    if planned.current:
+        tidy(planned.output)
+        return planned
+    clear_leftovers(planned.cache)
+    if finished := finish_swap(planned.output, planned.fingerprint):
+        return replace(planned, current=finished, resumed=True)
+    if not planned.evaluations:
         return planned
     sets = zip(planned.recipe.decontaminate, planned.evaluations, strict=True)
     listed = [(given, inputs.units, inputs.revision) for given, inputs in sets]

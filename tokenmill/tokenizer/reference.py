@@ -49,10 +49,11 @@ class Reference:
             self._library.encode_special_tokens = True
         ids = token_ids(definition)
         for token in definition.get("added_tokens") or []:
-            if self._library.token_to_id(token["content"]) != ids[token["content"]]:
+            found = self._library.token_to_id(token["content"])  # 1.x knows a normalised token by another spelling
+            if found != ids[token["content"]] and not (found is None and token["normalized"]):
                 raise TokenmillError(
                     f"{tokenizer.name} gives {token['content']!r} the id {ids[token['content']]}, but {self.name} "
-                    f"loads it as {self._library.token_to_id(token['content'])}. Save the tokenizer again."
+                    f"loads it as {found}. Save the tokenizer again."
                 )
 
     def encode(self, texts: list[str]) -> Encoded:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
+from tokenmill.sources.scores import SCORE
 
 
 @dataclass(frozen=True)
@@ -13,14 +14,14 @@ class ScoreColumn:
     field: str
 
     name = "score"
-    dtype = np.dtype("<f8")
+    dtype = SCORE
 
     @property
     def key(self) -> str:
-        return f"score {self.field}"
+        return f"exact score {self.field}"
 
     def reading(self, reading: Reading) -> Reading:
         return replace(reading, score=self.field)
 
     def values(self, documents: Documents) -> np.ndarray:
-        return documents.scores
+        return documents.exact_scores

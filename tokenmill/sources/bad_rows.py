@@ -1,6 +1,6 @@
 """Say where a bad row is, and stop when the recipe allows no more of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -26,12 +26,14 @@ def describe_places(places: Sequence[tuple[InputFile, int]]) -> list[str]:
     return [describe(file, place) for file, place in places]
 
 
-def check_bad_rows(unit: Unit, newest: Sequence[Sequence[Any]], count: int, given: Input) -> None:
-    """`count` is how many the source has had, with the `newest`."""
+def check_bad_rows(
+    unit: Unit, newest: Sequence[Sequence[Any]], count: int, given: Input, members: Mapping[int, str] | None = None
+) -> None:
+    """`count` is how many the source has had, with the `newest`. `members` are those of their part or batch."""
     if not newest or (given.on_bad_row == "skip" and count <= given.max_bad_rows):
         return
     file, place, why = newest[0]
-    row = f"{describe_places([(unit.files[file], place)])[0]}: {why}"
+    row = f"{describe_places([(unit.file(file, members or {}), place)])[0]}: {why}"
     if given.on_bad_row == "stop":
         raise TokenmillError(f"{row}. To pass over such rows, set on_bad_row: skip.")
     raise TokenmillError(

@@ -1,59 +1,79 @@
-"""Open an input file as a stream of its content."""
+"""Open an input file, or a member of an archive, as a stream of its content."""
 
 import io
-import lzma
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from tempfile import TemporaryFile
-from typing import IO, Any
-
-import pyarrow as pa
+from dataclasses import dataclass, field
+from typing import IO, cast
 
 from tokenmill.concurrency import check_stop
+from tokenmill.sources.compression import decompressed
 from tokenmill.sources.origins.stored import Ranges, open_bytes
+from tokenmill.sources.scratch import scratch_file
+from tokenmill.sources.signatures import HEAD_BYTES, check_content, check_not_a_pointer
 from tokenmill.sources.units import InputFile
 
 #: Collects the stored files behind the streams opened in this context, for an estimate to ask how far they are.
 OPENED: ContextVar[list[IO[bytes]] | None] = ContextVar("opened", default=None)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OpenMember(InputFile):
+    """A member of an archive that is being read. Its `size` is its own."""
+
+    archive: InputFile
+    open: Callable[[], IO[bytes]] = field(compare=False)
+
+
 @contextmanager
-def open_stream(file: InputFile, wanted: Ranges | None = None) -> Iterator[io.BufferedReader]:
-    """The file's content, decompressed. Every codec used here raises when its input ends early."""
-    with open_bytes(file, [(0, file.size)] if wanted is None else wanted) as stored:
+def open_stored(file: InputFile, wanted: Ranges = ()) -> Iterator[IO[bytes]]:
+    """The file as stored, seekable."""
+    if isinstance(file, OpenMember):
+        yield file.open()
+        return
+    with open_bytes(file, wanted) as stored:
         if (opened := OPENED.get()) is not None:
             opened.append(stored)
-        stream: Any = stored
-        if file.compression and not stored.seek(0, io.SEEK_END):
-            raise EOFError("it is empty")
-        stored.seek(0)
-        if file.compression == "xz":
-            stream = lzma.LZMAFile(stored)  # noqa: SIM115  # closing `stored` is enough
-        elif file.compression:
-            stream = _Readable(pa.CompressedInputStream(stored, file.compression))
-        yield stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream, 1 << 20)
+        yield stored
 
 
-def unpacked_copy(stream: IO[bytes]) -> IO[bytes]:
+def stored_head(file: InputFile, stored: IO[bytes]) -> bytes:
+    head = stored.read(HEAD_BYTES)
+    stored.seek(0)
+    check_not_a_pointer(file, head)
+    return head
+
+
+@contextmanager
+def open_stream(file: InputFile, wanted: Ranges | None = None) -> Iterator[io.BufferedReader]:
+    """The file's content, decompressed. A compressed file raises when it ends early, or goes on after its end."""
+    wanted = [(0, file.size)] if wanted is None else list(wanted)
+    with open_stored(file, wanted) as stored:
+        if file.compression:
+            stored_head(file, stored)
+            stream = decompressed(stored, file.compression)
+        elif isinstance(stored, io.BufferedReader):
+            stream = stored
+        else:
+            stream = io.BufferedReader(cast(io.RawIOBase, stored), 1 << 20)
+        if not wanted or not wanted[0][0]:
+            check_content(file, stream.peek(HEAD_BYTES)[:HEAD_BYTES])
+        yield stream
+
+
+@contextmanager
+def unpacked_copy(stream: io.BufferedReader, magic: bytes) -> Iterator[IO[bytes]]:
     """For a format that is read from its end, inside a codec that cannot seek."""
-    copy = TemporaryFile()  # noqa: SIM115
-    while block := stream.read(1 << 20):
-        check_stop()
-        copy.write(block)
-    copy.seek(0)
-    return copy
-
-
-class _Readable(io.RawIOBase):
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def readinto(self, buffer: Any) -> int:
-        return self._stream.readinto(buffer)
-
-    def readable(self) -> bool:
-        return True
+    head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
+    if not head.startswith(magic) or not head[len(magic) :].strip(b"\0"):
+        raise ValueError("what it unpacks to does not begin as that format does")
+    with scratch_file() as copy:
+        while block := stream.read(1 << 20):
+            check_stop()
+            copy.write(block)
+        copy.seek(0)
+        yield copy
 
 
 def count_lines(file: InputFile, starts: Sequence[int]) -> list[int]:

@@ -18,11 +18,17 @@ FORMATS = dict.fromkeys(_TEXT.split(), "text") | {
     "json": "json",
     "csv": "csv",
     "tsv": "tsv",
+    "tar": "tar",
+    "zip": "zip",
 }
+ARCHIVES = ("tar", "zip")
+_SHORT_TARS = {"tgz": "gzip", "tzst": "zstd", "tbz": "bz2", "tbz2": "bz2", "txz": "xz"}
 
 
 def kind_of(name: str) -> tuple[str | None, str | None]:
     """The format and the compression; None where the name does not tell."""
     extensions = name.lower().rpartition("/")[2].split(".")[1:]
+    if extensions and extensions[-1] in _SHORT_TARS:
+        return "tar", _SHORT_TARS[extensions[-1]]
     compression = COMPRESSIONS[extensions.pop()] if extensions and extensions[-1] in COMPRESSIONS else None
     return FORMATS.get(extensions[-1]) if extensions else None, compression

@@ -1,23 +1,28 @@
 """Find the files that a source's `path` names."""
 
-import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from glob import has_magic, iglob
 
+from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.recipe.model import Input
-from tokenmill.sources.kinds import kind_of
+from tokenmill.sources.folders.choosing import format_of, formats_of
+from tokenmill.sources.folders.saved import INFO, SPLITS, STATE, left_by_map, listed_rows, saved_extras
+from tokenmill.sources.folders.tables import check_not_a_table
+from tokenmill.sources.kinds import ARCHIVES, kind_of
 from tokenmill.sources.origins.identity import local_identity, look_up, remote_identity
+from tokenmill.sources.signatures import check_local_file, is_quick_to_check, may_be_misnamed
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location, is_url
 from tokenmill.storage.retry import retrying
 
-_MARKERS = re.compile(r"_(success|metadata|common_metadata|started_.*|committed_.*)|thumbs\.db|desktop\.ini")
-_NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?")
-_DATASET_NOTES = ("state.json", "dataset_info.json", "dataset_dict.json")
+#: Up to this many local text files are all opened, to see that they are text. Of more, only the doubtful are.
+CHECKED_TEXT_FILES = 1000
+_ARCHIVE_ENDING = re.compile(r"(\.tar)?\.\w+$", re.IGNORECASE)
 
 Found = dict[str, tuple[int, str]]  # size and identity, by path below a folder
 
@@ -27,12 +32,6 @@ class Listing:
     files: list[InputFile] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     revision: str | None = None
-
-
-def _hidden(path: str) -> bool:
-    *_, name = steps = path.split("/")
-    in_hiding = any(step.startswith(".") or step in ("__pycache__", "__MACOSX", "_temporary") for step in steps)
-    return in_hiding or not name or bool(_MARKERS.fullmatch(name.lower()))
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, tuple[int, str]]]:
@@ -95,59 +94,83 @@ def _find(typed: str, folder: str) -> tuple[Location, str, Found, bool]:
     return root, prefix, _matching(root, "/".join(steps[fixed:])), False
 
 
-def _saved_dataset_extras(root: Location, found: Found, split: str) -> set[str]:
-    """What a `save_to_disk` folder holds besides its rows: other splits, and files that `map` left."""
-    extras: set[str] = set()
+def _unlisted_arrow_files(root: Location, found: Found) -> set[str]:
+    """What `map` left among the Arrow files of a glob, which does not match the notes that say so."""
+    by_folder = defaultdict(set)
     for path in found:
-        folder, _, name = path.rpartition("/")
-        prefix = folder + "/" if folder else ""
-        if name == "dataset_dict.json":
-            splits = json.loads((root / path).read())["splits"]
-            if split not in splits:
-                raise TokenmillError(f'{root} has no split "{split}". Set split to one of: {", ".join(splits)}.')
-            extras |= {p for p in found if p.startswith(prefix) and not p.startswith(f"{prefix}{split}/")}
-        elif name == "state.json" and prefix + "dataset_info.json" in found:
-            rows = {prefix + each["filename"] for each in json.loads((root / path).read())["_data_files"]}
-            if missing := sorted(rows - found.keys()):
-                raise TokenmillError(f"{root / missing[0]} is missing, though {root / path} lists it.")
-            extras |= {p for p in found if p.startswith(prefix) and p not in rows}
-    return extras
+        folder, slash, name = path.rpartition("/")
+        if name.endswith(".arrow") and folder + slash + INFO not in found:
+            by_folder[folder + slash].add(name)
+
+    def unlisted(prefix: str) -> set[str]:
+        names = by_folder[prefix]
+        if (root / (prefix + INFO)).size() is None:
+            return set()
+        if (state := (root / (prefix + STATE)).read_if_present()) is None:
+            return {prefix + name for name in left_by_map(names)}
+        rows = listed_rows(state)
+        return {prefix + name for name in names - rows} if names & rows else set()  # else the glob asks for them
+
+    return set().union(*in_parallel(unlisted, list(by_folder))) if by_folder else set()
+
+
+def _unpacked_archives(kinds: dict[str, str | None]) -> set[str]:
+    """`a.zip` beside `a/` or `a.jsonl`: reading both would double every document."""
+    if not (archives := [path for path, kind in kinds.items() if kind in ARCHIVES]):
+        return set()
+    others = [path for path, kind in kinds.items() if kind and kind not in ARCHIVES]
+    stems = {path[: cut.start()] for path in others for cut in re.finditer(r"[./]|$", path)}
+    return {path for path in archives if _ARCHIVE_ENDING.sub("", path) in stems}
+
+
+def _input_file(name: str, url: str, state: tuple[int, str], path: str, kind: str, forced: str | None) -> InputFile:
+    file = InputFile(name, url, *state, path, kind, kind_of(path)[1])
+    return file.with_options(format=forced) if kind in ARCHIVES and forced not in (None, *ARCHIVES) else file
 
 
 def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) -> Listing:
     root, shown, found, single = _find(typed, folder)
-    if given.split and not any(path.endswith("dataset_dict.json") for path in found):
+    if given.split and not any(path.endswith(SPLITS) for path in found):
         raise TokenmillError(f"{root} has no splits. Remove split, and point path at the files that you want.")
     if single:
-        kind, compression = kind_of(root.name)
-        if not (kind := given.format or kind):
+        if not (kind := format_of(root.name, given.format)):
             raise TokenmillError(f"the name {root} does not tell its format. Set format, as in format: jsonl.")
-        return Listing([InputFile(shown, root.url, *found[""], root.name, kind, compression)])
+        return Listing([_input_file(shown, root.url, found[""], root.name, kind, given.format)])
 
     ours = tuple(place.url[len(root.url) + 1 :] for place in avoid if place.url.startswith(root.url + "/"))
     ours = tuple(name + end for name in ours for end in ("/", "-smoke/"))
-    kinds = {path: kind_of(path) for path in sorted(found) if not _hidden(path) and not path.startswith(ours)}
-    extras = _saved_dataset_extras(root, found, given.split or "train")
-    formats = {given.format or kind for kind, _ in kinds.values()}
-    tables = bool(formats - {"text", None})
+    extras = saved_extras(str(root), found, lambda path: (root / path).read(), given.split or "train")
+    extras |= _unlisted_arrow_files(root, found)
+    kinds = formats_of([path for path in sorted(found) if not path.startswith(ours)], extras, given.format)
+    kinds |= dict.fromkeys(_unpacked_archives(kinds))
+    if "parquet" in kinds.values():
+        check_not_a_table(root, [path for path, kind in kinds.items() if kind])
     listing = Listing()
-    for path, (kind, compression) in kinds.items():
-        name, leaf = path if shown == "." else f"{shown}/{path}", path.rpartition("/")[2].lower()
-        kind = given.format or kind
-        if path in extras and leaf in _DATASET_NOTES:
-            continue
-        if kind is None or path in extras or (tables and _NOTES.fullmatch(leaf)):
+    for path, kind in kinds.items():
+        name = path if shown == "." else f"{shown}/{path}"
+        if kind is None:
             listing.left_out.append(name)
         else:
-            listing.files.append(InputFile(name, (root / path).url, *found[path], path, kind, compression))
+            listing.files.append(_input_file(name, (root / path).url, found[path], path, kind, given.format))
     if not listing.files:
         hint = f"To read files such as {listing.left_out[0]}, set format." if listing.left_out else "Check path."
         raise TokenmillError(f"no files to read in {Location.of(typed, folder)}. {hint}")
+    if any(file.format not in ARCHIVES for file in listing.files):  # then a zip of pictures is no mistake
+        listing.files = [f.with_options(beside_data=True) if f.format in ARCHIVES else f for f in listing.files]
     return listing
+
+
+def _check_heads(files: Collection[InputFile]) -> None:
+    """Here, and not only in the readers, since an earlier release may have cached what it took for their text."""
+    few = sum(file.format == "text" for file in files) <= CHECKED_TEXT_FILES
+    for file in files:
+        if is_quick_to_check(file) and (may_be_misnamed(file) or (few and file.format == "text")):
+            check_local_file(file)
 
 
 def list_paths(paths: Sequence[str], given: Input, folder: str, avoid: Sequence[Location]) -> Listing:
     """Each path's files in name order, none twice. `avoid` holds our own output and cache."""
     listings = [_list_one(path, given, folder, avoid) for path in paths]
     files = {file.url: file for listing in listings for file in listing.files}
+    _check_heads(files.values())
     return Listing(list(files.values()), [name for listing in listings for name in listing.left_out])

@@ -1,84 +1,104 @@
-"""Read a unit as batches of documents, and say which file is at fault when that fails."""
+"""Read a unit as batches of documents."""
 
-import lzma
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
 from importlib import import_module
 from itertools import accumulate, chain, groupby, islice
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.concurrency import Stopped, Threads, check_stop, ordered_map
-from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.sources.documents import Documents, documents_of
+from tokenmill.concurrency import Threads, check_stop, ordered_map
+from tokenmill.errors import TokenmillError
+from tokenmill.sources.archives.members import members
+from tokenmill.sources.documents import BAD_ROWS_LISTED, Documents, Tally, documents_of
+from tokenmill.sources.faults import blamed_on as blamed_on
+from tokenmill.sources.folders.partitions import folder_values
+from tokenmill.sources.kinds import ARCHIVES
+from tokenmill.sources.origins.labels import by_class_number, with_class_numbers
 from tokenmill.sources.origins.stored import check_unchanged
-from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, ColumnError, Reading, Rows, undecodable
+from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, ColumnError, Reading, Rows
+from tokenmill.sources.signatures import Misnamed
 from tokenmill.sources.units import InputFile, Unit
 from tokenmill.storage.location import Location
-from tokenmill.storage.retry import describe, http_status, is_transient
 
 _MODULES = {"json": "json_array", "csv": "delimited", "tsv": "delimited", "datasets": "streamed"}
 SMALL_FILES_AT_ONCE = 16
 
 
-def _rows(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
-    reader = import_module(f"tokenmill.sources.formats.{_MODULES.get(file.format, file.format)}")
-    return reader.read(file, start, end, reading)
+class PlainRows(NamedTuple):
+    """Rows that are only strings, which can be converted with other files' rows."""
+
+    file: int
+    rows: Rows
 
 
-@contextmanager
-def _blamed_on(file: InputFile, reading: Reading) -> Iterator[None]:
+def _with_folder_values(reader: Any, file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
+    """A folder such as `lang=en` stands in for a column that the file lacks."""
+    batches = reader.read(file, start, end, reading)
+    constants = folder_values(file, reading.values)
     try:
-        yield
-    except ColumnError as error:
-        hint = " To read each file whole, as one document, set format: text." if file.format == "json" else ""
-        raise ColumnError(f"{file.name} {error}{hint}") from None
-    except (TokenmillError, Stopped):
-        raise
-    except OverflowError as error:
-        raise TokenmillError(f"{file.name}: {error}.") from None
-    except UnicodeError:
-        raise TokenmillError(f"{file.name}: {undecodable(reading.encoding)}.") from None
-    except Exception as error:
-        if is_transient(error):
-            raise TransientError(f"reading {file.name}: {describe(error)}. Run the build again.") from None
-        if http_status(error) in (401, 403) or isinstance(error, PermissionError):
-            raise TokenmillError(
-                f"{file.name}: access denied ({describe(error)}). Check the file's permissions, and the "
-                "credentials in the environment (HF_TOKEN, AWS_ACCESS_KEY_ID)."
-            ) from None
-        if not http_status(error) and not isinstance(
-            error, OSError | EOFError | ValueError | lzma.LZMAError | pa.ArrowException
-        ):
+        first = list(islice(batches, 1))
+    except ColumnError:
+        if not constants:
             raise
-        check_unchanged(file)
-        raise TokenmillError(
-            f"{file.name} is truncated, damaged or not {file.format}: {describe(error)}. "
-            "Get the file again, leave it out, or set format."
-        ) from None
+    else:
+        yield from chain(first, batches)
+        return
+    where = tuple(each for each in reading.where if each.column not in constants)
+    own = replace(reading, where=where, score=None if reading.score in constants else reading.score)
+    for rows in reader.read(file, start, end, own):
+        if rows.values or not own.values:  # rows with no field at all have no values
+            count = len(rows.places)
+            added = {name: pa.repeat(pa.scalar(value, pa.string()), count) for name, value in constants.items()}
+            rows = replace(rows, values=rows.values | added)
+        yield rows
 
 
-def _file_batches(unit: Unit, index: int, reading: Reading, plain_too: bool) -> Iterator[Documents | tuple[int, Rows]]:
-    """Without `plain_too`, rows that are only strings are left for the caller to convert with other files' rows."""
-    file = unit.files[index]
-    with _blamed_on(file, reading):
-        for rows in _rows(file, unit.start, unit.end, reading):
+def rows_of(file: InputFile, start: int, end: int | None, reading: Reading) -> Generator[Rows, None, None]:
+    """As its format's reader gives them. Those of an archive are its members' rows, one member after another."""
+    if file.format in ARCHIVES:
+        for _, member in members(file, head_only=end == 0):
+            if member:
+                with blamed_on(member, reading):
+                    yield from rows_of(member, 0, end, reading)
+                if end == 0:
+                    return
+        return
+    reader = import_module(f"tokenmill.sources.formats.{_MODULES.get(file.format, file.format)}")
+    if reading.values and "=" in file.name:
+        yield from _with_folder_values(reader, file, start, end, reading)
+    else:
+        yield from reader.read(file, start, end, reading)
+
+
+def _batches(
+    file: InputFile, number: int, unit: Unit, reading: Reading, plain_too: bool = False
+) -> Iterator[Documents | PlainRows]:
+    """Without `plain_too`, rows that are only strings are left for the caller to convert."""
+    with blamed_on(file, reading):
+        reading = by_class_number(file, reading)
+        for rows in rows_of(file, unit.start, unit.end, reading):
             check_stop()
-            plain = not rows.values and len(rows.texts) == 1 and isinstance(rows.texts[0], list)
-            yield (
-                (index, rows)
-                if plain and not plain_too
-                else documents_of(rows, np.full(len(rows.places), index), reading)
-            )
+            plain = not rows.values and not rows.noted and len(rows.texts) == 1 and isinstance(rows.texts[0], list)
+            if plain and not plain_too:
+                yield PlainRows(number, rows)
+            else:
+                yield documents_of(with_class_numbers(file, rows), np.full(len(rows.places), number), reading)
+
+
+def _file_batches(unit: Unit, index: int, reading: Reading, plain_too: bool) -> Iterator[Documents | PlainRows]:
+    yield from _batches(file := unit.files[index], index, unit, reading, plain_too)
+    with blamed_on(file, reading):
         check_unchanged(file)
 
 
-def _group_batches(unit: Unit, reading: Reading) -> Iterator[Documents | tuple[int, Rows]]:
+def _group_batches(unit: Unit, reading: Reading) -> Iterator[Documents | PlainRows]:
     """Remote files are fetched side by side. Only their first batches are held: one may unpack to anything."""
 
-    def begin(index: int) -> Iterator[Documents | tuple[int, Rows]]:
+    def begin(index: int) -> Iterator[Documents | PlainRows]:
         batches = _file_batches(unit, index, reading, plain_too=False)
         return chain(list(islice(batches, 2)), batches)
 
@@ -108,20 +128,16 @@ def _together(batches: list[Any], reading: Reading) -> Documents:
     return Documents.joined(converted)
 
 
-def read_unit(unit: Unit, reading: Reading) -> Generator[Documents, None, None]:
-    """The unit's documents in file order. Where one batch ends and the next begins is not fixed."""
-    if len(unit.files) == 1:
-        yield from cast(Iterator[Documents], _file_batches(unit, 0, reading, plain_too=True))
-        return
-    held: list[Documents | tuple[int, Rows]] = []
+def _merged(batches: Iterable[Documents | PlainRows], reading: Reading) -> Iterator[Documents]:
+    held: list[Documents | PlainRows] = []
     size = count = 0
-    for batch in _group_batches(unit, reading):
+    for batch in batches:
         held.append(batch)
         if isinstance(batch, Documents):
             size, count = size + batch.text_bytes, count + len(batch) + 1
         else:
-            size += sum(len(text) for text in batch[1].texts[0] if isinstance(text, str | bytes))
-            count += len(batch[1].places)
+            size += sum(len(text) for text in batch.rows.texts[0] if isinstance(text, str | bytes))
+            count += len(batch.rows.places)
         if size >= BATCH_BYTES or count >= BATCH_ROWS:
             yield _together(held, reading)
             held, size, count = [], 0, 0
@@ -129,12 +145,43 @@ def read_unit(unit: Unit, reading: Reading) -> Generator[Documents, None, None]:
         yield _together(held, reading)
 
 
+def _archive_documents(unit: Unit, reading: Reading) -> Iterator[Documents]:
+    (archive,) = unit.files
+    names: dict[int, str] = {}  # of the members whose rows are held
+
+    def batches() -> Iterator[Documents | PlainRows]:
+        unlisted = BAD_ROWS_LISTED
+        for number, (path, member) in enumerate(members(archive, head_only=False)):
+            if member:
+                for batch in _batches(member, number, unit, reading):
+                    names[number] = path
+                    yield batch
+            elif (unlisted := unlisted - 1) >= 0:
+                yield replace(Documents.none(), tally=Tally(left_out=[f"{archive.name}/{path}"]))
+
+    with blamed_on(archive, reading):
+        for documents in _merged(batches(), reading):
+            yield replace(documents, members=names.copy())
+            names.clear()
+        check_unchanged(archive)
+
+
+def read_unit(unit: Unit, reading: Reading) -> Generator[Documents, None, None]:
+    """The unit's documents in file order. Where one batch ends and the next begins is not fixed."""
+    if unit.files[0].format in ARCHIVES:
+        yield from _archive_documents(unit, reading)
+    elif len(unit.files) == 1:
+        yield from cast(Iterator[Documents], _file_batches(unit, 0, reading, plain_too=True))
+    else:
+        yield from _merged(_group_batches(unit, reading), reading)
+
+
 def check_columns(file: InputFile, reading: Reading) -> None:
-    """Raise ColumnError if the file's head lacks a column. Other faults are left for the build to meet."""
+    """Raise if the file's head lacks a column, or is another kind of file. Other faults are left for the build."""
     try:
-        with _blamed_on(file, reading), closing(_rows(file, 0, 0, reading)) as batches:  # type: ignore[type-var]
+        with blamed_on(file, reading), closing(rows_of(file, 0, 0, by_class_number(file, reading))) as batches:
             next(batches, None)
-    except ColumnError:
+    except (ColumnError, Misnamed):
         raise
     except TokenmillError:
         pass

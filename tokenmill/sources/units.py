@@ -1,9 +1,12 @@
 """Cut a source's files into units, from their listed sizes alone, and put the units in order."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tokenmill.digest import salt
+from tokenmill.sources.kinds import ARCHIVES, kind_of
 
 #: Parquet is compressed, so that both hold some tens of MB of text.
 RANGE_BYTES = {"parquet": 16 << 20, "jsonl": 32 << 20}
@@ -26,6 +29,25 @@ class InputFile:
     compression: str | None
     options: str = ""  # JSON: how this file is read, where its folder or its dataset's card has a say
 
+    def option(self, key: str, default: Any = None) -> Any:
+        return json.loads(self.options).get(key, default) if self.options else default
+
+    def with_options(self, **more: Any) -> "InputFile":
+        options = json.loads(self.options or "{}") | more
+        return replace(self, options=json.dumps(options, sort_keys=True) if options else "")
+
+
+def member_file(archive: InputFile, path: str) -> InputFile:
+    """How an archive's member is named and read. It lies where the archive does."""
+    kind, compression = kind_of(path)
+    return replace(
+        archive,
+        name=f"{archive.name}/{path}",
+        order_name=f"{archive.order_name}/{path}",
+        format=archive.option("format", kind),
+        compression=compression,
+    )
+
 
 @dataclass(frozen=True, slots=True)
 class Unit:
@@ -38,6 +60,14 @@ class Unit:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files) if self.end is None else self.end - self.start
+
+    def file(self, number: int, members: Mapping[int, str]) -> InputFile:
+        """The file that a document's or a bad row's number stands for. An archive's are its members' numbers."""
+        stored = self.stored_file(number)
+        return member_file(stored, members[number]) if stored.format in ARCHIVES else stored
+
+    def stored_file(self, number: int) -> InputFile:
+        return self.files[0 if self.files[0].format in ARCHIVES else number]
 
     def salt(self, seed: int) -> int:
         return salt(seed, self.files[-1].order_name, self.start)
@@ -58,13 +88,18 @@ def _ends_group(file: InputFile) -> bool:
     return salt(file.order_name) % GROUP_BYTES < file.size + FILE_WEIGHT
 
 
+def _is_small(file: InputFile) -> bool:
+    """An archive is always a unit of its own, since its documents are numbered by member."""
+    return file.size < SMALL_FILE_BYTES and file.format not in ARCHIVES
+
+
 def cut_units(files: Sequence[InputFile], encoding: str) -> list[Unit]:
     """The units in file order."""
-    grouping = sum(file.size < SMALL_FILE_BYTES for file in files) > UNGROUPED_FILES
+    grouping = sum(map(_is_small, files)) > UNGROUPED_FILES
     units: list[Unit] = []
     group: list[InputFile] = []
     for file in files:
-        small = grouping and file.size < SMALL_FILE_BYTES
+        small = grouping and _is_small(file)
         if small:
             group.append(file)
         if group and (not small or _ends_group(file)):

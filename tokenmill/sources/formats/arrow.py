@@ -1,22 +1,27 @@
 """Arrow IPC, as a file (Feather) or as a stream (`save_to_disk`)."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import pyarrow as pa
 
-from tokenmill.sources.files import open_stream, unpacked_copy
+from tokenmill.sources.files import OpenMember, open_stream, unpacked_copy
 from tokenmill.sources.formats.columns import Columns
-from tokenmill.sources.rows import Reading, Rows
+from tokenmill.sources.rows import BATCH_BYTES, Reading, Rows
 from tokenmill.sources.units import InputFile
 
 _MAGIC = b"ARROW1"
 
 
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
-    with open_stream(file, [] if end == 0 else None) as stream:
+    with open_stream(file, [] if end == 0 else None) as stream, ExitStack() as stack:
         batches: Iterator[pa.RecordBatch]
         if stream.peek(8).startswith(_MAGIC):
-            indexed = pa.ipc.open_file(unpacked_copy(stream) if file.compression else stream)
+            if end == 0 and (file.compression or isinstance(file, OpenMember)) and file.size > BATCH_BYTES:
+                return  # its footer lies behind all of it
+            indexed = pa.ipc.open_file(
+                stack.enter_context(unpacked_copy(stream, _MAGIC)) if file.compression else stream
+            )
             schema, batches = indexed.schema, map(indexed.get_batch, range(indexed.num_record_batches))
         else:
             reader = pa.ipc.open_stream(watched := _Watched(stream))

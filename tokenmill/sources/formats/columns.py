@@ -47,21 +47,44 @@ class Columns:
         """In slices of bounded size: a dictionary column may stand for far more text than it holds."""
         texts = [self._column(batch, name) for name in self._texts]
         values = {wanted: self._column(batch, name) for wanted, name in self._values.items()}
-        widest = sum(map(_bytes_per_row, texts))
-        step = min(max(int(2 * BATCH_BYTES / widest), 1), BATCH_ROWS)
-        for start in range(0, batch.num_rows, step):
-            places = np.arange(first_row + start, first_row + min(start + step, batch.num_rows))
+        for start, end in _slices([*texts, *values.values()], batch.num_rows):
             yield Rows(
-                places,
-                [_plain(text.slice(start, step)) for text in texts],
-                {wanted: _plain(column.slice(start, step)) for wanted, column in values.items()},
+                np.arange(first_row + start, first_row + end),
+                [_plain(text[start:end]) for text in texts],
+                {wanted: _plain(column[start:end]) for wanted, column in values.items()},
             )
 
 
-def _bytes_per_row(column: pa.Array) -> float:
+def _slices(columns: list[pa.Array], rows: int) -> Iterator[tuple[int, int]]:
+    """By the rows' own sizes: their average says nothing of a batch whose long rows come together."""
+    for first in range(0, rows, BATCH_ROWS):
+        count = min(BATCH_ROWS, rows - first)
+        ends = np.cumsum(sum((_row_bytes(column.slice(first, count)) for column in columns), np.zeros(count, int)))
+        start = 0
+        while start < count:
+            end = int(np.searchsorted(ends, (ends[start - 1] if start else 0) + 2 * BATCH_BYTES, "right"))
+            yield first + start, first + (start := max(end, start + 1))
+
+
+def _row_bytes(column: pa.Array) -> np.ndarray | int:
     if pa.types.is_dictionary(column.type):
-        return pc.max(pc.binary_length(column.dictionary.cast(pa.large_binary()))).as_py() or 1
-    return column.nbytes / max(len(column), 1) + 1
+        if column.type.value_type not in _TEXT_TYPES:
+            return 0
+        lengths = pc.binary_length(column.dictionary.cast(pa.large_binary())).take(column.indices)
+        return np.nan_to_num(lengths.to_numpy(zero_copy_only=False)).astype(int)
+    if column.type not in _TEXT_TYPES:
+        return 0
+    if column.type in (pa.string_view(), pa.binary_view()):  # sixteen bytes a row, of which the length comes first
+        return np.frombuffer(column.buffers()[1], np.int32, 4 * len(column), 16 * column.offset)[::4].clip(0)
+    width = np.dtype(np.int32 if column.type in (pa.string(), pa.binary()) else np.int64)
+    return np.diff(np.frombuffer(column.buffers()[1], width, len(column) + 1, width.itemsize * column.offset))
+
+
+def widest_entry(column: pa.Array) -> int:
+    """In bytes, over the dictionaries of a column and its fields."""
+    if pa.types.is_struct(column.type):
+        return sum(widest_entry(column.field(index)) for index in range(column.type.num_fields))
+    return int(np.max(_row_bytes(column.dictionary), initial=0)) if pa.types.is_dictionary(column.type) else 0
 
 
 def _plain(column: pa.Array) -> pa.Array:

@@ -4,18 +4,28 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from threading import Lock
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.sources.files import open_stream, unpacked_copy
-from tokenmill.sources.formats.columns import Columns
+from tokenmill.sources.files import OpenMember, open_stored, open_stream, stored_head, unpacked_copy
+from tokenmill.sources.formats.columns import Columns, widest_entry
 from tokenmill.sources.origins.stored import Ranges, open_bytes
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows
+from tokenmill.sources.signatures import HEAD_BYTES
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 
-FIRST_BATCH_ROWS = 8
+MAGIC = b"PAR1"
+FIRST_STEP_ROWS = 8
+#: Arrow decodes a count of rows, whatever their size. So rows that may be of any length are decoded in small steps,
+#: of about this many bytes going by their row group's average, and of no more rows than this.
+STEP_BYTES = 512 << 10
+STEP_ROWS = 128
+#: Where a row group has more rows than this and its pages are small, a look at its dictionaries allows long steps.
+MANY_ROWS = 1 << 14
+SMALL_PAGES_BYTES = 64 << 20
 
 
 class _Footer:
@@ -28,7 +38,7 @@ class _Footer:
         with self._lock:
             if self._metadata is None:
                 with open_bytes(self._file) as stored:
-                    metadata = pq.ParquetFile(stored).metadata
+                    metadata = _metadata(self._file, stored)
                 starts = (_extent(metadata.row_group(n).column(0))[0] for n in range(metadata.num_row_groups))
                 if not all(0 <= start < self._file.size for start in starts):  # no unit would claim it
                     raise pa.ArrowInvalid("a row group lies outside the file")
@@ -37,6 +47,12 @@ class _Footer:
 
 
 _footer = lru_cache(maxsize=64)(_Footer)
+
+
+def _metadata(file: InputFile, stored: IO[bytes]) -> pq.FileMetaData:
+    if file.size <= HEAD_BYTES:
+        stored_head(file, stored)
+    return pq.ParquetFile(stored).metadata
 
 
 def _extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
@@ -48,20 +64,24 @@ def _is_wrapped(file: InputFile) -> bool:
     """`a.parquet.gzip` is more often pandas's name for a plain file with gzip pages."""
     if not file.compression:
         return False
-    with open_bytes(file) as stored:
-        return stored.read(4) != b"PAR1"
+    with open_stored(file) as stored:
+        return stored.read(len(MAGIC)) != MAGIC
 
 
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
-    if not _is_wrapped(file):
+    if _is_wrapped(file):
+        if end != 0:
+            with open_stream(file) as stream, unpacked_copy(stream, MAGIC) as copy:
+                yield from _read(pq.ParquetFile(copy).metadata, lambda _: nullcontext(copy), start, end, reading)
+    elif isinstance(file, OpenMember):
+        if end != 0 or file.size <= BATCH_BYTES:  # its footer may lie behind all of it
+            yield from _read(_metadata(file, file.open()), lambda _: nullcontext(file.open()), start, end, reading)
+    else:
         local = Location(file.url).is_local
         opener = partial(open_bytes, file)
         yield from _read(
             _footer(file).get(), (lambda _: nullcontext(file.url)) if local else opener, start, end, reading
         )
-    elif end != 0:
-        with open_stream(file) as stream, unpacked_copy(stream) as copy:
-            yield from _read(pq.ParquetFile(copy).metadata, lambda _: nullcontext(copy), start, end, reading)
 
 
 def _read(
@@ -84,26 +104,60 @@ def _read(
         return
     with opener(wanted) as stored:
         options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
-        with pq.ParquetFile(stored, metadata=metadata, **options) as parquet:
-            yield from _batches(parquet, first_rows, columns)
+        opened = partial(pq.ParquetFile, stored, metadata=metadata, **options)
+        with opened() as parquet:
+            step = FIRST_STEP_ROWS
+            for group, row in first_rows.items():
+                expected = row + metadata.row_group(group).num_rows
+                most = _longest_step(opened, metadata.row_group(group), group, leaves)
+                for batch in _batches(parquet, group, columns.names, min(step, most), most):
+                    yield from columns.rows(batch, row)
+                    row, step = row + batch.num_rows, _step_after(batch)
+                if row != expected:
+                    raise pa.ArrowInvalid(f"row group {group} holds fewer rows than the footer says")
 
 
-def _batches(parquet: pq.ParquetFile, first_rows: dict[int, int], columns: Columns) -> Iterator[Rows]:
-    """The batch size follows the rows seen so far: the footer does not say how far a dictionary unpacks."""
-    size = FIRST_BATCH_ROWS
-    for group, row in first_rows.items():
-        expected = row + parquet.metadata.row_group(group).num_rows
-        for batch in parquet.iter_batches(size, [group], columns.names, use_threads=False):
-            size = max(min(BATCH_BYTES * batch.num_rows // (batch.nbytes + 1), 8 * size, BATCH_ROWS), 1)
-            parquet.reader.set_batch_size(size)
-            yield from columns.rows(batch, row)
-            row += batch.num_rows
-        if row != expected:
-            raise pa.ArrowInvalid(f"row group {group} holds fewer rows than the footer says")
+def _longest_step(
+    opened: Callable[..., pq.ParquetFile], group: pq.RowGroupMetaData, index: int, leaves: list[int]
+) -> int:
+    """How many rows are safe to decode at once. The footer does not say how far a dictionary unpacks."""
+    chunks = [group.column(leaf) for leaf in leaves]
+    size = sum(chunk.total_uncompressed_size for chunk in chunks)
+    by_prefix = any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks)  # each row may repeat the last
+    if group.num_rows <= MANY_ROWS or size > SMALL_PAGES_BYTES or by_prefix:
+        return min(max(STEP_BYTES * group.num_rows // (size + 1), 1), STEP_ROWS)
+    widest = 1
+    if names := [c.path_in_schema for c in chunks if c.physical_type == "BYTE_ARRAY" and _has_dictionary(c)]:
+        first = next(opened(read_dictionary=names).iter_batches(1, [index], names, use_threads=False), None)
+        widest += sum(map(widest_entry, first.columns if first else []))
+    return min(max(SMALL_PAGES_BYTES // widest, 1), BATCH_ROWS)
+
+
+def _has_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    return any(encoding.endswith("DICTIONARY") for encoding in chunk.encodings)
+
+
+def _step_after(batch: pa.RecordBatch) -> int:
+    return max(min(BATCH_BYTES * batch.num_rows // (batch.get_total_buffer_size() + 1), 8 * batch.num_rows), 1)
+
+
+def _batches(parquet: pq.ParquetFile, group: int, names: list[str], first: int, most: int) -> Iterator[pa.RecordBatch]:
+    """Steps follow the rows seen so far, up to `most`, and small ones are joined."""
+    held: list[pa.RecordBatch] = []
+    size = count = 0
+    for batch in parquet.iter_batches(first, [group], names, use_threads=False):
+        parquet.reader.set_batch_size(min(_step_after(batch), most))
+        held.append(batch)
+        size, count = size + batch.get_total_buffer_size(), count + batch.num_rows
+        if 4 * size >= 3 * BATCH_BYTES or 4 * count >= 3 * BATCH_ROWS:
+            yield pa.concat_batches(held) if len(held) > 1 else batch
+            held, size, count = [], 0, 0
+    if held:
+        yield pa.concat_batches(held) if len(held) > 1 else held[0]
 
 
 def row_count(file: InputFile) -> int:
     if not _is_wrapped(file):
         return _footer(file).get().num_rows
-    with open_stream(file) as stream, unpacked_copy(stream) as copy:
+    with open_stream(file) as stream, unpacked_copy(stream, MAGIC) as copy:
         return pq.ParquetFile(copy).metadata.num_rows

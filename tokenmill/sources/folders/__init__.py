@@ -1,0 +1,1 @@
+"""Which files of a folder are its data, and what the folder says about them."""

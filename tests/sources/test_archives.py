@@ -143,11 +143,7 @@ def test_an_archive_that_is_cut_or_damaged_never_gives_other_documents(project, 
     for cut in {*range(0, end, 512), *chance.sample(range(end), 25), end - 1}:
         assert f"{name}" in project.error(texts, project, name, data[:cut])
     # A plain tar's checksums cover its headers alone. A zip has none for names.
-    headers = (
-        [each.offset + at for each in tarfile.open(fileobj=io.BytesIO(data)) for at in (0, 130)]
-        if name == "a.tar"
-        else None
-    )
+    headers = [data.index(b"%d.txt" % n) + at for n in range(3) for at in (0, 130)] if name == "a.tar" else None
     for at in headers or chance.sample(range(data.find(b"PK\1\2") % len(data)), 40):
         try:
             assert texts(project, name, data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]) == rows

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import subprocess
-import tarfile
 import zipfile
 
 import pyarrow as pa

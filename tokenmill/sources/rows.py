@@ -84,7 +84,7 @@ def match_column(wanted: str, names: Collection[str]) -> str | None:
     return near[0] if near else None
 
 
-def _listed(names: Collection[str]) -> str:
+def listed(names: Collection[str]) -> str:
     return ", ".join(name[:40] for name in list(names)[:30]) or "none"
 
 
@@ -100,11 +100,11 @@ def choose_columns(
             lack = f'has no column "{wanted}"' if name is None else f'has no text in its column "{name}"'
             likely = next((each for each in text_names if each.lower() in LIKELY_TEXT), None)
             fix = f"Set text: {likely}." if likely else "Set text to one of them."
-            raise ColumnError(f"{lack}. Its text columns: {_listed(text_names)}. {fix}")
+            raise ColumnError(f"{lack}. Its text columns: {listed(text_names)}. {fix}")
     values = {wanted: match_column(wanted, names) for wanted in reading.values}
     for wanted, name in values.items():
         if name is None:
-            raise ColumnError(f'has no column "{wanted}" for where or order_by. Its columns: {_listed(names)}.')
+            raise ColumnError(f'has no column "{wanted}" for where or order_by. Its columns: {listed(names)}.')
     return [str(name) for name in texts], {wanted: str(name) for wanted, name in values.items()}
 
 

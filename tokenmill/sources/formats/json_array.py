@@ -1,15 +1,18 @@
-"""`.json` files: an array of objects, objects one after another, or JSON Lines under another name."""
+"""`.json` files: an array of objects, perhaps under a key; objects one after another; or JSON Lines."""
 
 import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
+from tokenmill.concurrency import check_stop
 from tokenmill.sources.files import open_stream
 from tokenmill.sources.formats import jsonl
 from tokenmill.sources.formats.records import TOO_DEEP, Fields, is_too_deep
-from tokenmill.sources.rows import BATCH_BYTES, TOO_LARGE, Reading, Rows, batched
+from tokenmill.sources.rows import BATCH_BYTES, TOO_LARGE, ColumnError, Reading, Rows, batched, listed
 from tokenmill.sources.units import InputFile
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -56,30 +59,102 @@ class _Values:
                 raise ValueError(f"row {self.count} is not valid JSON: {error.msg}") from None
             size = end - self.at
             if end < len(self.buffer) or not self._read_more():  # a number may go on past the buffer
-                self.at, self.count = self.at + size, self.count + 1
+                self.at += size
                 return value, size
 
-    def __iter__(self) -> Iterator[tuple[Any, int]]:
+    def _items(self, closer: str) -> Iterator[None]:
+        """Just inside a bracket: stops at each item for the caller to read it."""
+        if self.skip(closer):
+            return
+        yield
+        while self.skip(","):
+            yield
+        if not self.skip(closer):
+            what = "array" if closer == "]" else "object"
+            raise ValueError(f"the {what} stops after row {self.count - 1} with no closing bracket")
+
+    def keys(self) -> Iterator[str]:
+        """Just inside an object: stops at each value for the caller to read it."""
+        for _ in self._items("}"):
+            if self.peek() != '"' or not isinstance(key := self.value()[0], str) or not self.skip(":"):
+                raise ValueError(f"an object near row {self.count} is not valid JSON")
+            yield key
+
+    def pass_over(self, levels: int = 2) -> None:
+        """A value of any size, as long as its parts are not huge."""
+        check_stop()
+        if levels and self.peek() in ("[", "{"):
+            for _ in self._items("]") if self.skip("[") else self.keys() if self.skip("{") else ():
+                self.pass_over(levels - 1)
+        else:
+            self.value()
+
+    def _row(self) -> tuple[Any, int]:
+        row = self.value()
+        self.count += 1
+        return row
+
+    def rows(self) -> Iterator[tuple[Any, int]]:
         while self.peek():
-            if not self.skip("["):
-                yield self.value()
-            elif not self.skip("]"):
-                yield self.value()
-                while self.skip(","):
-                    yield self.value()
-                if not self.skip("]"):
-                    raise ValueError(f"the array stops after row {self.count - 1} with no closing bracket")
+            yield from (self._row() for _ in self._items("]")) if self.skip("[") else [self._row()]
+
+    def rows_under(self, field: str) -> Iterator[tuple[Any, int]]:
+        """The array under a key, which may be nested as in `a.b`, of the next object."""
+        if not self.skip("{"):
+            raise ColumnError(f'has no object to hold "{field}". Change field, or remove it.')
+        names: list[str] = []
+        found = False
+        for key in self.keys():
+            names += [key][: 30 - len(names)]
+            whole = key.casefold() == field.casefold()
+            if not whole and not field.casefold().startswith(key.casefold() + "."):
+                self.pass_over()
+                continue
+            if found:
+                raise ColumnError(f'has the key "{key}" twice. Rename one.')
+            found = True
+            if not whole:
+                yield from self.rows_under(field[len(key) + 1 :])
+            elif self.skip("["):
+                yield from (self._row() for _ in self._items("]"))
+            else:
+                raise ColumnError(f'has no array under "{key}". Set field to the key of an array of rows.')
+        if not found:
+            raise ColumnError(f'has no key "{field}". Its keys: {listed(names)}. Set field to one of them.')
+
+    def keys_of_rows(self, levels: int = 2) -> Iterator[str]:
+        """Just inside an object: the keys that hold an array of objects or texts."""
+        for key in self.keys():
+            if self.skip("["):
+                for number, _ in enumerate(self._items("]")):
+                    if not number and self.peek() in ("{", '"'):
+                        yield key
+                    self.value()
+            elif levels and self.skip("{"):
+                yield from (f"{key}.{inner}" for inner in self.keys_of_rows(levels - 1))
+            else:
+                self.pass_over()
 
 
-def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
+def _is_json_lines(file: InputFile, reading: Reading) -> bool:
     with open_stream(file, []) as stream:
         head = io.TextIOWrapper(stream, reading.codec, errors="replace", newline="").read(1 << 16)
-    if _ONE_LINE_OBJECT.match(head):
-        yield from jsonl.read(file, start, end, reading)
-        return
+    with suppress(ValueError, RecursionError):
+        text = head.lstrip()
+        if text[json.JSONDecoder().raw_decode(text)[1] :].lstrip(" \t").startswith("{"):
+            return False  # one object follows another, perhaps for gigabytes
+    return bool(_ONE_LINE_OBJECT.match(head))
+
+
+def _all_rows(values: _Values, field: str | None) -> Iterator[tuple[Any, int]]:
+    while values.peek():
+        yield from values.rows_under(field) if field else values.rows()
+
+
+def _read_values(file: InputFile, end: int | None, reading: Reading) -> Iterator[Rows]:
     with open_stream(file, [] if end == 0 else None) as stream:
-        fields = None
-        for places, values in batched(_Values(io.TextIOWrapper(stream, reading.codec, newline=""))):
+        fields, text = None, io.TextIOWrapper(stream, reading.codec, newline="")
+        for places, values in batched(_all_rows(_Values(text), reading.field)):
             # An array of bare strings is an array of texts.
             records = [{"text": value} if isinstance(value, str) else value for value in values]
             bad = {index: why for index, record in enumerate(records) if (why := _fault(record))}
@@ -87,6 +162,31 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
             if fields is None and any(records):
                 fields = Fields(records, reading)
             yield (fields.rows(records, places, bad) if fields else Rows(places, [[None] * len(places)], bad=bad))
+
+
+def _likely_field(file: InputFile, reading: Reading) -> str | None:
+    """The key of the first array of objects in the file's first object, or else of texts."""
+    keys = []
+    with open_stream(file, []) as stream, suppress(ValueError, OverflowError):
+        values = _Values(io.TextIOWrapper(stream, reading.codec, newline=""))
+        for key in values.keys_of_rows() if values.skip("{") else ():
+            if values.peek() == "{":
+                return key
+            keys.append(key)
+    return next(iter(keys), None)
+
+
+def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
+    as_lines = not reading.field and _is_json_lines(file, reading)
+    batches = jsonl.read(file, start, end, reading) if as_lines else _read_values(file, end, reading)
+    try:
+        yield from islice(batches, 1)
+    except (ColumnError, OverflowError) as error:
+        if reading.field or not (key := _likely_field(file, reading)):
+            raise
+        fault = error if isinstance(error, ColumnError) else "is one object, too large to be a row."
+        raise ColumnError(f'{fault} If its rows are the array under "{key}", set field: {key}.') from None
+    yield from batches
 
 
 def _fault(record: Any) -> str | None:

@@ -57,8 +57,8 @@ class Fields:
                 if value is None or isinstance(value, str):
                     text_names[name] = None
         texts, values = choose_columns(reading, paths, text_names)
-        self._texts = [paths[name] for name in texts]
-        self._values = {wanted: paths[name] for wanted, name in values.items()}
+        self.texts = [paths[name] for name in texts]
+        self.values = {wanted: paths[name] for wanted, name in values.items()}
 
     @staticmethod
     def _column(records: Sequence[dict[str, Any]], path: Path) -> list[Any]:
@@ -68,20 +68,20 @@ class Fields:
         return column
 
     def rows(self, records: Sequence[dict[str, Any]], places: np.ndarray, bad: dict[int, str]) -> Rows:
-        texts = [self._column(records, path) for path in self._texts]
-        values = {name: self._column(records, path) for name, path in self._values.items()}
+        texts = [self._column(records, path) for path in self.texts]
+        values = {name: self._column(records, path) for name, path in self.values.items()}
         other_keys = {}
         for index in [index for index, text in enumerate(texts[0]) if not text] if not all(texts[0]) else ():
-            if not any(column[index] for column in texts) and (key := self._other_key(records[index])):
+            if not any(column[index] for column in texts) and (key := self.other_key(records[index])):
                 other_keys[index] = key
         return Rows(places, texts, values, bad, {OTHER_KEY: other_keys} if other_keys else {})
 
-    def _other_key(self, record: dict[str, Any]) -> str | None:
+    def other_key(self, record: dict[str, Any]) -> str | None:
         """Where a row with no text seems to keep it. One that has the chosen key is more likely just empty."""
         leaves = dict(_leaves(record))
         held = {path: len(value) for path, value in leaves.items() if isinstance(value, str) and value.strip()}
         likely = [path for path in held if path[-1].lower() in LIKELY_TEXT]
-        chosen = {".".join(path).lower() for path in self._texts}
+        chosen = {".".join(path).lower() for path in self.texts}
         absent = not any(".".join(path).lower() in chosen for path in leaves)
         best = max(likely or (held if absent else ()), key=held.__getitem__, default=None)
-        return best and ".".join(best).encode(errors="replace").decode()[:80]  # type: ignore[return-value]
+        return ".".join(best).encode(errors="replace").decode()[:80] if best else None

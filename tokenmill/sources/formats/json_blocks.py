@@ -1,0 +1,204 @@
+"""Parse a block of JSON Lines into rows.
+
+The exact reader takes the lines one by one, and defines the result. Arrow cannot name a bad row or go on after one,
+so it is given the blocks in which it finds nothing to doubt.
+"""
+
+import codecs
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.recipe.where import SpelledNumber
+from tokenmill.sources.arrays import present
+from tokenmill.sources.formats.json_columns import Irregular, Shape, TableParser, is_exact, object_lines, shape_of
+from tokenmill.sources.formats.records import MAX_NESTING, TOO_DEEP, Fields, Path, is_too_deep
+from tokenmill.sources.rows import OTHER_KEY, ColumnError, Reading, Rows, undecodable
+from tokenmill.tokenizer.utf8 import text_buffer
+
+#: Below the first, Arrow's fixed cost is the larger. Above the second, its index of the block takes too much memory.
+ARROW_BYTES = range(1 << 15, 8 << 20)
+SAMPLE_LINES = 16
+#: How many more blocks Arrow may decline than it takes, before it is no longer asked.
+PATIENCE = 6
+_SPACE = re.compile(r"[ \t\r]*")
+
+
+@dataclass(frozen=True)
+class ParsedBlock:
+    rows: Rows  # whose places are lines within the block
+    starts: np.ndarray  # each row's byte within the block
+    line_ends: int
+
+
+def _parse_with_care(line: bytes) -> dict[str, Any] | str:
+    """A record, or why the line is not one. Python's parser takes the NaN and lone surrogates that orjson won't."""
+    try:
+        record = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
+    except UnicodeDecodeError:
+        return undecodable("utf-8")
+    except RecursionError:
+        return TOO_DEEP
+    except ValueError as error:
+        if b"\0" in line[:4]:
+            return undecodable("utf-8")
+        hint = "; for a JSON array, set format: json" if line.lstrip().startswith(b"[") else ""
+        hint = "; its lines end with CR alone, so save it with LF" if b"}\r{" in line else hint
+        return f"it is not one JSON object ({getattr(error, 'msg', error)}){hint}. Fix or remove the line"
+    if not isinstance(record, dict):
+        return 'it is not a JSON object. Write each line as {"text": "..."}, or set format: json for an array'
+    return TOO_DEEP if is_too_deep(record) else record
+
+
+def _parse(block: bytes, with_care: bool = False) -> tuple[np.ndarray, np.ndarray, list[Any], dict[int, str]]:
+    """Each record's line and byte within the block; the records; and the bad ones. Blank lines are passed over."""
+    lines = block.removesuffix(b"\n").split(b"\n")
+    sizes = np.fromiter(map(len, lines), np.int64, len(lines)) + 1
+    numbers, starts = np.arange(len(lines)), np.cumsum(sizes) - sizes
+    with suppress(orjson.JSONDecodeError):
+        records = [] if with_care else list(map(orjson.loads, lines))
+        long = np.flatnonzero(sizes > 2 * MAX_NESTING).tolist()
+        if set(map(type, records)) == {dict} and not any(is_too_deep(records[index]) for index in long):
+            return numbers, starts, records, {}
+    filled = [index for index, line in enumerate(lines) if line.removeprefix(codecs.BOM_UTF8).strip()]
+    parsed = [_parse_with_care(lines[index]) for index in filled]
+    bad = {index: why for index, why in enumerate(parsed) if isinstance(why, str)}
+    return numbers[filled], starts[filled], [{} if isinstance(each, str) else each for each in parsed], bad
+
+
+def _is_cut_short(block: bytes) -> bool:
+    last = block.rpartition(b"\n")[2].strip()
+    return last.startswith(b"{") and not last.endswith(b"}") and b"\0" not in last
+
+
+def _one_object_a_line(line: bytes) -> bytes:
+    """Objects that follow one another on a line get a line each. Any other line stays as it is."""
+    decoder, pieces = json.JSONDecoder(), []
+    with suppress(ValueError, RecursionError):
+        text, at = line.removeprefix(codecs.BOM_UTF8).decode(), 0
+        while (at := _SPACE.match(text, at).end()) < len(text) and text[at] == "{":  # type: ignore[union-attr]
+            start, at = at, decoder.raw_decode(text, at)[1]
+            pieces.append(text[start:at])
+        if at == len(text):
+            return "\n".join(pieces).encode()
+    return line
+
+
+def _kind_at(shape: Shape, path: Path) -> Shape:
+    """Raises Irregular unless the path is the only one spelled so, in any letter case or with dots in its keys."""
+    for index, step in enumerate(path):
+        if not isinstance(shape, dict) or step not in shape:
+            raise Irregular
+        rest = ".".join(path[index:]).lower()
+        if any(key != step and f"{rest}.".startswith(f"{key.lower()}.") for key in shape) or "." in step:
+            raise Irregular
+        shape = shape[step]
+    return shape or str
+
+
+def _table_parser(shape: Shape, fields: Fields, reading: Reading) -> TableParser:
+    """A value of the wrong kind makes a bad row, which only the exact reader can word."""
+    if any(_kind_at(shape, path) is not str for path in fields.texts):
+        raise Irregular
+    needs = [(each.column, type(each.values[0])) for each in reading.where]
+    for column, like in needs + ([(reading.score, float)] if reading.score else []):
+        fitting = (int, float) if like in (int, float, SpelledNumber) else (like,)
+        if _kind_at(shape, fields.values[column]) not in (str, *fitting):
+            raise Irregular
+    return TableParser(shape)
+
+
+def _column(batch: pa.RecordBatch, path: Path) -> pa.Array:
+    return pc.struct_field(batch.column(path[0]), list(path[1:])) if path[1:] else batch.column(path[0])
+
+
+class BlockParser:
+    """For one file. Once it has `fields`, several threads may call it: what it learns then changes only its speed."""
+
+    def __init__(
+        self, reading: Reading, fields: Fields | None = None, shape: Shape = None, several_a_line: bool = False
+    ) -> None:
+        self._reading, self._several_a_line = reading, several_a_line
+        self.fields, self.shape = fields, shape
+        self._arrow: TableParser | None = None
+        self._credit = PATIENCE
+        if fields and shape:
+            self._learn([], fields)
+
+    def _learn(self, records: list[Any], fields: Fields) -> None:
+        try:
+            self.shape = shape_of(records, self.shape)
+            self._arrow = _table_parser(self.shape, fields, self._reading)
+        except Irregular:
+            self._credit = 0
+
+    def parse(self, block: pa.Buffer) -> ParsedBlock:
+        worth_trying = self._credit > 0 and len(block) in ARROW_BYTES
+        if worth_trying and (parsed := self._by_arrow(block)):
+            self._credit += 1
+            return parsed
+        parsed, records = self._exactly(block.to_pybytes())
+        if worth_trying and self.fields:
+            self._credit -= 1
+            self._learn(records, self.fields)
+        return parsed
+
+    def _exactly(self, block: bytes) -> tuple[ParsedBlock, list[Any]]:
+        numbers, starts, records, bad = _parse(block)
+        if bad and self._several_a_line:
+            lines = block.split(b"\n")
+            for number in numbers[list(bad)].tolist():
+                lines[number] = _one_object_a_line(lines[number])
+            numbers, starts, records, bad = _parse(block := b"\n".join(lines))
+        if len(records) - 1 in bad and _is_cut_short(block):
+            raise EOFError("its last line stops in the middle of an object")
+        if self.fields is None and any(records):
+            self.fields = Fields(records, self._reading)
+        if self.fields is None:
+            rows = Rows(numbers, [[None] * len(numbers)], bad=bad)
+        else:
+            rows = self.fields.rows(records, numbers, bad)
+            if any(type(value) is float and abs(value) >= 2**63 for each in rows.values.values() for value in each):
+                rows = self.fields.rows(_parse(block, with_care=True)[2], numbers, bad)  # orjson rounds past 64 bits
+        line_ends = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # several times `count`'s speed
+        return ParsedBlock(rows, starts, line_ends), records
+
+    def _by_arrow(self, block: pa.Buffer) -> ParsedBlock | None:
+        if not (lines := object_lines(block)):
+            return None
+        line_ends, numbers, starts, ends = lines
+
+        def records_at(indices: np.ndarray) -> list[Any]:
+            view = memoryview(block).cast("B")
+            edges = zip(starts[indices].tolist(), ends[indices].tolist(), strict=True)
+            return _parse(b"\n".join(view[start:end] for start, end in edges))[2]
+
+        if (fields := self.fields) is None:
+            # If Arrow then takes the block, no row of it has a key that these lack.
+            sample = records_at(np.arange(0, len(numbers), len(numbers) // SAMPLE_LINES + 1))
+            try:
+                fields = Fields(sample, self._reading)
+            except ColumnError:
+                return None
+            self._learn(sample, fields)
+        if self._arrow is None or (batch := self._arrow.parse(block, len(numbers))) is None:
+            return None
+        texts = [_column(batch, path).view(pa.large_binary()) for path in fields.texts]
+        values = {name: _column(batch, path) for name, path in fields.values.items()}
+        if not all(map(is_exact, values.values())):
+            return None
+        self.fields, other_keys = fields, {}
+        filled = np.logical_or.reduce([present(each) & (np.diff(text_buffer(each)[1]) > 0) for each in texts])
+        if len(empty := np.flatnonzero(~filled)):
+            keys = map(fields.other_key, records_at(empty))
+            other_keys = {index: key for index, key in zip(empty.tolist(), keys, strict=True) if key}
+        strings = [each.view(pa.large_string()) for each in texts]  # `encoding` applies to binary columns
+        rows = Rows(numbers, strings, values, noted={OTHER_KEY: other_keys} if other_keys else {})
+        return ParsedBlock(rows, starts, line_ends)

@@ -1,0 +1,147 @@
+"""CSV and TSV, as spreadsheets save them. Every cell is text, spelled as typed."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.concurrency import with_spare_cores
+from tokenmill.recipe.where import unequal
+from tokenmill.sources.arrays import mask_array
+from tokenmill.sources.files import open_stream
+from tokenmill.sources.formats.delimited.blocks import RecordBlocks, Resumed, parse_block
+from tokenmill.sources.formats.delimited.header import DELIMITERS, HEADER_LINES, Header, find_header
+from tokenmill.sources.formats.delimited.quotes import QuoteCheck, QuotingSign
+from tokenmill.sources.formats.delimited.records import RecordLines, records
+from tokenmill.sources.rows import (
+    MAX_DOCUMENT_BYTES,
+    REPEATED_HEADER,
+    ColumnError,
+    Reading,
+    Rows,
+    batched,
+    choose_columns,
+    match_column,
+    undecodable,
+)
+from tokenmill.sources.units import InputFile
+from tokenmill.tokenizer.utf8 import text_buffer
+
+#: The header is sought in no more than this.
+HEAD_BYTES = 1 << 20
+#: In a smaller file, Arrow's fixed cost is the larger.
+ARROW_BYTES = 1 << 15
+_BOM = "\ufeff"
+_ESCAPED = re.compile("[\udc80-\udcff]")
+
+
+def _value(cell: str) -> str | None:
+    return cell.removeprefix(_BOM).strip() or None
+
+
+def _as_name(cell: str) -> str:
+    return cell.strip(_BOM + '" ').casefold()  # after a byte-order mark, quotes are read as text
+
+
+class _TableColumns:
+    """Makes rows of the needed columns, by either reader."""
+
+    def __init__(self, header: Header, reading: Reading) -> None:
+        texts, values = choose_columns(reading, header.names, header.names)
+        at = {name: header.names.index(str(match_column(name, header.names))) for name in (*texts, *values.values())}
+        self._texts, self._values = [at[name] for name in texts], {wanted: at[name] for wanted, name in values.items()}
+        self._header, self._encoding, self.needed = header, reading.encoding, list(at.values())
+        self._name = header.names[self._texts[0]].strip()
+        self._name_bytes = len(self._name.encode()) + 8  # with a byte-order mark, quotes and spaces
+
+    def _repeated_headers(self, rows: list[list[str]]) -> dict[int, str]:
+        """The rows that `cat` leaves where one file meets the next, each with the `where` that drops it."""
+        names, at, longest = list(map(_as_name, self._header.names)), self._texts[0], self._name_bytes
+        return {
+            index: unequal(self._name, _value(cells[at]) or "")
+            for index, cells in enumerate(rows)
+            if len(cells[at]) <= longest
+            and _as_name(cells[at]) == names[at]
+            and len(cells[at].encode()) <= longest
+            and list(map(_as_name, cells[: len(names)])) == names
+        }
+
+    def _rows(self, found: Sequence[list[str] | str]) -> Rows:
+        bad, blank = {n: why for n, why in enumerate(found) if isinstance(why, str)}, [""] * len(self._header.names)
+        rows = [blank if isinstance(cells, str) else cells for cells in found]
+        columns = {at: [cells[at] for cells in rows] for at in self.needed}
+        for column in columns.values():
+            if _ESCAPED.search("".join(column)):
+                bad |= {n: undecodable(self._encoding) for n, cell in enumerate(column) if _ESCAPED.search(cell)}
+        values = {wanted: list(map(_value, columns[at])) for wanted, at in self._values.items()}
+        noted = {REPEATED_HEADER: repeats} if (repeats := self._repeated_headers(rows)) else {}
+        return Rows(np.arange(len(rows)), [columns[at] for at in self._texts], values, bad, noted, typed=True)
+
+    def exactly(self, lines: RecordLines, check: QuoteCheck | None = None) -> Iterator[Rows]:
+        return (self._rows(found) for _, found in batched(records(lines, self._header, check)))
+
+    def _may_repeat_header(self, texts: pa.Array) -> bool:
+        short = texts.filter(mask_array(np.diff(text_buffer(texts)[1]) <= self._name_bytes))
+        return _as_name(self._name) in map(_as_name, short.unique().to_pylist())
+
+    def of_block(self, numbered: tuple[int, pa.Buffer]) -> list[Rows]:
+        before, block = numbered
+        columns = parse_block(block, self._header, self.needed)
+        if columns is None or self._may_repeat_header(columns[self._texts[0]]):
+            return list(self.exactly(RecordLines(io.BytesIO(block), "utf-8", self._header.delimiter, before)))
+        values = {wanted: list(map(_value, columns[at].to_pylist())) for wanted, at in self._values.items()}
+        texts = [columns[at] for at in self._texts]
+        return [Rows(np.arange(len(texts[0])), texts, values, typed=True)]
+
+
+def _header(file: InputFile, head: list[str], reading: Reading) -> Header:
+    delimiter = file.option("delimiter")
+    if names := file.option("names"):
+        return Header(-1, delimiter, names, reading.quotes != "none")
+    usual = "".join(dict.fromkeys(("\t" if file.format == "tsv" else ",") + DELIMITERS))
+    header = find_header(head, delimiter or usual, reading)
+    if _ESCAPED.search(head[header.line]) or "\0" in head[header.line]:
+        raise ColumnError(f"has a header that cannot be read: {undecodable(reading.encoding)}.")
+    return header
+
+
+def _batches(file: InputFile, stream: IO[bytes], reading: Reading) -> Iterator[Rows]:
+    held = stream.read(HEAD_BYTES)
+    text = codecs.getincrementaldecoder(reading.codec)("surrogateescape").decode(held, len(held) < HEAD_BYTES)
+    if len(held) < HEAD_BYTES and not text.strip():
+        return
+    head = list(islice(io.StringIO(text, newline=""), HEADER_LINES))
+    header = _header(file, head, reading)
+    columns = _TableColumns(header, reading)
+    quoted_header = header.line >= 0 and any(cell.startswith('"') for cell in head[header.line].split("\t"))
+    in_doubt = header.delimiter == "\t" and not reading.quotes and not quoted_header
+    check = QuoteCheck(file, reading, header, columns.needed) if in_doubt else None
+
+    above = "".join(head[: header.line + 1]).encode(errors="surrogateescape") if reading.encoding == "utf-8" else None
+    plain = header.delimiter.isascii() and header.delimiter not in '"\r\n\0' and not header.spaced
+    if above is not None and above[-1:] in b"\n" and plain and len(held) >= ARROW_BYTES:
+        below = held.removeprefix(codecs.BOM_UTF8)[len(above) :]
+        blocks = RecordBlocks(below, stream, header, lambda: not check or check.sign == QuotingSign.NEEDED)
+        for batches in with_spare_cores(columns.of_block, blocks):
+            yield from batches
+        lines = RecordLines(io.BufferedReader(Resumed(blocks.held, stream)), "utf-8", header.delimiter, blocks.lines)
+    else:
+        lines = RecordLines(io.BufferedReader(Resumed(held, stream)), reading.codec, header.delimiter)
+        lines.skip(header.line + 1)
+    yield from columns.exactly(lines, check)
+
+
+def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
+    with open_stream(file, [] if end == 0 else None) as stream:
+        row = 0
+        for rows in _batches(file, stream, reading):
+            yield replace(rows, places=rows.places + row)
+            row += len(rows.places)

@@ -36,6 +36,13 @@ def test_a_recipe_keeps_its_id(project, case):
     assert project.build(sources, stages=stages, shuffle=True, validation="5%", test=500, **keys).id == recorded
 
 
+#: The endings of the keys that have moved, since a release may have stored a wrong result under them.
+CORRECTED = {
+    "other formats": ("33deca34182f63349e26979780070f43.part", "7d628e3eaf221dce53ca5b565ddbba17.part"),  # CSV, JSON
+    "order_by": (".sidecar",),  # scores were rounded to float64
+}
+
+
 @pytest.fixture(scope="module")
 def inputs():
     recipes.write_inputs()
@@ -48,6 +55,9 @@ def test_a_recipe_keeps_its_bytes_its_counts_and_its_cache_keys(inputs, tmp_path
     found, recorded = recipes.outcome(case, tmp_path), dict(RECORDED[case])
     keys, recorded_keys = set(found.pop("keys")), set(recorded.pop("keys"))
     assert found == recorded
+    moved = {key for key in recorded_keys if key.endswith(CORRECTED.get(case, ()))}
+    assert not moved & keys
+    keys, recorded_keys = keys - set(sorted(keys - recorded_keys)[: len(moved)]), recorded_keys - moved
     # A budget may read one unit more or less ahead, in its source's order.
     assert len(keys ^ recorded_keys) <= 4 * ("stages" in recipes.RECIPES[case] or "grouped" in case)
 

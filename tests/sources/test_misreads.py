@@ -214,7 +214,7 @@ def test_a_partition_folder_is_a_column(project, kind):
     assert (built.texts(), built.sources["data"]["dropped"]) == (["t1", "t2"], {"where": 2})
     assert texts(project, "d", where="Lang != en") == texts(project, "d", where='lang == "pt/BR"') == ["t3"]
     assert texts(project, "d/lang=en", where=["year > 9", "lang == en", *(["n == 1"] * (kind != "txt"))]) == ["t1"]
-    assert documents(project, "d", score="year").scores.tolist() == [9, 10, 9, 10]
+    assert documents(project, "d", score="year").exact_scores.argsort(kind="stable").tolist() == [0, 2, 1, 3]
 
 
 def test_a_files_own_column_comes_before_its_folders(project):

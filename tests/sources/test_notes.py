@@ -12,9 +12,9 @@ def notes(*arguments, **keys):
 
 def test_rows_that_keep_their_text_under_another_key(project):
     rows = [{"text": "a"}, {"text": ""}, {"text": None, "id": "x"}, {"n": 1}]
-    assert notes(project, "a.jsonl", rows) == {}
+    assert notes(project, "a.jsonl", rows) == {"no_text": (3, 0, 1, "")}
     rows += [{"url": "a long address", "content": "b"}] * 40_000 + [{"text": None, "body": "c"}, {"m": {"doc": "d"}}]
-    assert notes(project, "a.jsonl", rows) == {"other_key": (40_002, 0, 4, "content")}
+    assert notes(project, "a.jsonl", rows) == {"no_text": (40_005, 0, 1, ""), "other_key": (40_002, 0, 4, "content")}
 
 
 def test_rows_that_where_leaves_out_are_not_noted(project):
@@ -39,6 +39,7 @@ def test_a_cell_that_spells_its_column_is_no_header(project):
 def test_documents_that_lack_a_column_or_are_white_space(project):
     columns = {"q": ["", "a", "b", "c", "\u3000\n", " d "], "a": [None, "x", None, "", " ", "y"]}
     assert notes(project, "a.parquet", parquet(columns), text=["q", "a"]) == {
+        "no_text": (1, 0, 0, ""),
         "empty_column": (2, 0, 2, "a"),
         "white_space": (1, 0, 4, ""),
     }

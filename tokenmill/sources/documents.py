@@ -12,8 +12,17 @@ import pyarrow.compute as pc
 
 from tokenmill.sources.arrays import binary_array, mask_array, present, true_rows
 from tokenmill.sources.conditions import passes
-from tokenmill.sources.rows import EMPTY_COLUMN, MAX_DOCUMENT_BYTES, TOO_LARGE, WHITE_SPACE, Reading, Rows, undecodable
-from tokenmill.sources.scores import SCORE, nearest_floats, scores_of
+from tokenmill.sources.rows import (
+    EMPTY_COLUMN,
+    MAX_DOCUMENT_BYTES,
+    NO_TEXT,
+    TOO_LARGE,
+    WHITE_SPACE,
+    Reading,
+    Rows,
+    undecodable,
+)
+from tokenmill.sources.scores import SCORE, scores_of
 from tokenmill.tokenizer.utf8 import text_buffer
 
 COLUMN_JOINER = b"\n\n"
@@ -66,10 +75,6 @@ class Documents:
 
     def __len__(self) -> int:
         return len(self.texts)
-
-    @property
-    def scores(self) -> np.ndarray:
-        return nearest_floats(self.exact_scores)
 
     @property
     def offsets(self) -> np.ndarray:
@@ -208,6 +213,8 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     listed = [BadRow(int(files[index]), int(rows.places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
     kept = texts if keep.all() else texts.filter(mask_array(keep))
     noted = list(_noted(columns, kept, keep, reading))
+    if len(textless := np.flatnonzero(good & wanted & ~filled)):
+        noted.append((NO_TEXT, textless, ""))
     for kind, details in rows.noted.items():
         if indices := [index for index in sorted(details) if good[index] and wanted[index]]:
             noted.append((kind, indices, details[indices[0]]))

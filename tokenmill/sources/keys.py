@@ -11,7 +11,7 @@ from tokenmill.sources.formats.corrections import row_corrections
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.origins.corrections import origin_corrections, stable_url
 from tokenmill.sources.origins.hub import PINNED
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.sources.signatures import is_quick_to_check, may_be_misnamed
 from tokenmill.sources.units import InputFile
 

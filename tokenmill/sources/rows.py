@@ -1,4 +1,4 @@
-"""What every format's reader is asked for, and what it gives back."""
+"""What every format's reader gives back, and how it picks its columns."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
-from tokenmill.recipe.model import Input
-from tokenmill.recipe.where import Comparison, parse_comparison
+from tokenmill.sources.reading import Reading as Reading
 
 #: Large enough that Python's share of the work vanishes. Larger batches cost page faults, and gain nothing.
 BATCH_BYTES = 4 << 20
@@ -21,6 +20,7 @@ DEFAULT_TEXT = ("text", "content")
 LIKELY_TEXT = (*DEFAULT_TEXT, "body")
 
 # The kinds of note, and what each one's detail is.
+NO_TEXT = "no_text"  # rows with no text, for whatever reason; nothing
 OTHER_KEY = "other_key"  # rows with no text under the chosen key; the key that held some
 REPEATED_HEADER = "repeated_header"  # documents that are a CSV header again; the `where` that drops them
 EMPTY_COLUMN = "empty_column"  # documents that lack one of several text columns; that column
@@ -33,33 +33,6 @@ class ColumnError(TokenmillError):
 
 def undecodable(encoding: str) -> str:
     return f"it is not valid {encoding.upper()}. Set encoding to the file's own, such as cp1252 or utf-16"
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The settings that decide which texts a unit yields."""
-
-    text: tuple[str, ...] = ()
-    where: tuple[Comparison, ...] = ()
-    encoding: str = "utf-8"
-    separator: str | None = None
-    quotes: str | None = None
-    field: str | None = None
-    score: str | None = None  # a numeric column to bring along
-
-    @staticmethod
-    def of(given: Input) -> "Reading":
-        where = tuple(map(parse_comparison, given.where))
-        return Reading(tuple(given.text), where, given.encoding, given.separator, given.quotes, given.field)
-
-    @property
-    def values(self) -> list[str]:
-        """The columns needed besides the text."""
-        return list(dict.fromkeys([each.column for each in self.where] + ([self.score] if self.score else [])))
-
-    @property
-    def codec(self) -> str:
-        return "utf-8-sig" if self.encoding == "utf-8" else self.encoding
 
 
 @dataclass

@@ -35,12 +35,6 @@ def sort_keys(scores: np.ndarray, descending: bool) -> np.ndarray:
     return (~np.ascontiguousarray(scores).view(np.uint8)).view(SCORE)
 
 
-def nearest_floats(scores: np.ndarray) -> np.ndarray:
-    """NaN where there is no score."""
-    heads = np.ndarray(len(scores), ">u8", np.ascontiguousarray(scores), strides=(SCORE.itemsize,)).astype(np.uint64)
-    return np.where(heads & _SIGN_BIT, heads ^ _SIGN_BIT, ~heads).view(np.float64)
-
-
 def _of_floats(floats: np.ndarray) -> np.ndarray:
     """A row of bytes for each."""
     bits = (floats + 0.0).view(np.uint64)  # -0.0 becomes 0.0

@@ -1,13 +1,14 @@
 """Which run of an evaluation set's words each document holds, if any."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from threading import Lock
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tokenmill.digest import digest
-from tokenmill.parts.columns.needles import MIN_WORDS, Needles
+from tokenmill.parts.columns.needles import MIN_WORDS, Needles, has_unspaced_items
 from tokenmill.plan.evaluations import EvaluationSets
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
@@ -32,9 +33,11 @@ class OverlapColumn:
     name = "overlap"
     dtype = np.dtype("<i4")
 
-    @property
+    @cached_property
     def key(self) -> str:
-        return f"overlap {digest(MIN_WORDS, [(each['digest'], each['ngram']) for each in self.sets.records])}"
+        sets = [(each["digest"], each["ngram"]) for each in self.sets.records]
+        corrections = ["scripts without spaces"] if has_unspaced_items(self.sets.items) else []
+        return f"overlap {digest(MIN_WORDS, sets, *corrections)}"
 
     def reading(self, reading: Reading) -> Reading:
         return reading

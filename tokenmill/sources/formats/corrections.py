@@ -1,13 +1,10 @@
 """Where a release took wrong rows from a file."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from tokenmill.recipe.where import Comparison, SpelledNumber, number_in
+from tokenmill.sources.reading import Reading
 from tokenmill.sources.units import InputFile
-
-if TYPE_CHECKING:
-    from tokenmill.sources.rows import Reading
 
 #: The formats whose numbers have no type of their own.
 _UNTYPED = ("jsonl", "json", "csv", "tsv")
@@ -27,7 +24,7 @@ def _comparison_corrections(comparison: Comparison, typed_columns: bool) -> Iter
             yield "exact numbers"
 
 
-def row_corrections(file: InputFile, reading: "Reading") -> list[str]:
+def row_corrections(file: InputFile, reading: Reading) -> list[str]:
     found = [name for each in reading.where for name in _comparison_corrections(each, file.format not in _UNTYPED)]
     if file.format in ("csv", "tsv"):
         found.append("header and quotes")

@@ -230,3 +230,9 @@ def test_the_same_hub_file_in_two_partitions_has_two_keys():
     files, reading = [english, replace(english, name="o/n/lang=fr/a.jsonl")], Reading.of(Source(where="lang == en"))
     assert reading_key(files[:1], reading) != reading_key(files[1:], reading)
     assert reading_key(files[:1], Reading()) == reading_key(files[1:], Reading())
+
+
+def test_binary_files_in_a_folder_of_code_stay_bad_rows(project):
+    for name, data in {"a.py": "one", "b.parquet": parquet({"text": ["no"]}), "c.whl": zipped(LONG_TEXTS)}.items():
+        project.write(f"repo/{name}", data)
+    assert documents(project, "repo", format="text").tally.dropped == {"bad_row": 2}

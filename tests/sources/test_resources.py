@@ -20,7 +20,9 @@ from tests.support.project import sentences
 from tests.support.reading import texts
 from tokenmill.sources import files, scratch
 from tokenmill.sources.formats.columns import Columns
+from tokenmill.sources.read import rows_of
 from tokenmill.sources.rows import BATCH_BYTES, Reading
+from tokenmill.sources.units import InputFile
 
 # Reads each file in a process whose memory may grow by only so much, and which may write no file of over 1 MB.
 CAPPED = """
@@ -30,7 +32,9 @@ from tokenmill import TokenmillError
 from tokenmill.recipe.model import Input
 from tokenmill.sources.listing import list_paths
 from tokenmill.sources.read import read_unit
+from tokenmill.sources.read import rows_of
 from tokenmill.sources.rows import Reading
+from tokenmill.sources.units import InputFile
 from tokenmill.sources.units import cut_units
 import pandas, pyarrow.parquet
 
@@ -155,3 +159,13 @@ def test_a_scratch_copy_goes_where_spills_go(project, monkeypatch):
     monkeypatch.setattr(scratch, "TemporaryFile", lambda dir: folders.append(dir) or tempfile.TemporaryFile(dir=dir))
     assert texts(project, "a.parquet.zst", pa.compress(parquet({"text": rows}), "zstd", asbytes=True)) == rows
     assert folders == [str(project.folder / "home")]
+
+
+def test_a_column_that_is_one_large_dictionary_is_decoded_in_few_steps(project):
+    """Each step costs a copy of the dictionary."""
+    column = pa.array([f"{n:04}" * 1500 for n in range(1000)]).dictionary_encode()
+    project.write("a.parquet", parquet({"text": column}))
+    file = InputFile("a", str(project.folder / "a.parquet"), 1 << 30, "", "a", "parquet", None)
+    sizes = [len(rows.places) for rows in rows_of(file, 0, None, Reading())]
+    assert sum(sizes) == 1000
+    assert len(sizes) < 6

@@ -53,13 +53,13 @@ def check_content(file: InputFile, head: bytes) -> None:
             "Write its records' texts as JSONL, as warcio or datatrove can, and read that with format: jsonl."
         )
     kind = "tar" if _is_tar(head) else None
-    if kind_of(file.order_name)[0]:  # a binary file of any other name is one bad row, as in a folder of code
+    if kind_of(file.order_name)[0] == file.format:  # else a binary file is one bad row, as in a folder of code
         kind = kind or next((name for magic, name in _BINARY.items() if head.startswith(magic)), None)
         if codec := codec_of(head):
             raise Misnamed(f"{file.name} holds {codec} data. Unpack it, or end its name with the codec's extension.")
     if kind and kind != file.format:
-        noun = "archive" if kind in ARCHIVES else "file"
-        raise Misnamed(f"{file.name} is a {kind} {noun}, and not {file.format}. Rename it, or set format: {kind}.")
+        what = f"a {kind} archive" if kind in ARCHIVES else kind.title()
+        raise Misnamed(f"{file.name} is {what}, and not {file.format}. Rename it, or set format: {kind}.")
 
 
 def may_be_misnamed(file: InputFile) -> bool:

@@ -42,15 +42,13 @@ def _all_live(table: Location, log: Collection[str], urls: Collection[str]) -> b
     if len(commits) > MAX_COMMITS or commits != [f"{number:020}.json" for number in range(len(commits))]:
         return False
     added, removed = set(), set()
-    with suppress(ValueError, TypeError, KeyError):
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
         for commit in in_parallel(lambda name: (table / DELTA_LOG / name).read(), commits):
             for action in map(json.loads, commit.splitlines()):
-                if "add" in action:
+                if "add" in action and not action["add"].get("deletionVector"):
                     added.add((table / unquote(action["add"]["path"])).url)
                 if "remove" in action:  # a file that loses some rows is removed, and added again
                     removed.add((table / unquote(action["remove"]["path"])).url)
-                if b'"deletionVector":{' in commit:
-                    return False
         return {url for url in urls if url.startswith(table.url + "/")} <= added - removed
     return False
 

@@ -38,6 +38,7 @@ class Columns:
         text_names = [".".join(path) for path, kind in leaves if kind in _TEXT_TYPES or kind == pa.null()]
         self._texts, self._values = choose_columns(reading, [".".join(path) for path, _ in leaves], text_names)
         self.names = list(dict.fromkeys([*self._texts, *self._values.values()]))
+        self.dictionaries = {field.name for field in schema if pa.types.is_dictionary(field.type)}
 
     def _column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
         top, *inner = self._paths[name]

@@ -109,7 +109,7 @@ def _read(
             step = FIRST_STEP_ROWS
             for group, row in first_rows.items():
                 expected = row + metadata.row_group(group).num_rows
-                most = _longest_step(opened, metadata.row_group(group), group, leaves)
+                most = _longest_step(opened, metadata.row_group(group), group, leaves, columns.dictionaries)
                 for batch in _batches(parquet, group, columns.names, min(step, most), most):
                     yield from columns.rows(batch, row)
                     row, step = row + batch.num_rows, _step_after(batch)
@@ -118,11 +118,14 @@ def _read(
 
 
 def _longest_step(
-    opened: Callable[..., pq.ParquetFile], group: pq.RowGroupMetaData, index: int, leaves: list[int]
+    opened: Callable[..., pq.ParquetFile], group: pq.RowGroupMetaData, index: int, leaves: list[int], packed: set[str]
 ) -> int:
     """How many rows are safe to decode at once. The footer does not say how far a dictionary unpacks."""
     chunks = [group.column(leaf) for leaf in leaves]
     size = sum(chunk.total_uncompressed_size for chunk in chunks)
+    if packed and all(c.path_in_schema in packed for c in chunks if c.physical_type == "BYTE_ARRAY"):
+        # These come as dictionaries, which unpack nothing, and of which every step makes a copy.
+        return min(max(SMALL_PAGES_BYTES * group.num_rows // (size + 1), 1), BATCH_ROWS)
     by_prefix = any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks)  # each row may repeat the last
     if group.num_rows <= MANY_ROWS or size > SMALL_PAGES_BYTES or by_prefix:
         return min(max(STEP_BYTES * group.num_rows // (size + 1), 1), STEP_ROWS)
@@ -138,7 +141,8 @@ def _has_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
 
 
 def _step_after(batch: pa.RecordBatch) -> int:
-    return max(min(BATCH_BYTES * batch.num_rows // (batch.get_total_buffer_size() + 1), 8 * batch.num_rows), 1)
+    size = sum(each.get_total_buffer_size() for each in batch.columns if not isinstance(each, pa.DictionaryArray))
+    return max(min(BATCH_BYTES * batch.num_rows // (size + 1), 8 * batch.num_rows), 1)
 
 
 def _batches(parquet: pq.ParquetFile, group: int, names: list[str], first: int, most: int) -> Iterator[pa.RecordBatch]:
@@ -146,10 +150,11 @@ def _batches(parquet: pq.ParquetFile, group: int, names: list[str], first: int, 
     held: list[pa.RecordBatch] = []
     size = count = 0
     for batch in parquet.iter_batches(first, [group], names, use_threads=False):
-        parquet.reader.set_batch_size(min(_step_after(batch), most))
+        if batch.num_rows < most or batch.get_total_buffer_size() > BATCH_BYTES:
+            parquet.reader.set_batch_size(min(_step_after(batch), most))
         held.append(batch)
         size, count = size + batch.get_total_buffer_size(), count + batch.num_rows
-        if 4 * size >= 3 * BATCH_BYTES or 4 * count >= 3 * BATCH_ROWS:
+        if size >= 0.9 * BATCH_BYTES or count >= 0.9 * BATCH_ROWS:
             yield pa.concat_batches(held) if len(held) > 1 else batch
             held, size, count = [], 0, 0
     if held:

@@ -16,6 +16,11 @@ from tests.support.project import jsonl, sentences
 from tests.support.reading import documents, texts
 from tokenmill.sources import compression, files, units
 from tokenmill.sources.archives import members, rereading
+from tokenmill.recipe.model import Input
+from tokenmill.sources.listing import list_paths
+from tokenmill.sources.origins import remote
+from tokenmill.sources.read import rows_of
+from tokenmill.sources.rows import Reading
 
 BOTH = {"a.tar.gz": ARCHIVES["a.tar.gz"], "a.zip": zipped}
 
@@ -223,3 +228,24 @@ def test_a_folder_reads_its_archives_but_not_one_that_is_unpacked_beside_it(proj
     }.items():
         project.write(f"d/{name}", data)
     assert texts(project, "d") == ["one", "two", "three", "four"]
+
+
+def test_a_remote_zip_in_name_order_is_fetched_in_blocks_only_if_it_is_stored_so(project, hub, monkeypatch):
+    for module in (members, remote):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(remote, "UNPLANNED_BYTES", 500)
+    fetched, fetch = [], remote.RangeReader.__init__
+    monkeypatch.setattr(
+        remote.RangeReader,
+        "__init__",
+        lambda self, get, *rest: fetch(self, lambda start, end: fetched.append(end - start) or get(start, end), *rest),
+    )
+    inside = {f"{'z' if n < 50 else 'a/'}{n:03}.txt": f"{n:03}" * 130 for n in range(100)}
+    for name, order in {"in-order.zip": inside, "shuffled.zip": random.Random(0).sample([*inside], 100)}.items():
+        hub.files[name] = zipped({path: inside[path] for path in order}, zipfile.ZIP_STORED)
+        (file,) = list_paths([f"{hub.url}/files/{name}"], Input(), ".", []).files
+        fetched.clear()
+        rows = rows_of(file.with_options(sorted=True), 0, None, Reading())
+        assert [text.decode() for batch in rows for text in batch.texts[0]] == [*inside.values()]
+        assert sum(fetched) < 3 * file.size
+        assert (len(fetched) < 50) == (name == "in-order.zip")

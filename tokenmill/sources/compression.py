@@ -16,6 +16,8 @@ from tokenmill.concurrency import check_stop
 
 INPUT_BYTES = 256 << 10
 OUTPUT_BYTES = 1 << 20
+#: Small, so that a reader's large reads go straight into its own block.
+BUFFER_BYTES = 64 << 10
 #: The most that `zstd --long` writes. Only as much memory is touched as the stream has unpacked to.
 ZSTD_WINDOW_LOG = 31
 
@@ -118,4 +120,4 @@ class PieceReader(io.RawIOBase):
 
 
 def decompressed(stored: IO[bytes], codec: str) -> io.BufferedReader:
-    return io.BufferedReader(PieceReader(content_pieces(stored, codec)), OUTPUT_BYTES)
+    return io.BufferedReader(PieceReader(content_pieces(stored, codec)), BUFFER_BYTES)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import IO, cast
 
 from tokenmill.concurrency import check_stop
-from tokenmill.sources.compression import decompressed
+from tokenmill.sources.compression import BUFFER_BYTES, decompressed
 from tokenmill.sources.origins.stored import Ranges, open_bytes
 from tokenmill.sources.scratch import scratch_file
 from tokenmill.sources.signatures import HEAD_BYTES, check_content, check_not_a_pointer
@@ -56,7 +56,7 @@ def open_stream(file: InputFile, wanted: Ranges | None = None) -> Iterator[io.Bu
         elif isinstance(stored, io.BufferedReader):
             stream = stored
         else:
-            stream = io.BufferedReader(cast(io.RawIOBase, stored), 1 << 20)
+            stream = io.BufferedReader(cast(io.RawIOBase, stored), BUFFER_BYTES)
         if not wanted or not wanted[0][0]:
             check_content(file, stream.peek(HEAD_BYTES)[:HEAD_BYTES])
         yield stream

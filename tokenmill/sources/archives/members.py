@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import IO, cast
 
 from tokenmill.errors import TokenmillError
@@ -16,6 +17,7 @@ from tokenmill.sources.folders.choosing import format_of, formats_of, is_hidden,
 from tokenmill.sources.folders.saved import DATASET_NOTES, INFO, saved_extras
 from tokenmill.sources.folders.tables import check_member
 from tokenmill.sources.kinds import ARCHIVES
+from tokenmill.sources.origins.remote import BLOCK_BYTES, BLOCKS_HELD
 from tokenmill.sources.units import InputFile, member_file
 
 #: This much of a member stays in memory, for a reader that looks at it twice.
@@ -106,6 +108,20 @@ class _TarChoice:
             yield entry, kind
 
 
+def _name_order(entry: ArchiveEntry) -> tuple[list[str], str]:
+    """A folder's files and then its subfolders, as `datasets` reads a zip."""
+    return entry.path.split("/")[:-1], entry.path
+
+
+def _is_read_forwards(archive: InputFile) -> bool:
+    """Or nearly so. A remote file is then fetched in large blocks, which each step back would fetch again."""
+    if archive.format != "zip" or not archive.option("sorted") or archive.size <= BLOCK_BYTES * (BLOCKS_HELD - 1):
+        return True
+    with open_stored(archive) as stored:
+        order = list(map(_name_order, zip_entries(stored, stored_head(archive, stored), archive.name)))
+    return sum(later < earlier for earlier, later in pairwise(order)) <= archive.size // BLOCK_BYTES
+
+
 def _verdicts(archive: InputFile, stored: IO[bytes]) -> Iterable[Verdict]:
     head = stored_head(archive, stored)
     if archive.format == "tar":
@@ -116,7 +132,7 @@ def _verdicts(archive: InputFile, stored: IO[bytes]) -> Iterable[Verdict]:
     entries = zip_entries(stored, head, archive.name)
     formats = _formats(archive, entries)
     if archive.option("sorted"):
-        entries.sort(key=lambda entry: entry.path)
+        entries.sort(key=_name_order)
     return [(entry, formats[entry.path]) for entry in entries if entry.path in formats]
 
 
@@ -130,7 +146,7 @@ def members(archive: InputFile, head_only: bool) -> Iterator[tuple[str, OpenMemb
     """Each member's path, and the member unless it is left out. It can be read until the next one is asked for."""
     seen: set[int] = set()
     left_out = None
-    with open_stored(archive, [] if head_only else [(0, archive.size)]) as stored:
+    with open_stored(archive, [(0, archive.size)] if not head_only and _is_read_forwards(archive) else []) as stored:
         for entry, kind in _verdicts(archive, stored):
             if kind is None or entry.content is None:
                 left_out = left_out or entry.path

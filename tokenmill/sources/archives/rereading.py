@@ -10,7 +10,7 @@ ReadAt = Callable[[int, int], bytes]  # from a position, a count of bytes; fewer
 #: A reader needs a pass for each column that it reads side by side, and one or two for a footer.
 MAX_PASSES = 16
 #: What a pass keeps before its last piece, so that a buffered reader which drops its buffer starts no other pass.
-KEPT_BYTES = 2 << 20
+KEPT_BYTES = 1 << 20
 
 
 @dataclass(eq=False)

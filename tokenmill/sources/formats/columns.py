@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.sources.arrays import present, stored_numbers
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows, choose_columns
 
 _TEXT_TYPES = {
@@ -72,7 +73,7 @@ def _row_bytes(column: pa.Array) -> np.ndarray | int:
         if column.type.value_type not in _TEXT_TYPES:
             return 0
         lengths = pc.binary_length(column.dictionary.cast(pa.large_binary())).take(column.indices)
-        return np.nan_to_num(lengths.to_numpy(zero_copy_only=False)).astype(int)
+        return np.where(present(lengths), stored_numbers(lengths), 0)
     if column.type not in _TEXT_TYPES:
         return 0
     if column.type in (pa.string_view(), pa.binary_view()):  # sixteen bytes a row, of which the length comes first

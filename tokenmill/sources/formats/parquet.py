@@ -1,5 +1,6 @@
 """Parquet: only the needed columns, of the row groups that start within the unit."""
 
+import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
@@ -39,8 +40,9 @@ class _Footer:
             if self._metadata is None:
                 with open_bytes(self._file) as stored:
                     metadata = _metadata(self._file, stored)
+                    size = stored.seek(0, io.SEEK_END)  # a server may not have told it
                 starts = (_extent(metadata.row_group(n).column(0))[0] for n in range(metadata.num_row_groups))
-                if not all(0 <= start < self._file.size for start in starts):  # no unit would claim it
+                if not all(0 <= start < size for start in starts):  # no unit would claim it
                     raise pa.ArrowInvalid("a row group lies outside the file")
                 self._metadata = metadata
         return self._metadata

@@ -14,9 +14,10 @@ from tests.support.archives import ARCHIVES, tar, zipped
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tests.support.reading import documents, texts
-from tokenmill.sources import compression, files, units
-from tokenmill.sources.archives import members, rereading
 from tokenmill.recipe.model import Input
+from tokenmill.sources import files, units
+from tokenmill.sources.archives import members, rereading
+from tokenmill.sources.content import compression
 from tokenmill.sources.listing import list_paths
 from tokenmill.sources.origins import remote
 from tokenmill.sources.read import rows_of

@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import tarfile
-import tempfile
 import zipfile
 
 import pyarrow as pa
@@ -18,7 +17,8 @@ from tests.support.archives import tar, zipped
 from tests.support.hub import parquet
 from tests.support.project import sentences
 from tests.support.reading import texts
-from tokenmill.sources import files, scratch
+from tokenmill.sources import files
+from tokenmill.sources.content import scratch
 from tokenmill.sources.formats.columns import Columns
 from tokenmill.sources.read import rows_of
 from tokenmill.sources.rows import BATCH_BYTES, Reading
@@ -154,9 +154,9 @@ def test_a_lack_of_descriptors_is_not_damage(project, monkeypatch):
 
 
 def test_a_scratch_copy_goes_where_spills_go(project, monkeypatch):
-    folders, rows = [], sentences(5)
+    folders, rows, real = [], sentences(5), scratch.TemporaryFile
     monkeypatch.setenv("TOKENMILL_HOME", str(project.folder / "home"))
-    monkeypatch.setattr(scratch, "TemporaryFile", lambda dir: folders.append(dir) or tempfile.TemporaryFile(dir=dir))
+    monkeypatch.setattr(scratch, "TemporaryFile", lambda dir: folders.append(dir) or real(dir=dir))
     assert texts(project, "a.parquet.zst", pa.compress(parquet({"text": rows}), "zstd", asbytes=True)) == rows
     assert folders == [str(project.folder / "home")]
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import IO, cast
 
 from tokenmill.concurrency import check_stop
-from tokenmill.sources.compression import BUFFER_BYTES, decompressed
+from tokenmill.sources.content.compression import BUFFER_BYTES, decompressed
+from tokenmill.sources.content.scratch import scratch_file
+from tokenmill.sources.content.signatures import HEAD_BYTES, check_content, check_not_a_pointer
 from tokenmill.sources.origins.stored import Ranges, open_bytes
-from tokenmill.sources.scratch import scratch_file
-from tokenmill.sources.signatures import HEAD_BYTES, check_content, check_not_a_pointer
 from tokenmill.sources.units import InputFile
 
 #: Collects the stored files behind the streams opened in this context, for an estimate to ask how far they are.

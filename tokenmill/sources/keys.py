@@ -6,13 +6,13 @@ A setting enters only when it is set, and a correction only where it applies, so
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from tokenmill.sources.content.signatures import is_quick_to_check, may_be_misnamed
 from tokenmill.sources.folders.partitions import folder_values
 from tokenmill.sources.formats.corrections import row_corrections
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.origins.corrections import origin_corrections, stable_url
 from tokenmill.sources.origins.hub import PINNED
 from tokenmill.sources.reading import Reading
-from tokenmill.sources.signatures import is_quick_to_check, may_be_misnamed
 from tokenmill.sources.units import InputFile
 
 

@@ -10,12 +10,12 @@ from glob import has_magic, iglob
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.recipe.model import Input
+from tokenmill.sources.content.signatures import check_local_file, is_quick_to_check, may_be_misnamed
 from tokenmill.sources.folders.choosing import format_of, formats_of
 from tokenmill.sources.folders.saved import INFO, SPLITS, STATE, left_by_map, listed_rows, saved_extras
 from tokenmill.sources.folders.tables import check_not_a_table
 from tokenmill.sources.kinds import ARCHIVES, kind_of
 from tokenmill.sources.origins.identity import local_identity, look_up, remote_identity
-from tokenmill.sources.signatures import check_local_file, is_quick_to_check, may_be_misnamed
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location, is_url
 from tokenmill.storage.retry import retrying

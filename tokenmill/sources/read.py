@@ -13,6 +13,7 @@ import pyarrow as pa
 from tokenmill.concurrency import Threads, check_stop, ordered_map
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.archives.members import members
+from tokenmill.sources.content.signatures import Misnamed
 from tokenmill.sources.documents import BAD_ROWS_LISTED, Documents, Tally, documents_of
 from tokenmill.sources.faults import blamed_on as blamed_on
 from tokenmill.sources.folders.partitions import folder_values
@@ -20,7 +21,6 @@ from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.origins.labels import by_class_number, with_class_numbers
 from tokenmill.sources.origins.stored import check_unchanged
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, ColumnError, Reading, Rows
-from tokenmill.sources.signatures import Misnamed
 from tokenmill.sources.units import InputFile, Unit
 from tokenmill.storage.location import Location
 

@@ -7,8 +7,8 @@ from typing import IO, Any, cast
 from tokenmill.concurrency import check_stop
 from tokenmill.sources.archives.entries import ArchiveEntry, entry_path
 from tokenmill.sources.archives.rereading import ReadAt, Rereader, Stretch, positional
-from tokenmill.sources.compression import content_pieces
-from tokenmill.sources.signatures import codec_of
+from tokenmill.sources.content.compression import content_pieces
+from tokenmill.sources.content.signatures import codec_of
 
 MAX_HEADER_BYTES = 1 << 20
 END_BYTES = 2 * tarfile.BLOCKSIZE

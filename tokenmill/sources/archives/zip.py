@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.archives.entries import ArchiveEntry, entry_path
 from tokenmill.sources.archives.rereading import ReadAt, Rereader, Stretch, positional
-from tokenmill.sources.compression import OUTPUT_BYTES, Inflater, decompressor, stream_pieces
+from tokenmill.sources.content.compression import OUTPUT_BYTES, Inflater, decompressor, stream_pieces
 
 _MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.sources.compression import PieceReader, content_pieces
+from tokenmill.sources.content.compression import PieceReader, content_pieces
 from tokenmill.sources.kinds import ARCHIVES, kind_of
 from tokenmill.sources.units import InputFile
 

@@ -30,9 +30,9 @@ def listed(project, path, **keys):
     return listing.list_paths(given.path, given, str(project.folder), [])
 
 
-def arrow(rows):
+def arrow(rows, new=pa.ipc.new_stream):
     sink, table = io.BytesIO(), pa.table({"text": rows})
-    with pa.ipc.new_stream(sink, table.schema) as writer:
+    with new(sink, table.schema) as writer:
         writer.write_table(table)
     return sink.getvalue()
 
@@ -236,3 +236,16 @@ def test_binary_files_in_a_folder_of_code_stay_bad_rows(project):
     for name, data in {"a.py": "one", "b.parquet": parquet({"text": ["no"]}), "c.whl": zipped(LONG_TEXTS)}.items():
         project.write(f"repo/{name}", data)
     assert documents(project, "repo", format="text").tally.dropped == {"bad_row": 2}
+
+
+@pytest.mark.parametrize("options", [{}, {"write_page_index": True}, {"compression": "none"}], ids=str)
+def test_parquet_files_joined_by_cat_are_refused(project, options):
+    one, two = (parquet({"text": [text]}, **options) for text in ("one", "two"))
+    assert texts(project, "a.parquet", one) == ["one"]
+    assert "several Parquet files joined" in project.error(texts, project, "a.parquet", one + two)
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_arrow_files_joined_by_cat_are_refused(project, new):
+    assert texts(project, "a.arrow", arrow(["ARROW1ARROW1"], new)) == ["ARROW1ARROW1"]
+    assert "two files are joined" in project.error(texts, project, "a.arrow", arrow(["one"], new) + arrow(["two"], new))

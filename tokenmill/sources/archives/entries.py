@@ -18,4 +18,5 @@ class ArchiveEntry:
 
 def entry_path(stored_name: str) -> str:
     """As unpacking would name it, so that `./a` and `../data/a` are not taken for hidden."""
-    return "/".join(step for step in stored_name.split("/") if step not in ("", ".", ".."))
+    name = stored_name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return "/".join(step for step in name.split("/") if step not in ("", ".", ".."))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from typing import IO
 
 import pyarrow as pa
 
@@ -11,6 +12,7 @@ from tokenmill.sources.rows import BATCH_BYTES, Reading, Rows
 from tokenmill.sources.units import InputFile
 
 _MAGIC = b"ARROW1"
+_JOINED = "it goes on after its end, as when two files are joined"
 
 
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
@@ -19,10 +21,9 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
         if stream.peek(8).startswith(_MAGIC):
             if end == 0 and (file.compression or isinstance(file, OpenMember)) and file.size > BATCH_BYTES:
                 return  # its footer lies behind all of it
-            indexed = pa.ipc.open_file(
-                stack.enter_context(unpacked_copy(stream, _MAGIC)) if file.compression else stream
-            )
-            schema, batches = indexed.schema, map(indexed.get_batch, range(indexed.num_record_batches))
+            seekable = stack.enter_context(unpacked_copy(stream, _MAGIC)) if file.compression else stream
+            indexed = pa.ipc.open_file(seekable)
+            schema, batches = indexed.schema, _indexed_batches(indexed, seekable)
         else:
             reader = pa.ipc.open_stream(watched := _Watched(stream))
             schema, batches = reader.schema, _to_the_end(reader, watched)
@@ -32,6 +33,15 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
             batch.validate()
             yield from columns.rows(batch, row)
             row += batch.num_rows
+
+
+def _indexed_batches(indexed: pa.ipc.RecordBatchFileReader, seekable: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    """Of files that `cat` has joined, the last one's footer can fit the first one's batches."""
+    yield from map(indexed.get_batch, range(indexed.num_record_batches))
+    rest = b""
+    while block := seekable.read(1 << 20):
+        if 2 * _MAGIC in (rest := rest[-2 * len(_MAGIC) :] + block):
+            raise ValueError(_JOINED)
 
 
 class _Watched:
@@ -52,3 +62,5 @@ def _to_the_end(batches: Iterator[pa.RecordBatch], watched: _Watched) -> Iterato
     yield from batches
     if watched.ran_out:
         raise EOFError("the stream has no end marker")
+    if watched.read(1 << 16).strip(b"\0"):
+        raise ValueError(_JOINED)

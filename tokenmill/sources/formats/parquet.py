@@ -54,7 +54,21 @@ _footer = lru_cache(maxsize=64)(_Footer)
 def _metadata(file: InputFile, stored: IO[bytes]) -> pq.FileMetaData:
     if file.size <= HEAD_BYTES:
         stored_head(file, stored)
-    return pq.ParquetFile(stored).metadata
+    metadata = pq.ParquetFile(stored).metadata
+    if _follows_another_file(metadata, stored):
+        raise pa.ArrowInvalid("it is several Parquet files joined, of which only one footer can be found")
+    return metadata
+
+
+def _follows_another_file(metadata: pq.FileMetaData, stored: IO[bytes]) -> bool:
+    """As `cat` leaves them. The last file's footer can fit the first one's pages, and then nothing fails."""
+    last = metadata.row_group(metadata.num_row_groups - 1) if metadata.num_row_groups else None
+    end = max((_extent(last.column(n))[1] for n in range(last.num_columns)), default=0) if last else 0
+    spare = stored.seek(0, io.SEEK_END) - 8 - metadata.serialized_size - end  # indexes, or else the earlier files
+    if spare <= max(end // 4, len(MAGIC)):
+        return False
+    start = stored.seek(max(spare - (1 << 20), 0))
+    return 2 * MAGIC in stored.read(spare + 2 * len(MAGIC) - start)
 
 
 def _extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
@@ -74,7 +88,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
     if _is_wrapped(file):
         if end != 0:
             with open_stream(file) as stream, unpacked_copy(stream, MAGIC) as copy:
-                yield from _read(pq.ParquetFile(copy).metadata, lambda _: nullcontext(copy), start, end, reading)
+                yield from _read(_metadata(file, copy), lambda _: nullcontext(copy), start, end, reading)
     elif isinstance(file, OpenMember):
         if end != 0 or file.size <= BATCH_BYTES:  # its footer may lie behind all of it
             yield from _read(_metadata(file, file.open()), lambda _: nullcontext(file.open()), start, end, reading)

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import subprocess
+import tarfile
 import zipfile
 
 import pyarrow as pa
@@ -250,3 +251,10 @@ def test_a_remote_zip_in_name_order_is_fetched_in_blocks_only_if_it_is_stored_so
         assert [text.decode() for batch in rows for text in batch.texts[0]] == [*inside.values()]
         assert sum(fetched) < 3 * file.size
         assert (len(fetched) < 50) == (name == "in-order.zip")
+
+
+def test_names_as_other_programs_write_them(project):
+    unmarked = zipped({"d\\XX.txt": "one"}).replace(b"XX", "é".encode())
+    assert documents(project, "a.zip", unmarked).members == {0: "d/é.txt"}
+    latin = tar({"é.txt": "one"}, format=tarfile.GNU_FORMAT, encoding="latin-1")
+    assert documents(project, "a.tar", latin).members == {0: "\\xe9.txt"}

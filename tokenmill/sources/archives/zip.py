@@ -6,6 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import IO, Any, cast
 
@@ -17,7 +18,7 @@ from tokenmill.sources.content.compression import OUTPUT_BYTES, Inflater, decomp
 _MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZSTD = 93
-_ENCRYPTED, _LZMA_HAS_END = 1, 2
+_ENCRYPTED, _LZMA_HAS_END, _UTF8_NAME = 1, 2, 1 << 11
 
 
 def _unpacked(packed: IO[bytes], info: zipfile.ZipInfo, name: str) -> Iterator[bytes]:
@@ -60,6 +61,14 @@ def _content(read_at: ReadAt, info: zipfile.ZipInfo, limit: int, name: str) -> R
     return Rereader(partial(_checked_pieces, read_at, info, limit, name)).read_at
 
 
+def _name(info: zipfile.ZipInfo) -> str:
+    """The `zip` program and macOS write UTF-8 without saying so, and Windows may write backslashes."""
+    name = info.filename
+    with suppress(UnicodeError):
+        name = name if info.flag_bits & _UTF8_NAME else name.encode("cp437").decode()
+    return name.replace("\\", "/")
+
+
 def zip_entries(stored: IO[bytes], head: bytes, name: str) -> list[ArchiveEntry]:
     """In their stored order, which a remote file can be fetched in."""
     try:
@@ -72,7 +81,7 @@ def zip_entries(stored: IO[bytes], head: bytes, name: str) -> list[ArchiveEntry]
         raise ValueError("its directory does not list its first member, as when two zips are joined")
     read_at, entries = positional(stored), []
     for info, limit in zip(infos, starts[1:], strict=True):
-        if not (path := info.filename.replace("\\", "/")).endswith("/"):
+        if not (path := _name(info)).endswith("/"):
             opener = partial(_content, read_at, info, limit, f"{name}/{path}")
             is_link = stat.S_ISLNK(info.external_attr >> 16)
             entries.append(ArchiveEntry(entry_path(path), info.file_size, 0, None if is_link else opener))

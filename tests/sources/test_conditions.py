@@ -1,9 +1,11 @@
 """`where` and `order_by` are exact, whatever holds the numbers."""
 
 import datetime
+import json
 import math
 import operator
 import random
+from collections import Counter
 from decimal import Decimal
 from fractions import Fraction
 
@@ -11,7 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from tests.sources.test_formats import CODECS
 from tests.support.hub import parquet
+from tests.support.project import jsonl
 from tests.support.reading import documents, texts
 from tokenmill.recipe.where import parse_comparison
 from tokenmill.sources.conditions import passes
@@ -127,3 +131,28 @@ def test_whole_numbers_beyond_64_bits(project, kind):
     name = saved(project, kind, [2**70 + 1, 2**70])
     assert texts(project, name, where=f"n == {2**70}") == ["row1"]
     assert documents(project, name, score="n").exact_scores.argsort(kind="stable").tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("kind", ["csv", "tsv", "jsonl", "json", "parquet"])
+def test_every_row_is_kept_or_counted_under_its_reason(project, kind, codec):
+    chance = random.Random(kind + codec)
+    sign = chance.choice(list(OPERATORS))
+    cells = [None, "1", "2", "3", "nan", "many"]
+    rows = [{"text": chance.choice(["", f"row {n} " * 5]), "n": chance.choice(cells)} for n in range(2500)]
+    if kind == "parquet":
+        data = parquet({key: [row[key] for row in rows] for key in rows[0]})
+    elif kind in ("json", "jsonl"):
+        data = json.dumps(rows).encode() if kind == "json" else jsonl(rows)
+    else:
+        data = ("text,n\n" + "".join(f"{row['text']},{row['n'] or ''}\n" for row in rows)).encode()
+        data = data.replace(b",", b"\t") if kind == "tsv" else data
+
+    def fate(row):
+        if row["n"] == "many" or not row["text"]:
+            return "bad_row" if row["n"] == "many" else "empty"
+        return "kept" if row["n"] not in (None, "nan") and OPERATORS[sign](int(row["n"]), 2) else "where"
+
+    found = documents(project, f"a.{kind}{codec}", CODECS[codec](data), where=f"n {sign} 2")
+    assert found.places.tolist() == [n for n, row in enumerate(rows) if fate(row) == "kept"]
+    assert found.tally.dropped == Counter(fate(row) for row in rows if fate(row) != "kept")

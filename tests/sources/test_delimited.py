@@ -58,7 +58,7 @@ def test_a_short_row_in_a_file_with_no_last_line_end_loses_no_other_row(project)
     assert (found.texts.to_pylist(), len(found.tally.bad_rows)) == ([b"two", b"three"], 1)
 
 
-@pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
+@pytest.mark.parametrize(("name", "between"), [("a.tsv", "\t"), ("a.csv", "|")])
 @pytest.mark.parametrize(
     ("cells", "as_csv"),
     [
@@ -67,13 +67,13 @@ def test_a_short_row_in_a_file_with_no_last_line_end_loses_no_other_row(project)
         (['"a ""b"""', '"Stop', 'he said"'], ['a "b"', "Stop\n2\the said"]),
     ],
 )
-def test_tabs_with_quotes_that_read_two_ways_need_a_key(project, name, cells, as_csv):
-    project.write(name, "id\ttext\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(cells)))
+def test_quotes_that_read_two_ways_need_a_key(project, name, between, cells, as_csv):
+    project.write(name, f"id{between}text\n" + "".join(f"{n}{between}{cell}\n" for n, cell in enumerate(cells)))
     message = project.error(project.read, name, on_bad_row="skip")
     assert f"{name} can be read in two ways" in message
     assert "quotes: none" in message
     assert project.read(name, quotes="none").texts() == cells
-    assert project.read(name, quotes="csv").texts() == as_csv
+    assert project.read(name, quotes="csv").texts() == [text.replace("\t", between) for text in as_csv]
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
@@ -90,6 +90,7 @@ def test_quotes_that_change_no_document_need_no_key(project):
 def test_a_quote_that_fits_only_as_text_names_the_key(project):
     for cell in ('"Stop" he said', '"Stop'):
         assert "quotes: none" in project.error(project.read, "a.tsv", f"id\ttext\n1\t{cell}\n2\tb\n")
+    assert "quotes: none" in project.error(project.read, "a.tsv", 'title\ttext\n"Stop\the said"\n')
 
 
 def outcome(project, reading, **options):

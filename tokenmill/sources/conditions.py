@@ -94,6 +94,8 @@ def _arrow_test(column: pa.Array, operator: str) -> Test:
     words = column.cast(pa.large_binary())
 
     def test(value: str) -> np.ndarray:
+        if isinstance(value, SpelledNumber) and operator in _SIGNS:
+            raise ValueError(value)
         word = binary_array([value.encode(errors="surrogatepass")])[0]
         return true_rows(pc.call_function(_KERNELS.get(operator, "equal"), [words, word]))
 

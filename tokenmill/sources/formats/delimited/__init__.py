@@ -120,8 +120,8 @@ def _batches(file: InputFile, stream: IO[bytes], reading: Reading) -> Iterator[R
     head = list(islice(io.StringIO(text, newline=""), HEADER_LINES))
     header = _header(file, head, reading)
     columns = _TableColumns(header, reading)
-    quoted_header = header.line >= 0 and any(cell.startswith('"') for cell in head[header.line].split("\t"))
-    in_doubt = header.delimiter == "\t" and not reading.quotes and not quoted_header
+    quoted_header = header.line >= 0 and any(cell.startswith('"') for cell in head[header.line].split(header.delimiter))
+    in_doubt = header.delimiter in "\t|" and not reading.quotes and not quoted_header
     check = QuoteCheck(file, reading, header, columns.needed) if in_doubt else None
 
     above = "".join(head[: header.line + 1]).encode(errors="surrogateescape") if reading.encoding == "utf-8" else None

@@ -1,4 +1,4 @@
-"""Between tabs, some writers enclose cells in quotes and others write quotes as text. Stop where both readings fit."""
+"""Between tabs or bars, some writers enclose cells in quotes and others write quotes as text. Stop where both fit."""
 
 from collections.abc import Collection
 from contextlib import suppress

@@ -86,7 +86,10 @@ def records(
             raise EOFError(f"line {line} stops after {len(cells)} of {width} cells")
         elif len(cells) < width or any(cells[width:]):
             fix = f"Put quotes round a cell that holds {header.delimiter!r} or a line break"
-            fix += "" if header.quoted else ", and remove quotes: none"
+            if not header.quoted:
+                fix += ", and remove quotes: none"
+            elif len(cells_as_typed(lines.held[0], header)) == width:
+                fix += ", or set quotes: none if quotes are only text in this file"
             yield f"line {line} has {len(cells)} cells where the header has {width}. {fix}", lines.size
         else:
             yield cells, lines.size

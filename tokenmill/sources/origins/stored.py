@@ -1,39 +1,64 @@
 """Open an input file as bytes, wherever it lies, and notice when it changes."""
 
+import os
 from collections.abc import Iterable
-from functools import lru_cache, partial
-from tempfile import TemporaryFile
+from functools import partial
 from typing import IO, cast
 
+from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.sources.origins import hub
-from tokenmill.sources.origins.identity import UNKNOWN, details, look_up
+from tokenmill.sources.origins import hub, web
+from tokenmill.sources.origins.copies import has_copy, open_copy
+from tokenmill.sources.origins.identity import UNKNOWN, look_up, web_identity
 from tokenmill.sources.origins.remote import RangeReader
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import retrying
 
 Ranges = Iterable[tuple[int, int]]
+_MAGIC = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
 
 
 class InputChanged(TokenmillError):
     """The file is no longer the one that was listed."""
 
 
+def _changed(file: InputFile) -> InputChanged:
+    return InputChanged(f"{file.name} has changed or gone since the build listed it. Run the build again.")
+
+
 def check_unchanged(file: InputFile) -> None:
-    if file.url.startswith(hub.PINNED) or file.identity.startswith(UNKNOWN):
+    """A copy was checked as it was downloaded, and is what gets read."""
+    if file.url.startswith(hub.PINNED) or file.identity.startswith(UNKNOWN) or has_copy(file):
         return
     try:
         now = look_up(Location(file.url))
     except FileNotFoundError:
         now = None
     if now != (file.size, file.identity):
-        raise InputChanged(f"{file.name} has changed or gone since the build listed it. Run the build again.")
+        raise _changed(file)
+
+
+def _fetch_from_web(file: InputFile, start: int, end: int) -> bytes:
+    with web.request(file.url, {"Range": f"bytes={start}-{end - 1}"}) as (facts, body):
+        if facts.length not in (None, file.size) and facts.is_stored_as_sent(file.compression):
+            raise _changed(file)
+        # A server may answer any request with the whole file, as a cache does that has lost it.
+        position, pieces = facts.start or 0, []
+        if position > start or not facts.is_stored_as_sent(file.compression):
+            raise ConnectionError("the server sent other bytes than those asked for")
+        for block in body:
+            pieces.append(block[max(start - position, 0) : end - position])
+            if (position := position + len(block)) >= end:
+                break
+        return b"".join(pieces)
 
 
 def _fetch(file: InputFile, start: int, end: int) -> bytes:
     if file.url.startswith(hub.PINNED):
         data = retrying(lambda: hub.fetch(file.url, start, end), f"reading {file.name}")
+    elif Location(file.url).is_http:
+        data = retrying(lambda: _fetch_from_web(file, start, end), f"reading {file.name}")
     else:
         data = Location(file.url).read(start, end)
     if len(data) != end - start:
@@ -42,27 +67,54 @@ def _fetch(file: InputFile, start: int, end: int) -> bytes:
     return data
 
 
-@lru_cache(maxsize=1024)
-def _serves_ranges(file: InputFile) -> bool:
-    return not Location(file.url).is_http or bool(details(Location(file.url))["ranges"])
+def _unpack(file: InputFile, encoding: str, copy: IO[bytes]) -> None:
+    """Take off the server's packing, unless it is the file's own: then there is no second gzip inside."""
+    import pyarrow as pa
+
+    codec = {"deflate": "gzip", "br": "brotli"}.get(encoding, encoding)  # Arrow's gzip reads both headers
+    copy.flush()
+    with pa.CompressedInputStream(pa.OSFile(copy.name), codec) as unpacked:
+        block = unpacked.read(1 << 20)
+        if encoding == file.compression and not block.startswith(_MAGIC[encoding]):
+            return
+        os.remove(copy.name)
+        with open(copy.name, "wb") as target:
+            while block:
+                check_stop()
+                target.write(block)
+                block = unpacked.read(1 << 20)
 
 
-def _download(file: InputFile) -> IO[bytes]:
-    location, copy = Location(file.url), TemporaryFile()  # noqa: SIM115
+def _download(file: InputFile, copy: IO[bytes]) -> None:
+    # Google's storage unpacks a `.gz` for a client that does not ask for it packed.
+    headers = {"Accept-Encoding": "gzip"} if file.compression == "gzip" else {}
 
-    def attempt() -> None:
+    def attempt() -> web.WebFile:
         copy.seek(0)
-        location.fs.get_file(location.url, copy)
+        copy.truncate()
+        with web.request(file.url, headers) as (facts, body):
+            copy.writelines(body)
+        if copy.tell() < (facts.length or 0) or (
+            facts.length is None and not facts.encoding and copy.tell() < file.size
+        ):
+            raise ConnectionError(f"the download ended after {copy.tell():,} bytes")
+        return facts
 
-    retrying(attempt, f"reading {file.name}")
-    copy.seek(0)
-    return copy
+    facts = retrying(attempt, f"reading {file.name}")
+    if web_identity(Location(file.url), facts) != (file.size, file.identity):
+        check_unchanged(file)
+    if facts.encoding:
+        _unpack(file, facts.encoding, copy)
 
 
 def open_bytes(file: InputFile, wanted: Ranges = ()) -> IO[bytes]:
-    """The file as stored, seekable. `wanted` lets a remote file merge its requests and read ahead."""
-    if Location(file.url).is_local:
+    """The file as stored, seekable. `wanted` lets a remote file merge its requests and read ahead.
+
+    Its end tells its size, which the listing may not have known.
+    """
+    location = Location(file.url)
+    if location.is_local:
         return open(file.url, "rb")
-    if not _serves_ranges(file):
-        return _download(file)
+    if location.is_http and not (file.size and web.serves_ranges(file.url)):
+        return open_copy(file, partial(_download, file))
     return cast(IO[bytes], RangeReader(partial(_fetch, file), file.size, wanted))

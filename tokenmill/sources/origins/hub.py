@@ -2,27 +2,30 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from threading import Lock
 from typing import Any
 from urllib.parse import quote, unquote
 
 from tokenmill.digest import digest
-from tokenmill.errors import TokenmillError, suggest
+from tokenmill.errors import TokenmillError
 from tokenmill.recipe.model import Input
-from tokenmill.sources.kinds import kind_of
+from tokenmill.recipe.where import number_in, parse_comparison
+from tokenmill.sources.kinds import ARCHIVES, kind_of
 from tokenmill.sources.listing import Listing
+from tokenmill.sources.origins.card import HubSplit, check_online, describe_split
 from tokenmill.sources.origins.corrections import STREAMED as STREAMED
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import http_status, retrying
 
 PINNED = "hub://"  # then the quoted name, the commit and the path. The commit makes the content immutable
+#: The first listings had no version, and may be of a local folder that had the dataset's name.
+LISTING_VERSION = 2
 
-_OUR_BUILDERS = {"parquet", "arrow", "json", "csv"}
-_PLAIN_SETTINGS = {"name", "version", "data_dir", "data_files", "description", "features"}
-_first_import = Lock()
+_TABLE_BUILDERS = {"parquet", "arrow", "json", "csv"}
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def parse_pinned(url: str) -> tuple[str, str, str]:
@@ -36,6 +39,7 @@ def fetch(url: str, start: int, end: int) -> bytes:
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     repo, commit, path = parse_pinned(url)
+    check_online(f"reading {repo}/{path}")
     reply = get_session().get(
         hf_hub_url(repo, path, repo_type="dataset", revision=commit),
         headers={**build_hf_headers(), "Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"},
@@ -46,6 +50,7 @@ def fetch(url: str, start: int, end: int) -> bytes:
 
 
 def _commit(repo: str, revision: str | None) -> str:
+    check_online(f"looking up {repo}", ", or set revision to the commit of a build that has used this cache")
     from huggingface_hub import HfApi
 
     try:
@@ -62,72 +67,102 @@ def _commit(repo: str, revision: str | None) -> str:
     return str(info.sha)
 
 
-def _builder(repo: str, commit: str, config: str | None) -> Any:
-    with _first_import:  # sources are listed on threads, and `datasets` has circular imports
-        import datasets
-
-        datasets.disable_progress_bars()
-    try:
-        return retrying(lambda: datasets.load_dataset_builder(repo, config, revision=commit), f"opening {repo}")
-    except ValueError:
-        names = datasets.get_dataset_config_names(repo, revision=commit)
-        if config is None and len(names) > 1:
-            raise TokenmillError(f"{repo} has several configs. Set config to one of: {', '.join(names)}.") from None
-        if config is not None and config not in names:
-            raise TokenmillError(f'{repo} has no config "{config}". {suggest(config, names)}') from None
-        raise
+def _pinned(repo: str, commit: str, path: str) -> str:
+    return f"{PINNED}{quote(repo, safe='')}/{commit}/{quote(path)}"
 
 
-def _has_own_settings(config: Any) -> bool:
-    """Whether the dataset's card sets reading options, such as a delimiter, that only `datasets` knows."""
-    plain = type(config)()
-    names = {field.name for field in dataclasses.fields(config)} - _PLAIN_SETTINGS
-    return any(getattr(config, name) != getattr(plain, name) for name in names)
+def files_of(repo: str, commit: str, split: HubSplit) -> Iterator[InputFile]:
+    for path, size, blob in split.files:
+        kind, compression = kind_of(path)
+        yield InputFile(f"{repo}/{path}", _pinned(repo, commit, path), size, blob, path, str(kind), compression)
 
 
-def _blobs(repo: str, commit: str, paths: list[str]) -> dict[str, Any]:
-    from posixpath import commonpath, dirname
-
-    from huggingface_hub import HfApi
-
-    folder = commonpath([dirname(path) for path in paths]) or None
-    tree = retrying(
-        lambda: list(HfApi().list_repo_tree(repo, folder, recursive=True, revision=commit, repo_type="dataset")),
-        f"listing {repo}",
-    )
-    return {entry.path: entry for entry in tree}
+def _classes_named(given: Input, split: HubSplit) -> dict[str, list[str]]:
+    """Only where `where` uses a name, so that a recipe of numbers keeps its keys."""
+    classes = {column.casefold(): names for column, names in split.classes.items()} | split.classes
+    return {
+        each.column: names
+        for each in map(parse_comparison, given.where)
+        if (names := classes.get(each.column) or classes.get(each.column.casefold()))
+        and any(isinstance(value, str) and number_in(value) is None for value in each.values)
+    }
 
 
-def _files(repo: str, commit: str, config: str | None, split: str) -> Iterator[InputFile]:
-    builder = _builder(repo, commit, config)
-    splits = {str(name): urls for name, urls in builder.config.data_files.items()}
-    if split not in splits:
-        raise TokenmillError(f'{repo} has no split "{split}". {suggest(split, splits)}')
-    pinned, prefix = f"{PINNED}{quote(repo, safe='')}/{commit}/", f"@{commit}/"
-    paths = [url.partition(prefix)[2] for url in splits[split]]
-    kinds = [kind_of(path) for path in paths]
-    if builder.name not in _OUR_BUILDERS or _has_own_settings(builder.config) or not all(k for k, _ in kinds):
-        path = f"{builder.config.name}/{split}"
-        yield InputFile(f"{repo}/{path}", pinned + quote(path), 0, f"{commit}/{path}", path, STREAMED, None)
-        return
-    blobs = _blobs(repo, commit, paths)
-    for path, (kind, compression) in zip(paths, kinds, strict=True):
-        blob = blobs[path]
-        yield InputFile(f"{repo}/{path}", pinned + quote(path), blob.size, blob.blob_id, path, str(kind), compression)
+def _inputs(given: Input, commit: str, split: HubSplit) -> list[InputFile]:
+    """Any split but one of plain tables is one stream, and so one unit: its shuffled order depends on that."""
+    repo = str(given.hub)
+    files = list(files_of(repo, commit, split))
+    if given.separator and split.builder != "text" and not any(file.format == "text" for file in files):
+        raise TokenmillError(f"separator cuts text files, and {repo} holds {split.builder}. Remove it.")
+    is_cut_anew = split.builder == "text" and given.separator not in (None, "\n")
+    is_plain = not split.settings and not any(file.format in ARCHIVES for file in files)
+    if not (files and is_plain and (split.builder in _TABLE_BUILDERS or is_cut_anew)):
+        path = f"{split.config}/{split.name}"
+        stream = InputFile(f"{repo}/{path}", _pinned(repo, commit, path), 0, f"{commit}/{path}", path, STREAMED, None)
+        by_line = split.builder == "text" and "sample_by" not in split.settings
+        files = [stream.with_options(by_line=True) if by_line else stream]
+    classes = _classes_named(given, split)
+    return [file.with_options(classes=classes) for file in files] if classes else files
+
+
+def _saved(cache: Location, *key: Any) -> Location:
+    return cache / f"listings/{digest(*key)}.json"
+
+
+def _recall(saved: Location) -> Any:
+    with suppress(OSError, ValueError, TypeError):
+        checksum, content = json.loads(saved.read())
+        if checksum == digest(content):
+            return content
+    return None
+
+
+def _split(repo: str, commit: str, config: str | None, split: str, cache: Location) -> HubSplit:
+    saved = _saved(cache, LISTING_VERSION, repo, commit, config, split)
+    if (content := _recall(saved)) is None:
+        content = json.loads(json.dumps(dataclasses.asdict(describe_split(repo, commit, config, split))))
+        with suppress(OSError):  # an unwritable cache has its own message
+            saved.write(json.dumps([digest(content), content]).encode())
+    return HubSplit(**content)
+
+
+def _first_listing(given: Input, splits: list[str], cache: Location) -> Listing | None:
+    """Offline, one that names real files will do: only a stream can have come from a local folder."""
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+
+    rows = _recall(_saved(cache, given.hub, given.revision, [*given.config] or [None], splits)) if HF_HUB_OFFLINE else None
+    files = [InputFile(*row) for row in rows or []]
+    return Listing(files, [], given.revision) if files and all(file.format != STREAMED for file in files) else None
 
 
 def list_hub(given: Input, splits: list[str], cache: Location) -> Listing:
-    """A commit's listing never changes, so it is cached: later builds make one request and skip `datasets`."""
-    repo = str(given.hub)
-    commit = _commit(repo, given.revision)
+    """A commit's listing never changes, so it is cached: later builds skip `datasets`, and pinned ones the Hub."""
+    repo, commit = str(given.hub), given.revision or ""
     configs: list[str | None] = [*given.config] or [None]
-    saved = cache / f"listings/{digest(repo, commit, configs, splits)}.json"
-    with suppress(OSError, ValueError, TypeError):
-        checksum, rows = json.loads(saved.read())
-        if checksum == digest(rows):
-            return Listing([InputFile(*row) for row in rows], [], commit)
-    found = {f.url: f for config in configs for split in splits for f in _files(repo, commit, config, split)}
-    rows = [dataclasses.astuple(file) for file in found.values()]
-    with suppress(OSError):  # an unwritable cache has its own message
-        saved.write(json.dumps([digest(rows), rows]).encode())
-    return Listing(list(found.values()), [], commit)
+    wanted = [(config, split) for config in configs for split in splits]
+    if not _COMMIT.fullmatch(commit) or not all(_recall(_saved(cache, LISTING_VERSION, repo, commit, *w)) for w in wanted):
+        if listing := _first_listing(given, splits, cache):
+            return listing
+        commit = _commit(repo, given.revision)
+    described = [_split(repo, commit, config, split, cache) for config, split in wanted]
+    files = {file.url: file for split in described for file in _inputs(given, commit, split)}
+    left_out = dict.fromkeys(f"{repo}/{path}" for split in described for path in split.left_out)
+    return Listing(list(files.values()), list(left_out), commit)
+
+
+def hub_surprises(given: Input, files: Sequence[InputFile], left_out: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The code and the text of each warning that a Hub source's listing calls for."""
+    if given.hub and left_out:
+        path = left_out[0].removeprefix(f"{given.hub}/")
+        yield (
+            "hub-formats",
+            f"{len(left_out):,} of its split's files, such as {left_out[0]}, are not read: a Hub split is read in "
+            f"its commonest format. To read one, add a source with path: hf://datasets/{given.hub}/{path}. "
+            "If they are copies or notes, set accept: [hub-formats].",
+        )
+    if not given.separator and any(file.format == STREAMED and file.option("by_line") for file in files):
+        yield (
+            "hub-lines",
+            "each line of its text files is a document, as on the Hub, whereas a local text file is one document. "
+            'Set separator to what lies between its documents, or to "\\n" to keep the lines.',
+        )

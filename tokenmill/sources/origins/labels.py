@@ -1,6 +1,5 @@
 """Class names in `where`. A card lists a column's names; its files hold either those or their numbers."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -12,17 +11,11 @@ from tokenmill.sources.rows import ColumnError, Reading, Rows
 from tokenmill.sources.units import InputFile
 
 
-def _classes(file: InputFile) -> dict[str, list[str]]:
-    return json.loads(file.options).get("classes", {}) if file.options else {}
-
-
 def _by_number(comparison: Comparison, names: list[str]) -> Comparison:
     if comparison.operator not in ("in", "not in", "<", "<=", ">", ">="):
         return comparison
     numbers: list[Any] = []
     for value in comparison.values:
-        if isinstance(value, bool):
-            value = next((name for name in names if name.lower() == str(value).lower()), str(value))
         if isinstance(value, str) and value not in names:
             raise ColumnError(f'the card has no class "{value}" in "{comparison.column}". {suggest(value, names)}')
         numbers.append(names.index(value) if isinstance(value, str) else value)
@@ -31,7 +24,7 @@ def _by_number(comparison: Comparison, names: list[str]) -> Comparison:
 
 def by_class_number(file: InputFile, reading: Reading) -> Reading:
     """With each class name in `where` replaced by its number."""
-    if not (classes := _classes(file)):
+    if not (classes := file.option("classes")):
         return reading
     where = (_by_number(each, classes[each.column]) if each.column in classes else each for each in reading.where)
     return replace(reading, where=tuple(where))
@@ -39,7 +32,7 @@ def by_class_number(file: InputFile, reading: Reading) -> Reading:
 
 def with_class_numbers(file: InputFile, rows: Rows) -> Rows:
     """With each class name in the rows replaced by its number. Minus one is a card's word for "no label"."""
-    if not (classes := _classes(file)):
+    if not (classes := file.option("classes")):
         return rows
     values = dict(rows.values)
     for column in classes.keys() & values.keys():

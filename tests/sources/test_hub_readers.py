@@ -1,0 +1,187 @@
+"""Hub files are read as local ones are. The real `datasets` client lists them, from a loopback stand-in."""
+
+import io
+import json
+import zipfile
+
+import pytest
+import yaml
+
+from tests.support.hub import parquet
+from tests.support.project import jsonl, sentences
+from tokenmill.digest import digest
+from tokenmill.recipe.model import Input
+from tokenmill.sources.origins.hub import hub_surprises, list_hub
+from tokenmill.storage.location import Location
+
+REPO = "some/data"
+
+
+@pytest.fixture(autouse=True)
+def local_hub(hub, tmp_path, monkeypatch):
+    hub.serve_this_process(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def read(project):
+    return lambda **keys: project.build({"a": {"hub": REPO, **keys}})
+
+
+@pytest.fixture
+def surprises(project):
+    def codes(**keys):
+        given = Input(hub=REPO, **keys)
+        listing = list_hub(given, ["train"], Location(str(project.folder / "cache")))
+        return dict(hub_surprises(given, listing.files, listing.left_out))
+
+    return codes
+
+
+def front(**keys):
+    return f"---\n{yaml.safe_dump(keys)}---\n".encode()
+
+
+def settings(pattern, **keys):
+    return {"README.md": front(configs=[{"config_name": "default", "data_files": pattern, **keys}])}
+
+
+def zipped(members):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return sink.getvalue()
+
+
+def first_listing(project, commit, rows):
+    name = digest(REPO, commit, [None], ["train"])
+    project.write(f"cache/listings/{name}.json", json.dumps([digest(rows), rows]))
+
+
+@pytest.mark.parametrize(("name", "data"), [("train.jsonl", jsonl(["hub"])), ("train.txt", b"hub"), ("a.xml", b"hub")])
+def test_a_folder_of_the_datasets_name_is_not_read(project, hub, read, monkeypatch, name, data):
+    commit = hub.push(REPO, {name: data})
+    project.write(f"{REPO}/train.jsonl", ["local"])
+    monkeypatch.chdir(project.folder)
+    path = "default/train"
+    first_listing(project, commit, [[REPO, f"hub://some%2Fdata/{commit}/{path}", 0, commit, path, "datasets", None]])
+    built = read(**{"text": "xml"} if name == "a.xml" else {})
+    assert built.texts() == ["hub"]
+    assert (built.sources["a"]["inputs"][0]["format"] == "jsonl") == (name == "train.jsonl")
+
+
+def test_the_files_that_a_mixed_split_leaves_out_are_named(hub, read, surprises):
+    files = {"train-0.jsonl": jsonl(["a"]), "train-1.jsonl": jsonl(["b"]), "train-2.parquet": parquet({"text": ["c"]})}
+    hub.push(REPO, files | {"test.jsonl": jsonl(["held"]), "train.py": b"pass"})
+    assert read().sources["a"]["left_out"] == [f"{REPO}/train-2.parquet"]
+    assert "train-2.parquet" in surprises()["hub-formats"]
+    hub.push(REPO, files | settings("train-*") | {"train.csv": b"text\nnot in the card"})
+    assert (read().texts(), surprises()) == (["a", "b", "c"], {})
+
+
+def test_text_is_a_document_a_line_unless_a_separator_is_set(hub, read, surprises):
+    hub.push(REPO, {"train-0.txt": b"one\r\ntwo\n\nthree", "train-1.txt": b"four\n"})
+    built = read()
+    assert (built.texts(), built.sources["a"]["dropped"]) == (["one", "two", "three", "four"], {"empty": 1})
+    assert [origin["row"] for origin in built.origins()] == [0, 1, 3, 4]
+    assert (list(surprises()), surprises(separator="\n")) == (["hub-lines"], {})
+    assert read(where="text != two").texts() == ["one", "three", "four"]
+    assert read(separator="\n\n").texts() == ["one\ntwo", "three", "four\n"]
+
+
+@pytest.mark.parametrize("by_card", [False, True])
+def test_an_encoding(hub, read, by_card):
+    hub.push(REPO, {"train.txt": "né\nça".encode("cp1252")} | (settings("*.txt", encoding="cp1252") if by_card else {}))
+    assert read(**{} if by_card else {"encoding": "cp1252"}).texts() == ["né", "ça"]
+
+
+CELLS = ["None", "NA", "null", "007"]
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "delimiter", "card"),
+    [
+        ("train.tsv", "id\ttext\n", "\t", {}),
+        ("train.csv", "id:text\n", ":", {"sep": ":"}),
+        ("train.csv", "", ";", {"delimiter": ";", "column_names": ["id", "text"]}),
+        ("train.csv", "a title\nid,text\n", ",", {"skiprows": 1}),  # only `datasets` follows this one
+    ],
+)
+@pytest.mark.parametrize("cells", [CELLS, ["007", "1.50"]])
+def test_cells_stay_as_typed(hub, read, name, head, delimiter, card, cells):
+    data = head + "".join(f"{number}{delimiter}{cell}\n" for number, cell in enumerate(cells))
+    hub.push(REPO, {name: data.encode()} | (settings(name, **card) if card else {}))
+    assert read().texts() == cells
+
+
+def test_a_cards_quoting_and_field(hub, read):
+    hub.push(REPO, {"a.tsv": b'text\n"a\nb"\n'} | settings("a.tsv", quoting=3))
+    assert read().texts() == ['"a', 'b"']
+    hub.push(REPO, {"a.json": b'{"rows": [{"text": "a"}]}'} | settings("a.json", field="rows"))
+    assert read().texts() == ["a"]
+
+
+def test_a_bad_row_in_a_zip(project, hub, read):
+    hub.push(REPO, {"train.zip": zipped({"b.jsonl": b'{"text": \n' + jsonl(["two"]), "a.jsonl": jsonl(["one"])})})
+    assert "train.zip" in project.error(read)
+    built = read(on_bad_row="skip")
+    assert (built.texts(), built.sources["a"]["dropped"]) == (["one", "two"], {"bad_row": 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("train.parquet", parquet({"text": list("abcd"), "label": [0, 1, 2, -1]})),
+        ("train.jsonl", jsonl([{"text": t, "label": n} for t, n in zip("abc", ["neg", "pos", "odd"], strict=True)])),
+        ("train.tsv", b"text\tlabel\na\t0\nb\t1\nc\t2\n"),
+    ],
+    ids=["parquet", "names", "tsv"],
+)
+def test_where_takes_a_cards_class_names(project, hub, read, name, data):
+    label = {"name": "label", "dtype": {"class_label": {"names": ["neg", "pos", "odd"]}}}
+    hub.push(REPO, {name: data, "README.md": front(dataset_info={"features": [{"name": "text", "dtype": "string"}, label]})})
+    assert read(where="label != neg").texts() == ["b", "c"]
+    assert read(where=["label in [neg, pos]", "label > 0"]).texts() == ["b"]
+    assert 'Did you mean "neg"' in project.error(read, where="label != nega")
+
+
+@pytest.mark.parametrize("name", ["data.py", "other.py"])
+def test_a_script_is_not_run(project, hub, read, name):
+    hub.push(REPO, {name: b"raise SystemExit"})
+    message = project.error(read)
+    assert "scripts are not run" in message and "credentials" not in message
+
+
+@pytest.mark.parametrize(("name", "data"), [("train.jsonl", jsonl(["a"])), ("train.txt", b"a")])
+def test_offline_a_pinned_commit_is_up_to_date(project, hub, read, monkeypatch, name, data):
+    commit = hub.push(REPO, {name: data})
+    read(revision=commit)
+    hub.requests.clear()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert read(revision=commit).up_to_date
+    assert read(revision=commit, min_length=1).texts() == ["a"]
+    assert "set revision to the commit" in project.error(read)
+    assert not hub.requests
+
+
+def test_offline_a_first_listing_of_real_files_still_serves(project, hub, read, monkeypatch):
+    commit = hub.push(REPO, {"train.jsonl": jsonl(["a"])})
+    (record,) = read(revision=commit).sources["a"]["inputs"]
+    for path in project.folder.glob("cache/listings/*"):
+        path.unlink()
+    first_listing(project, commit, [list(record.values())])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert read(revision=commit).up_to_date
+
+
+def streams():
+    texts = sentences(90)
+    thirds = texts[:30], texts[30:60], texts[60:]
+    yield {f"train-{n}.txt": "\n".join(part).encode() for n, part in enumerate(thirds)}
+    yield {f"train-{n}.tsv": "\n".join(["text", *part]).encode() for n, part in enumerate(thirds)}
+    yield {"train.zip": zipped(dict(zip(["a/x.jsonl", "c.jsonl", "b.jsonl"], map(jsonl, thirds), strict=True)))}
+
+
+@pytest.mark.parametrize(("files", "released"), zip(streams(), ["R0", "R1", "R2"], strict=True))
+def test_a_stream_keeps_the_bytes_that_datasets_gave_it(project, hub, files, released):
+    hub.push(REPO, files)
+    assert project.build({"a": {"hub": REPO}}, shuffle=True, validation="10%").id == released

@@ -138,7 +138,9 @@ def test_a_bad_row_in_a_zip(project, hub, read):
 )
 def test_where_takes_a_cards_class_names(project, hub, read, name, data):
     label = {"name": "label", "dtype": {"class_label": {"names": ["neg", "pos", "odd"]}}}
-    hub.push(REPO, {name: data, "README.md": front(dataset_info={"features": [{"name": "text", "dtype": "string"}, label]})})
+    hub.push(
+        REPO, {name: data, "README.md": front(dataset_info={"features": [{"name": "text", "dtype": "string"}, label]})}
+    )
     assert read(where="label != neg").texts() == ["b", "c"]
     assert read(where=["label in [neg, pos]", "label > 0"]).texts() == ["b"]
     assert 'Did you mean "neg"' in project.error(read, where="label != nega")

@@ -130,7 +130,9 @@ def _first_listing(given: Input, splits: list[str], cache: Location) -> Listing 
     """Offline, one that names real files will do: only a stream can have come from a local folder."""
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
-    rows = _recall(_saved(cache, given.hub, given.revision, [*given.config] or [None], splits)) if HF_HUB_OFFLINE else None
+    rows = (
+        _recall(_saved(cache, given.hub, given.revision, [*given.config] or [None], splits)) if HF_HUB_OFFLINE else None
+    )
     files = [InputFile(*row) for row in rows or []]
     return Listing(files, [], given.revision) if files and all(file.format != STREAMED for file in files) else None
 
@@ -140,7 +142,9 @@ def list_hub(given: Input, splits: list[str], cache: Location) -> Listing:
     repo, commit = str(given.hub), given.revision or ""
     configs: list[str | None] = [*given.config] or [None]
     wanted = [(config, split) for config in configs for split in splits]
-    if not _COMMIT.fullmatch(commit) or not all(_recall(_saved(cache, LISTING_VERSION, repo, commit, *w)) for w in wanted):
+    if not _COMMIT.fullmatch(commit) or not all(
+        _recall(_saved(cache, LISTING_VERSION, repo, commit, *w)) for w in wanted
+    ):
         if listing := _first_listing(given, splits, cache):
             return listing
         commit = _commit(repo, given.revision)

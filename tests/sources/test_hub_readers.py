@@ -175,6 +175,9 @@ def test_offline_a_first_listing_of_real_files_still_serves(project, hub, read, 
     assert read(revision=commit).up_to_date
 
 
+RELEASED = ["c30c8fea8628aa9bfb5150de1e0aa763"] * 2 + ["d7ce78376455ab95b259c37791f660d9"]
+
+
 def streams():
     texts = sentences(90)
     thirds = texts[:30], texts[30:60], texts[60:]
@@ -183,7 +186,7 @@ def streams():
     yield {"train.zip": zipped(dict(zip(["a/x.jsonl", "c.jsonl", "b.jsonl"], map(jsonl, thirds), strict=True)))}
 
 
-@pytest.mark.parametrize(("files", "released"), zip(streams(), ["R0", "R1", "R2"], strict=True))
+@pytest.mark.parametrize(("files", "released"), list(zip(streams(), RELEASED, strict=True)))
 def test_a_stream_keeps_the_bytes_that_datasets_gave_it(project, hub, files, released):
     hub.push(REPO, files)
     assert project.build({"a": {"hub": REPO}}, shuffle=True, validation="10%").id == released

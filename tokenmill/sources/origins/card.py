@@ -91,12 +91,16 @@ def _classes(features: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _named_for_split(repo: str, commit: str, builder: Any, split: str) -> list[str]:
     """Where no card lists the files, `datasets` goes by their names, and then keeps only the commonest format."""
-    from datasets.data_files import DataFilesList, DataFilesPatternsDict, get_data_patterns
+    from datasets.data_files import DataFilesList, get_data_patterns
+    from datasets.load import dataset_module_factory
 
-    if isinstance(builder.BUILDER_CONFIGS[0].data_files, DataFilesPatternsDict):
-        return []
-    base = f"{remote_name(repo)}@{commit}"
-    return retrying(lambda: DataFilesList.from_patterns(get_data_patterns(base)[split], base), f"listing {repo}")
+    def listed() -> list[str]:
+        if dataset_module_factory(remote_name(repo), commit).builder_configs_parameters.metadata_configs:
+            return []
+        base = f"{remote_name(repo)}@{commit}"
+        return DataFilesList.from_patterns(get_data_patterns(base)[split], base)
+
+    return retrying(listed, f"listing {repo}") if builder.config.name == "default" else []
 
 
 def _is_data(path: str) -> bool:

@@ -11,7 +11,10 @@ from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tokenmill.digest import digest
 from tokenmill.recipe.model import Input
+from tokenmill.sources.keys import corrections
 from tokenmill.sources.origins.hub import hub_surprises, list_hub
+from tokenmill.sources.rows import Reading
+from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 
 REPO = "some/data"
@@ -57,16 +60,21 @@ def first_listing(project, commit, rows):
     project.write(f"cache/listings/{name}.json", json.dumps([digest(rows), rows]))
 
 
-@pytest.mark.parametrize(("name", "data"), [("train.jsonl", jsonl(["hub"])), ("train.txt", b"hub"), ("a.xml", b"hub")])
-def test_a_folder_of_the_datasets_name_is_not_read(project, hub, read, monkeypatch, name, data):
-    commit = hub.push(REPO, {name: data})
+@pytest.mark.parametrize(
+    "files",
+    [{"train.jsonl": jsonl(["hub"])}, {"a.txt": b"hub"}, {"a.txt": b"hub"} | settings("a.txt", keep_linebreaks=True)],
+    ids=["files", "our stream", "the stream of datasets"],
+)
+def test_a_folder_of_the_datasets_name_is_not_read(project, hub, read, monkeypatch, files):
+    commit, path = hub.push(REPO, files), "default/train"
     project.write(f"{REPO}/train.jsonl", ["local"])
     monkeypatch.chdir(project.folder)
-    path = "default/train"
-    first_listing(project, commit, [[REPO, f"hub://some%2Fdata/{commit}/{path}", 0, commit, path, "datasets", None]])
-    built = read(**{"text": "xml"} if name == "a.xml" else {})
+    poisoned = [REPO, f"hub://some%2Fdata/{commit}/{path}", 0, f"{commit}/{path}", path, "datasets", None]
+    first_listing(project, commit, [poisoned])
+    built = read()
     assert built.texts() == ["hub"]
-    assert (built.sources["a"]["inputs"][0]["format"] == "jsonl") == (name == "train.jsonl")
+    assert (built.sources["a"]["inputs"][0]["format"] == "jsonl") == ("train.jsonl" in files)
+    assert corrections([InputFile(*poisoned)], Reading())
 
 
 def test_the_files_that_a_mixed_split_leaves_out_are_named(hub, read, surprises):

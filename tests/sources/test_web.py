@@ -7,7 +7,6 @@ import zlib
 from contextlib import suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from threading import Thread
 
 import pytest
@@ -16,7 +15,10 @@ from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tokenmill.sources.origins import copies, web
 from tokenmill.sources.origins.corrections import stable_url
-from tokenmill.storage.home import scratch_folder
+from tokenmill.sources.origins.identity import look_up
+from tokenmill.sources.origins.stored import open_bytes
+from tokenmill.sources.units import InputFile
+from tokenmill.storage.location import Location
 
 TEXTS = sentences(400)
 ROWS = jsonl(TEXTS)
@@ -105,20 +107,17 @@ def test_a_file_with_no_ranges_is_downloaded_once(project, site, small_units, na
     assert project.read(f"{site.url}/{name}").up_to_date
 
 
-def test_copies_lie_under_the_home_and_the_spare_ones_go(project, site, monkeypatch):
+def test_copies_lie_under_the_home_and_the_spare_ones_go(site, monkeypatch, tmp_path):
     monkeypatch.setattr(copies, "SPARE_FILES", 2)
-    held = []
-
-    def answer(visit):
-        held.append(sum(path.is_file() for path in Path(scratch_folder().url).rglob("*")))
-        visit.reply(200, visit.path.encode())
-
-    site.answer = answer
-    paths = [f"/{number}.txt" for number in range(9)]
-    assert project.build({"a": {"path": [site.url + path for path in paths]}}, {"workers": 1}).texts() == paths
-    assert 1 <= max(held) <= 5
+    monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path))
+    site.answer = lambda visit: visit.reply(200, visit.path.encode())
+    for number in range(5):
+        url = f"{site.url}/{number}.txt"
+        with open_bytes(InputFile(url, url, *look_up(Location(url)), url, "text", None)) as stored:
+            assert stored.read() == f"/{number}.txt".encode()
+    assert {path.read_text() for path in tmp_path.glob("scratch/*/*")} == {"/3.txt", "/4.txt"}
     copies.forget_copies()
-    assert not any(path.is_file() for path in Path(scratch_folder().url).rglob("*"))
+    assert not list(tmp_path.glob("scratch/*"))
 
 
 def test_a_slow_download_finishes_and_a_silent_one_starts_again(project, site, monkeypatch, quick_retries):
@@ -216,3 +215,11 @@ def test_a_file_that_was_written_just_now_is_cached(project, site, monkeypatch):
     site.answer = lambda visit: visit.ranged(b"one", ETag=None, Last_Modified=written)
     project.read(f"{site.url}/a.txt")
     assert project.read(f"{site.url}/a.txt").up_to_date
+
+
+def test_a_manifest_rebuilds_with_a_query_in_its_path_and_in_its_where(project, site):
+    rows = jsonl([{"text": str(number), "url": f"http://x.org/?id={number}"} for number in range(3)])
+    site.answer = lambda visit: visit.ranged(rows) if visit.path == "/a.jsonl?page=2" else visit.reply(404)
+    built = project.read(f"{site.url}/a.jsonl?page=2", where='url != "http://x.org/?id=1"')
+    elsewhere = {key: str(project.folder / f"another-{key}") for key in ("output", "cache")}
+    assert project.run(str(built.folder / "manifest.json"), **elsewhere).texts() == built.texts() == ["0", "2"]

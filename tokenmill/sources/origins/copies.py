@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -80,8 +79,9 @@ def open_copy(file: InputFile, download: Callable[[IO[bytes]], None]) -> IO[byte
 
 @atexit.register
 def forget_copies() -> None:
-    """Give the disk back. A copy that is open stays readable."""
+    """Give the disk back. A copy that is open stays readable, and one that another build is fetching stays."""
     with _lock:
-        for folder in _folders.values():
-            shutil.rmtree(folder.url, ignore_errors=True)
-        _copies.clear()
+        for key in [key for key, copy in _copies.items() if not copy.turn.locked()]:
+            _copies.pop(key).path.remove()
+        for folder in _folders.values() if not _copies else ():
+            folder.remove_folder()

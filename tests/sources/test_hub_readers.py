@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 
 import pytest
@@ -77,11 +78,12 @@ def test_a_folder_of_the_datasets_name_is_not_read(project, hub, read, monkeypat
     assert corrections([InputFile(*poisoned)], Reading())
 
 
-def test_the_files_that_a_mixed_split_leaves_out_are_named(hub, read, surprises):
+def test_the_files_that_a_mixed_split_leaves_out_are_named(project, hub, read, surprises):
     files = {"train-0.jsonl": jsonl(["a"]), "train-1.jsonl": jsonl(["b"]), "train-2.parquet": parquet({"text": ["c"]})}
     hub.push(REPO, files | {"test.jsonl": jsonl(["held"]), "train.py": b"pass"})
     assert read().sources["a"]["left_out"] == [f"{REPO}/train-2.parquet"]
-    assert "train-2.parquet" in surprises()["hub-formats"]
+    advised = re.search(r"path: (\S+)\.", surprises()["hub-formats"])[1]
+    assert project.read(advised).texts() == ["c"]
     hub.push(REPO, files | settings("train-*") | {"train.csv": b"text\nnot in the card"})
     assert (read().texts(), surprises()) == (["a", "b", "c"], {})
 

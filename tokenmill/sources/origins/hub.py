@@ -161,7 +161,7 @@ def hub_surprises(given: Input, files: Sequence[InputFile], left_out: Sequence[s
         yield (
             "hub-formats",
             f"{len(left_out):,} of its split's files, such as {left_out[0]}, are not read: a Hub split is read in "
-            f"its commonest format. To read one, add a source with path: hf://datasets/{given.hub}/{path}. "
+            f"its commonest format. To read one, add a source with path: hf://datasets/{given.hub}@main/{path}. "
             "If they are copies or notes, set accept: [hub-formats].",
         )
     if not given.separator and any(file.format == STREAMED and file.option("by_line") for file in files):

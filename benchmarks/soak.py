@@ -77,9 +77,7 @@ def report(tally: Counter[tuple[str, ...]], seconds: float) -> None:
         print(f"{fault:18}" + "".join(f"{tally['fault', fault, setting]:15}" for setting in settings))
     after = ", ".join(f"{name} {tally['after', name]:,}" for name in ("the old build", "a new build", "a refusal"))
     print(f"After a fault, a reader got: {after}.")
-    print(
-        f"The loader beside them made {tally['pass', 'whole']:,} whole passes, and {tally['pass', 'refused']:,} refused."
-    )
+    print(f"A loader beside them finished {tally['pass', 'whole']:,} passes and refused {tally['pass', 'refused']:,}.")
     print(f"{landed(tally):,} faults in {tally['round',]:,} rounds and {seconds:.0f} s, and no wrong byte.")
 
 

@@ -1,7 +1,6 @@
 """The processes that faults happen to: builders, and Dask's scheduler and worker. All come from one fork server."""
 
 import asyncio
-import logging
 import multiprocessing
 import os
 import signal
@@ -11,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,9 +77,9 @@ def share_paths() -> None:
 def _enter(
     role: Callable[..., None], surroundings: Surroundings, orders: Connection, line: Connection, *rest: Any
 ) -> None:
+    import_module("soaking.warm")  # the fork server would hide a failure to
     os.environ.update(surroundings.environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    logging.disable(logging.CRITICAL)
     scale_down()
     if surroundings.without:
         GUARDS[surroundings.without]()

@@ -37,6 +37,8 @@ class Scene:
         self.root, self.home = storage / "out", local / "home"
         self.cache = (storage if chance.random() < 0.3 else local) / "cache"
         self._output = self.root.url + ("/{id}" if chance.random() < 0.2 else "")
+        # Each new process would spend longer on probing the accelerator than on its build.
+        self._options = {"workers": chance.randint(1, 3), "accelerator": chance.random() < 0.15}
         self._direct = self._watched = Surroundings(local.url, {"TOKENMILL_HOME": self.home.url}, without)
         self._proxy: WatchedProxy | None = None
         if s3_port:
@@ -63,7 +65,9 @@ class Scene:
 
     def _clean_build(self, number: int) -> CleanBuild:
         output, cache = self._folder / f"clean/{number}", self._folder / f"clean/cache-{number}"
-        outcome = self.builder.ask(self.recipes[number] | {"output": str(output), "cache": str(cache)}, {}, None)
+        outcome = self.builder.ask(
+            self.recipes[number] | {"output": str(output), "cache": str(cache)}, self._options, None
+        )
         require(outcome.kind == "built", f"with no fault, the build failed: {outcome.message}")
         return CleanBuild.at(output)
 
@@ -76,7 +80,7 @@ class Scene:
 
     def _order(self, variant: int, moment: Moment | None, dask: str | None) -> tuple[Any, ...]:
         recipe = self.recipes[variant] | {"output": self._output, "cache": self.cache.url}
-        return recipe, {"dask": dask, "workers": 2}, moment
+        return recipe, self._options | {"dask": dask}, moment
 
     def build(self, variant: int) -> None:
         """With no fault. The first such build tells how many steps a build has."""

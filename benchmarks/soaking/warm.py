@@ -2,14 +2,32 @@
 
 import gc
 import importlib
+import logging
 import pkgutil
+
+import dask
+import distributed  # noqa: F401 (it adds its settings to dask's)
 
 import tokenmill
 
-_LIBRARIES = "distributed", "distributed.http.routes", "psutil", "pyarrow.compute", "pyarrow.json", "s3fs", "tokenizers"
+_LIBRARIES = [
+    "fsspec.parquet",
+    "gigatoken",
+    "psutil",
+    "pyarrow.compute",
+    "pyarrow.csv",
+    "pyarrow.json",
+    "pyarrow.parquet",
+]
+_LIBRARIES += ["s3fs", "tokenizers"]
+_LIBRARIES += [
+    *dask.config.get("distributed.scheduler.http.routes"),
+    *dask.config.get("distributed.worker.http.routes"),
+]
 _NEED_PREFECT = "tokenmill.__main__", "tokenmill.cli", "tokenmill.flows", "tokenmill.tasks"
 
-for name in (*_LIBRARIES, "tokenmill.api", "soaking.actors", "soaking.faults", "soaking.rounds"):
+logging.disable(logging.CRITICAL)
+for name in (*_LIBRARIES, "tokenmill.api", "tokenmill.flows.dag", "soaking.actors", "soaking.faults", "soaking.rounds"):
     importlib.import_module(name)
 for package in pkgutil.iter_modules(tokenmill.__path__, "tokenmill."):
     if package.ispkg and package.name not in _NEED_PREFECT:

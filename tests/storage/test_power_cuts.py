@@ -22,9 +22,10 @@ from tests.support.project import sentences
 from tokenmill.errors import TokenmillError
 from tokenmill.exports.export import export
 from tokenmill.loader import Loader
-from tokenmill.packing.publish import finish_swap
+from tokenmill.packing.publish import finish_swap, swap_in
 from tokenmill.storage import owner, sync, writer
 from tokenmill.storage.location import Location
+from tokenmill.storage.staging import staging_folder
 from tokenmill.storage.writer import FileWriter
 
 
@@ -181,6 +182,21 @@ def test_a_swap_stopped_at_any_move_is_finished_without_its_writer(tmp_path, mon
             new.publish(tmp_path)
         assert finish_swap(output_at(tmp_path), new.fingerprint)
         assert new.is_all_there_is(tmp_path)
+
+
+def test_a_swap_that_is_called_again_with_a_new_manifest_goes_on(tmp_path, monkeypatch):
+    edition, move, output = Edition(1, 100_000), Location.move_to, output_at(tmp_path)
+    with staging_folder(output.root) as staging:
+        staged = {name: staging / name for name in edition.files}
+        for name, at in staged.items():
+            at.write(edition.files[name])
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(Location, "move_to", lambda self, to: (move(self, to), to.name == "train.bin" and 1 / 0))
+            swap_in(output, staged, dict(edition.manifest))
+        swap_in(output, staged, edition.manifest)
+        with pytest.raises(TokenmillError, match="cleared this build's files"):
+            swap_in(output, staged, dict(edition.manifest))
+    assert edition.is_all_there_is(tmp_path) and len(edition.manifest["samples"]) == 1
 
 
 def test_write_back_starts_before_the_end_and_its_failure_is_not_lost(tmp_path, monkeypatch):

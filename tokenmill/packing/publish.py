@@ -42,14 +42,24 @@ def swap_in(output: Output, staged: Mapping[str, Location], manifest: Manifest) 
     """
     root = output.root
     staging = root / staged[next(iter(staged))].url.removeprefix((root / "").url).partition("/")[0]
-    if "samples" not in manifest:
-        manifest["samples"] = take_samples((at, manifest["files"][name]) for name, at in staged.items())
+    # An earlier call may have moved some files, and its journal has their samples.
+    known = earlier["manifest"]["samples"] if (earlier := read_journal(staging)) else {}
+    files = [(at, manifest["files"][name]) for name, at in staged.items()]
+    try:
+        taken = known | take_samples((at, file) for at, file in files if file["sha256"] not in known)
+    except FileNotFoundError:
+        raise _taken_over(root) from None
+    manifest["samples"] = {file["sha256"]: taken[file["sha256"]] for _, file in files if file["sha256"] in taken}
     paths = {name: at.url.removeprefix((staging / "").url) for name, at in staged.items()}
     journal = Journal(place=output.place(manifest), staged=paths, manifest=manifest)
     with locked(root) as check_lock:
         if (folder := _swap(output, staging, journal, check_lock)) is None:
-            raise TransientError(f"another process took over {root} and cleared this build's files. Run it again.")
+            raise _taken_over(root)
     return folder
+
+
+def _taken_over(root: Location) -> TokenmillError:
+    return TokenmillError(f"another process took over {root} and cleared this build's files. Run the build again.")
 
 
 def finish_swap(output: Output, fingerprint: str) -> tuple[Location, Manifest] | None:

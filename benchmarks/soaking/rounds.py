@@ -15,7 +15,7 @@ from soaking.faults import FAULTS, Strike
 from soaking.scene import Scene
 
 ROUND_FAULTS = 12
-S3_SHARE = 0.3
+S3_SHARE = 0.25
 DASK_SHARE = 0.25
 
 

@@ -89,7 +89,7 @@ class Scene:
         require(outcome.kind == "built", f"a rerun failed: {outcome.message}")
         self._steps = self._steps or Counter(self._proxy_wire.steps if self._proxy else outcome.steps)
 
-    def draw_moment(self, chance: random.Random, anchors: tuple[str, ...] = ANCHORS) -> Moment:
+    def draw_moment(self, chance: random.Random, anchors: tuple[str, ...] = (*ANCHORS, "mark")) -> Moment:
         anchor = chance.choice(anchors)
         return Moment(anchor, int(chance.random() * self._steps[anchor]))
 

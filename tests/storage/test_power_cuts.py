@@ -184,6 +184,17 @@ def test_a_swap_stopped_at_any_move_is_finished_without_its_writer(tmp_path, mon
         assert new.is_all_there_is(tmp_path)
 
 
+@pytest.mark.parametrize("damage", [lambda file: file.write(bytes(file.size())), Location.remove])
+def test_a_swap_whose_staged_file_was_harmed_is_not_finished(tmp_path, monkeypatch, damage):
+    (old := Edition(1)).publish(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Location, "move_to", lambda self, to: 1 / 0)
+        (new := Edition(2)).publish(tmp_path)
+    damage(Location.of(*tmp_path.glob(".staging-*/train.bin")))
+    assert finish_swap(output_at(tmp_path), new.fingerprint) is None
+    assert output_at(tmp_path).current()[1]["id"] == old.id
+
+
 def test_a_swap_that_is_called_again_with_a_new_manifest_goes_on(tmp_path, monkeypatch):
     edition, move, output = Edition(1, 100_000), Location.move_to, output_at(tmp_path)
     with staging_folder(output.root) as staging:

@@ -31,6 +31,7 @@ from tokenmill.storage.staging import (
 )
 
 MOVES_AT_ONCE = 8
+_SMALL_BYTES = 1 << 20
 #: Starts the names of what one attempt at a swap adds to the staging folder.
 _ATTEMPT = "attempt-"
 
@@ -74,11 +75,24 @@ def finish_swap(output: Output, fingerprint: str) -> tuple[Location, Manifest] |
         if (manifest["fingerprint"], journal["place"]) != (fingerprint, output.place(manifest)):
             continue
         with locked(output.root) as check_lock:
-            folder = _swap(output, staging, journal, check_lock) if has_journal(staging) else None
+            sound = has_journal(staging) and _is_as_staged(staging, journal)
+            folder = _swap(output, staging, journal, check_lock) if sound else None
         if folder is not None:
             tidy(output)
             return folder, manifest
     return None
+
+
+def _is_as_staged(staging: Location, journal: Journal) -> bool:
+    """Whether the files that another run left, and has not moved yet, are still its manifest's."""
+    manifest = journal["manifest"]
+
+    def is_sound(name: str) -> bool:
+        at, file = staging / journal["staged"][name], manifest["files"][name]
+        samples = None if file["bytes"] <= _SMALL_BYTES else manifest["samples"]
+        return belongs(at, file, samples) or at.size() is None
+
+    return all(in_parallel(is_sound, journal["staged"], MOVES_AT_ONCE))
 
 
 def tidy(output: Output) -> None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.sources.content.signatures import HEAD_BYTES
-from tokenmill.sources.files import OpenMember, open_stored, open_stream, stored_head, unpacked_copy
+from tokenmill.sources.files import OpenMember, open_stream, stored_head, unpacked_copy
 from tokenmill.sources.formats.columns import Columns, widest_entry
 from tokenmill.sources.origins.stored import Ranges, open_bytes
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows
@@ -80,7 +80,7 @@ def _is_wrapped(file: InputFile) -> bool:
     """`a.parquet.gzip` is more often pandas's name for a plain file with gzip pages."""
     if not file.compression:
         return False
-    with open_stored(file) as stored:
+    with file.open() if isinstance(file, OpenMember) else open_bytes(file) as stored:
         return stored.read(len(MAGIC)) != MAGIC
 
 

@@ -9,6 +9,8 @@ import pytest
 from tests.support.project import COMMAND
 from tests.support.servers import BIN, answers, free_port, listening, stop, wait_for
 
+FINAL = "COMPLETED", "FAILED", "CANCELLED", "CRASHED"
+
 
 class Dashboard:
     """`tokenmill dashboard`, with a home and a database of its own. `environment` is that of its machine."""
@@ -17,14 +19,21 @@ class Dashboard:
         self.folder, self.port = folder, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.environment = {"TOKENMILL_HOME": str(folder / "home"), "PREFECT_HOME": str(folder / "prefect")}
+        self.start()
+
+    def start(self):
         self.process = subprocess.Popen(
             [*COMMAND, "dashboard", "--port", str(self.port)],
             env=os.environ | self.environment,
             stdout=subprocess.DEVNULL,
         )
         wait_for(
-            lambda: answers(f"{self.url}/api/health") and (folder / "home/dashboard.json").exists(), "Prefect", 200
+            lambda: answers(f"{self.url}/api/health") and (self.folder / "home/dashboard.json").exists(), "Prefect", 200
         )
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait(20)
 
     def ask(self, route, **body):
         request = urllib.request.Request(f"{self.url}/api/{route}", json.dumps(body).encode())
@@ -43,7 +52,7 @@ class Dashboard:
 
         def finished():
             tasks = self.of_run("task_runs", run)
-            return len(tasks) == count and all(t["state_type"] in ("COMPLETED", "FAILED") for t in tasks) and tasks
+            return len(tasks) == count and all(t["state_type"] in FINAL for t in tasks) and tasks
 
         return {task["name"]: task for task in wait_for(finished, "the run's tasks")}
 
@@ -56,8 +65,7 @@ class Dashboard:
 def dashboard(tmp_path_factory):
     server = Dashboard(tmp_path_factory.mktemp("dashboard"))
     yield server
-    server.process.send_signal(signal.SIGINT)
-    server.process.wait(20)
+    server.stop()
     with pytest.raises(ConnectionError):
         listening(server.port)
 
@@ -66,7 +74,10 @@ class DaskCluster:
     def __init__(self, folder):
         self.folder, self.workers, port = folder, [], free_port()
         self.address = f"tcp://127.0.0.1:{port}"
-        self.scheduler = self._start("scheduler", "--port", str(port), "--dashboard-address", "127.0.0.1:0")
+        self.start_scheduler()
+
+    def start_scheduler(self):
+        self.scheduler = self._start("scheduler", "--port", self.address[16:], "--dashboard-address", "127.0.0.1:0")
 
     def _start(self, *arguments, environment=None):
         command = [BIN / "dask", *arguments, "--host", "127.0.0.1", "--no-dashboard"]

@@ -1,11 +1,14 @@
 """Builds through a real Prefect server."""
 
 import base64
+import gzip
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import psutil
@@ -19,10 +22,19 @@ DEPLOYMENTS = Path(__file__).parents[2] / "deployments"
 ODD_NAME = "<b>*code*</b> [x](y)"
 
 
+def edges(tasks):
+    """The tasks that each task got its arguments from."""
+    names = {task["id"]: name for name, task in tasks.items()}
+    return {
+        name: {names[each["id"]] for given in task["task_inputs"].values() for each in given}
+        for name, task in tasks.items()
+    }
+
+
 def test_a_run_shows_its_tasks_retries_cache_hits_and_artifacts(project, dashboard, hub):
     hub.files["web.parquet"] = parquet({"text": sentences(2000)})
-    faults = [503]
-    hub.fault = lambda path, start, end: faults.pop() if start == 4 and faults else None
+    faults = {0: 502, 4: 503}
+    hub.fault = lambda path, start, end: faults.pop(start, None)
     sources = {"web": f"{hub.url}/files/web.parquet", ODD_NAME: project.write("code.jsonl", [*sentences(500, 1), ""])}
     recipe = project.recipe(sources, "shown.yaml", shuffle=True, validation="1%")
 
@@ -32,7 +44,7 @@ def test_a_run_shows_its_tasks_retries_cache_hits_and_artifacts(project, dashboa
         )
         run = dashboard.runs("shown")[-1]
         assert run["state_type"] == "COMPLETED"
-        return printed, run, {name: task["state_name"] for name, task in dashboard.tasks(run, 3).items()}
+        return printed, run, {name: task["state_name"] for name, task in dashboard.tasks(run, 7).items()}
 
     printed, first, states = build()
     assert printed["units"] == {"tokenized": 2, "cached": 0}
@@ -40,18 +52,31 @@ def test_a_run_shows_its_tasks_retries_cache_hits_and_artifacts(project, dashboa
         printed["id"]
         == project.run(recipe, output=str(project.folder / "direct"), cache=str(project.folder / "cold")).id
     )
-    assert states == {"web": "Completed", ODD_NAME: "Completed", "pack": "Completed"}
-    assert "HTTP 503. Retry 1" in dashboard.log(first)
+    tokenizing = ["tokenize web", f"tokenize {ODD_NAME}"]
+    others = dict.fromkeys(["plan", "select", "pack train", "pack val", "publish"], "Completed")
+    assert states == others | dict.fromkeys(tokenizing, "Completed")
+    assert edges(dashboard.tasks(first, 7)) == {
+        "plan": set(),
+        **{name: {"plan"} for name in tokenizing},
+        "select": {"plan", *tokenizing},
+        **{name: {"plan", "select"} for name in ("pack train", "pack val")},
+        "publish": {"plan", "select", "pack train", "pack val"},
+    }
+    log = wait_for(lambda: "report.html" in (log := dashboard.log(first)) and log, "the run's last lines")
+    assert re.search(r"(?m)^web: reading .*HTTP 503\. Retry 1", log)
+    assert re.search(r'(?m)^source "web": looking up .*HTTP 502\. Retry 1', log)
+    assert f"Build {printed['id']}: train {printed['tokens']['train']:,} tokens" in log
     artifacts = dashboard.of_run("artifacts", first)
     assert [each["data"] for each in artifacts if each["type"] == "progress"] == [100] * 3
     data = {each["key"]: each["data"] for each in artifacts}
     assert f"file://{project.folder}/out" in data["shown-output"]
     assert b"<svg" in base64.b64decode(data["shown-curriculum"].partition(",")[2])
 
-    assert build("--output", "second")[2] == {"web": "Cached", ODD_NAME: "Cached", "pack": "Completed"}
+    # Those parts were made by --direct.
+    assert build("--output", "second", "--cache", "cold")[2] == others | dict.fromkeys(tokenizing, "Cached")
     shutil.rmtree(project.folder / "cache")
     printed, _, states = build("--output", "third")
-    assert (printed["units"]["tokenized"], states["web"]) == (2, "Completed")
+    assert (printed["units"]["tokenized"], states["tokenize web"]) == (2, "Completed")
 
 
 def test_the_dashboard_in_chromium(project, dashboard):
@@ -61,7 +86,7 @@ def test_the_dashboard_in_chromium(project, dashboard):
     sources = {"web": project.write("web.jsonl", sentences(500)), ODD_NAME: project.write("code.jsonl", ["x", ""])}
     project.command("build", project.recipe(sources, "seen.yaml"), environment=dashboard.environment)
     (run,) = dashboard.runs("seen")
-    dashboard.tasks(run, 3)
+    dashboard.tasks(run, 6)
     flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=flags, chromium_sandbox=os.geteuid() != 0)
@@ -74,6 +99,8 @@ def test_the_dashboard_in_chromium(project, dashboard):
         page.goto(f"{dashboard.url}/v2/artifacts/artifact/{ids['seen-sources']}")
         page.get_by_role("cell", name="1 empty").wait_for()
         assert page.get_by_role("cell", name=ODD_NAME).inner_text().strip() == ODD_NAME
+        page.goto(f"{dashboard.url}/v2/artifacts/artifact/{ids['seen-output']}")
+        page.get_by_text(f"file://{project.folder}/out/report.html").wait_for()
         page.goto(f"{dashboard.url}/v2/artifacts/artifact/{ids['seen-curriculum']}")
         page.wait_for_function(
             "[...document.images].some(i => i.src.startsWith('data:image/svg') && i.naturalWidth > 400)"
@@ -91,8 +118,8 @@ def test_a_permanent_fault_fails_the_run_at_once_and_no_credential_is_stored(pro
     hub.fault = lambda path, start, end: 401 if start == 4 else None
     failed = project.command("build", recipe, environment=environment, ok=False)
     (run,) = dashboard.runs("guarded")
-    tasks = dashboard.tasks(run, 3)
-    assert (run["state_type"], tasks["b"]["state_type"], tasks["b"]["run_count"]) == ("FAILED", "FAILED", 1)
+    b = dashboard.tasks(run, 4)["tokenize b"]
+    assert (run["state_type"], b["state_type"], b["run_count"]) == ("FAILED", "FAILED", 1)
     assert "access denied (HTTP 401)" in failed.stderr
     assert "access denied (HTTP 401)" in run["state"]["message"]
     assert not (project.folder / "out").exists()
@@ -105,7 +132,7 @@ def test_a_permanent_fault_fails_the_run_at_once_and_no_credential_is_stored(pro
     refused = project.command("build", recipe, "--output", "s3://id:hunter2key@bucket/out", ok=False)
     assert "environment" in refused.stderr
 
-    dashboard.tasks(dashboard.runs("guarded")[1], 4)
+    dashboard.tasks(dashboard.runs("guarded")[1], 7)
     folders = (
         dashboard.folder / "prefect",
         project.folder / "out",
@@ -146,8 +173,8 @@ def test_a_schedule_fires_by_itself_and_tokenizes_only_what_was_added(project, d
     assert deployment["global_concurrency_limit"]["limit"] == 1
 
 
-def test_the_work_pool_deployment_runs_from_the_installed_package(project, dashboard):
-    recipe = project.recipe({"a": project.write("a.jsonl", ["one"])}, "pooled.yaml")
+def test_the_work_pool_deployment_runs_from_the_installed_package(project, dashboard, s3, s3_server):
+    recipe = project.recipe({"a": project.write("a.jsonl", ["one"])}, "pooled.yaml", output=s3)
     environment = (
         os.environ | dashboard.environment | {"PREFECT_API_URL": f"{dashboard.url}/api", "TOKENMILL_RECIPE": recipe}
     )
@@ -169,11 +196,13 @@ def test_the_work_pool_deployment_runs_from_the_installed_package(project, dashb
     assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
 
     assert run()[0] == "COMPLETED"
-    assert Built(project.folder / "out").texts() == ["one"]
-    written = (project.folder / "out/manifest.json").stat().st_mtime_ns
+    assert s3_server.fs.cat_file(f"{s3}/train.bin") == b"o\0n\0e\0\0\1"
+    written = s3_server.fs.info(f"{s3}/manifest.json")
     state, log = run()
     assert (state, "already up to date" in log) == ("COMPLETED", True)
-    assert (project.folder / "out/manifest.json").stat().st_mtime_ns == written
+    assert s3_server.fs.info(f"{s3}/manifest.json") == written
+    built = json.loads(s3_server.fs.cat_file(f"{s3}/manifest.json"))["id"]
+    assert f"Build {built}: train 4 tokens in 1 document. Its report is {s3}/report.html" in log
     state, log = run(recipe=project.recipe({"a": {"path": "a.jsonl", "text": "body"}}, "wrong.yaml"))
     assert (state, 'has no column "body"' in log) == ("FAILED", True)
 
@@ -207,16 +236,13 @@ def test_ctrl_c_stops_a_build_that_is_waiting_and_leaves_no_process(project, das
     build = project.start("build", recipe, *flags, environment=environment)
     while "HTTP 429" not in build.stderr.readline():
         assert build.poll() is None
-    if how == "dashboard":
-        wait_for(
-            lambda: [run for run in dashboard.runs("stopped-dashboard") if dashboard.of_run("artifacts", run)], "a task"
-        )
     children = psutil.Process(build.pid).children(recursive=True)
     build.send_signal(signal.SIGINT)
     assert "Stopped." in finish(build, ok=False).stderr  # the rate limit would hold it for 1,000 s
     assert (len(children), any(child.is_running() for child in children)) == (how == "embedded", False)
     if how == "dashboard":
-        assert dashboard.runs("stopped-dashboard")[0]["state_type"] == "CRASHED"
+        (run,) = dashboard.runs("stopped-dashboard")
+        assert (run["state_type"], dashboard.tasks(run, 2)["tokenize a"]["state_type"]) == ("CRASHED", "CANCELLED")
 
 
 def test_help_a_mistake_and_an_unchanged_recipe_never_import_prefect(project):
@@ -227,3 +253,71 @@ def test_help_a_mistake_and_an_unchanged_recipe_never_import_prefect(project):
         imports = project.command(*arguments, environment={"PYTHONPROFILEIMPORTTIME": "1"}, ok=ok).stderr
         assert "| tokenmill.cli.main" in imports
         assert "prefect" not in imports
+
+
+def held_source(hub, release):
+    """The URL of a compressed file of 30 MB whose end comes only once `release` is set."""
+    hub.files["a.jsonl.gz"] = data = gzip.compress(jsonl(sentences(300, words=(4000, 4000)) * 4), 0)
+    hub.fault = lambda path, start, end: None if end < len(data) or release.wait(120) else 500
+    return f"{hub.url}/files/a.jsonl.gz"
+
+
+def test_a_run_shows_a_source_move_and_outlives_its_server(project, dashboard, hub):
+    recipe = project.recipe({"world": held_source(hub, release := threading.Event())}, "watched.yaml")
+    build = project.start("build", recipe, "--json", environment=dashboard.environment)
+    try:
+        (run,) = wait_for(lambda: dashboard.runs("watched"), "the run")
+        line = r"(?m)^world: [\d.]+M of about ([\d.]+)M tokens \((\d+)%\)"
+        seen = wait_for(lambda: re.search(line, dashboard.log(run)), "a line of progress")
+        dashboard.stop()
+        while "Prefect's server does not answer" not in build.stderr.readline():
+            assert build.poll() is None
+        release.set()
+        printed = json.loads(finish(build).stdout)
+    finally:
+        release.set()
+        build.kill()
+        if dashboard.process.poll() is not None:
+            dashboard.start()
+    assert float(seen[1]) * 1e6 == pytest.approx(printed["tokens"]["train"], rel=0.3)
+    assert 0 < int(seen[2]) < 100
+    assert Built(project.folder / "out").id == printed["id"]
+
+
+def test_a_run_that_is_cancelled_through_prefect_stops(project, dashboard, hub):
+    recipe = project.recipe({"a": held_source(hub, release := threading.Event())}, "cancelled.yaml")
+    build = project.start("build", recipe, environment=dashboard.environment)
+    try:
+        (run,) = wait_for(lambda: dashboard.runs("cancelled"), "the run")
+        wait_for(lambda: "tokens" in dashboard.log(run), "the tokenizing")
+        dashboard.ask(f"flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
+        wait_for(lambda: dashboard.runs("cancelled")[0]["state_type"] == "CANCELLED", "its end")
+    finally:
+        release.set()
+    assert "cancelled through Prefect" in finish(build, ok=False).stderr
+    task = dashboard.tasks(run, 2)["tokenize a"]
+    assert (task["state_type"], task["total_run_time"] > 2) == ("CANCELLED", True)  # its first line comes after 2 s
+    assert not (project.folder / "out").exists()
+
+
+def test_columns_and_a_shortfall_show_as_tasks(project, dashboard):
+    texts = sentences(40, words=(20, 20))
+    project.write("a.jsonl", texts[:20])
+    for number in range(3):
+        project.write(f"b/{number}.jsonl", texts[10 * number + 10 :][:10])
+    keys = {"dedup": "exact", "decontaminate": {"path": project.write("eval.jsonl", texts[:1])}}
+    recipe = project.recipe({"a": "a.jsonl", "b": {"path": "b", "tokens": 500}}, "rounds.yaml", **keys)
+    project.command("build", recipe, environment=dashboard.environment)
+    (run,) = dashboard.runs("rounds")
+    dashboard.tasks(run, 11)
+    tasks = sorted(dashboard.of_run("task_runs", run), key=lambda task: task["start_time"])
+    assert [task["name"] for task in tasks[5:]] == [
+        "select",
+        "tokenize b",
+        "measure b",
+        "select",
+        "pack train",
+        "publish",
+    ]
+    assert [each["id"] for each in tasks[6]["task_inputs"]["shortfall"]] == [tasks[5]["id"]]
+    assert Built(project.folder / "out").texts()[19] == texts[20]

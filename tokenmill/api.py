@@ -9,6 +9,7 @@ from tokenmill.flows.launch import run_with_prefect
 from tokenmill.flows.notices import Notices
 from tokenmill.format.manifest import Manifest
 from tokenmill.packing.publish import tidy
+from tokenmill.parts.prune import clear_leftovers
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options, Plan
 from tokenmill.recipe.load import RecipeLike
@@ -24,6 +25,7 @@ def run(recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lam
         plan = make_plan(recipe, options)
     if plan.current:
         tidy(plan.output)
+        clear_leftovers(plan.cache, write_nothing=True)
         return Result.of_current(plan)
     with watch(plan) as listener, setting(LISTENER, listener):
         if not direct:
@@ -47,10 +49,11 @@ def build(
     smoke: bool = False,
     overwrite: bool = False,
     accelerator: bool = True,
+    strict: bool = False,
 ) -> Manifest:
     """Build a recipe, given as a path, a dict or a `Recipe`, and return the manifest as a dict.
 
     The keywords are those of `tokenmill build`. A mistake raises `TokenmillError`.
     """
     output, cache = (None if place is None else os.fspath(place) for place in (output, cache))
-    return run(recipe, Options(output, cache, workers, dask, smoke, overwrite, accelerator), direct).manifest
+    return run(recipe, Options(output, cache, workers, dask, smoke, overwrite, accelerator, strict), direct).manifest

@@ -100,7 +100,7 @@ def test_the_dashboard_in_chromium(project, dashboard):
         page.get_by_role("cell", name="1 empty").wait_for()
         assert page.get_by_role("cell", name=ODD_NAME).inner_text().strip() == ODD_NAME
         page.goto(f"{dashboard.url}/v2/artifacts/artifact/{ids['seen-output']}")
-        page.get_by_text(f"file://{project.folder}/out/report.html").wait_for()
+        page.get_by_text(f"file://{project.folder}/out/report.html").first.wait_for()
         page.goto(f"{dashboard.url}/v2/artifacts/artifact/{ids['seen-curriculum']}")
         page.wait_for_function(
             "[...document.images].some(i => i.src.startsWith('data:image/svg') && i.naturalWidth > 400)"

@@ -172,4 +172,6 @@ def test_smoke_builds_a_little_of_each_source_in_a_folder_of_its_own(project, tw
 
 def test_a_source_in_no_stage_is_not_read(project, two):
     built = project.build({"a": two["a"], "b": "nowhere"}, stages=[{"mix": {"a": 10}}])
-    assert built.manifest["warnings"] == ['source "b" is in no stage, so it was not read.']
+    assert built.manifest["warnings"] == [
+        '[unused-source] source "b" is in no stage, so it was not read. If that is meant, set accept: [unused-source].'
+    ]

@@ -87,3 +87,15 @@ def test_a_dict_and_a_recipe_object_build_alike(project, monkeypatch):
     assert first["id"] == second["id"]
     assert list(first["sources"]) == ["2024"]
     assert (project.folder / "out/recipe/train.bin").stat().st_size == 16
+
+
+@pytest.mark.parametrize(
+    ("shares", "counts"),
+    [(["33.3%"] * 3, [1000] * 3), (["33%"] * 3, [1000] * 3), (["16.7%", "16.7%", "66.7%"], [501, 500, 1999])],
+)
+def test_rounded_shares_are_taken_in_proportion(project, shares, counts):
+    sources = {name: project.write(f"{name}.jsonl", [name * 9] * 300) for name in "abc"}
+    built = project.build(sources, stages=[{"tokens": 3000, "mix": dict(zip("abc", shares, strict=True))}])
+    assert [source["asked"] for source in built.sources.values()] == counts
+    wrong = [{"tokens": 3000, "mix": {"a": "33.3%", "b": "33.3%", "c": "33.1%"}}]
+    assert "add up to 99.7%" in project.error(project.build, sources, stages=wrong)

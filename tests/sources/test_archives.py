@@ -99,7 +99,7 @@ def test_a_build_of_an_archive_in_several_parts_cut_at_a_separator(project, smal
         "a.tar", tar({f"{n}.txt": "<>".join(rows[n : n + 2]) for n in range(0, 600, 2)}), separator="<>"
     )
     assert built.texts() == rows
-    assert built.tokenized > 1
+    assert len(list(project.folder.glob("cache/parts/*/*.part"))) > 1
     assert [(o["file"], o["row"]) for o in built.origins()] == [(f"a.tar/{n - n % 2}.txt", n % 2) for n in range(600)]
 
 

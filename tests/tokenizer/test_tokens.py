@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 from huggingface_hub import hf_hub_download
 
 from tests.support.project import library_encoder, sentences
+from tokenmill.audit.checks.verify import verify
 from tokenmill.loader import TokenStore
 from tokenmill.tokenizer import accelerator, encoder
 
@@ -121,7 +123,8 @@ def test_random_unicode_gives_the_librarys_ids(project, name):
         lambda: chance.choice([" ", "  ", "\n", "'s", "1", "<|endoftext|>", " " * 9, "\u088f", "\U000323b0"])
     ] * 3
     texts = ["".join(chance.choice(pieces)() for _ in range(chance.randint(1, 30))) for _ in range(3000)]
-    built = project.build({"a": project.write("a.jsonl", texts)}, tokenizer=name)
+    source = {"path": project.write("a.jsonl", texts), "special_tokens": "text", "accept": "lost-text"}
+    built = project.build({"a": source}, tokenizer=name)
     expected, eos = (
         library_encoder(hf_hub_download(name, "tokenizer.json"))(texts),
         built.manifest["special_ids"]["eos"],
@@ -133,7 +136,6 @@ def test_random_unicode_gives_the_librarys_ids(project, name):
 
 @pytest.mark.parametrize("accelerate", [True, False])
 def test_every_document_of_the_corpus_is_the_librarys_encoding(project, gpt2, corpus, accelerate):
-    import tokenizers
 
     # 0.2x takes minutes over the corpus, and the accelerated run already compares it on every document.
     pattern = "prose" if not accelerate and tokenizers.__version__.startswith("0.") else "*"
@@ -199,3 +201,28 @@ def test_offline_the_error_points_to_the_bytes_tokenizer(project, tmp_path):
     assert "tokenizer: bytes" in project.command("demo", "--direct", environment=offline, ok=False).stderr
     project.command("demo", "--direct", "--tokenizer", "bytes", environment=offline)
     assert (project.folder / "tokenmill-demo/out/train.bin").stat().st_size > 2_000_000
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"])
+def test_rendered_text_gives_the_librarys_special_tokens_and_no_second_eos(project, name):
+    library = tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    library = library.compile() if hasattr(library, "compile") else library
+    eos = "</s>" if "t5" in name else "<|endoftext|>"
+    texts = [f"a{eos}b", f"<|im_start|>user\nhi<|im_end|> {eos}", "plain"]
+    path = project.write("a.jsonl", texts)
+    built = project.build({"rendered": {"path": path, "special_tokens": "parse"}, "plain": path}, tokenizer=name)
+    inner, closed, plain = (list(library.encode(text, add_special_tokens=False).ids) for text in texts)
+    end = built.manifest["special_ids"]["eos"]
+    assert [each.tolist() for each in built.documents()[:3]] == [[*inner, end], closed, [*plain, end]]
+    assert [each.tolist().count(end) for each in built.documents()] == [2, 1, 1, 1, 1, 1]
+    assert not verify(str(built.folder)).warnings
+
+    built.manifest["recipe"]["sources"]["rendered"]["special_tokens"] = "text"
+    project.write("out/manifest.json", json.dumps(built.manifest))
+    assert "is an EOS inside a document" in project.error(verify, str(built.folder))
+
+
+def test_rendered_text_gets_no_second_bos(project, gpt2):
+    source = {"path": project.write("a.jsonl", ["<|endoftext|>a", "a", "<|endoftext|>"]), "special_tokens": "parse"}
+    built = project.build({"a": source}, tokenizer={"path": gpt2, "bos": E})
+    assert (built.tokens().tolist(), built.sources["a"]["dropped"]) == ([E, 64, E] * 2, {"empty": 1})

@@ -49,7 +49,7 @@ def _run() -> int:
 def main() -> None:
     log = logging.getLogger("tokenmill")
     log.addHandler(WarningsToTerminal(logging.WARNING))
-    log.propagate = False
+    log.propagate = logging.raiseExceptions = False  # Prefect would print each batch of its log that it cannot send
     serving = sys.argv[1:2] == ["serve"]
     if not serving:  # Prefect's log goes to its server; the terminal has ours
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")

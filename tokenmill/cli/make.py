@@ -20,6 +20,7 @@ Dask = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run units on 
 Direct = Annotated[bool, typer.Option("--direct", help="Run the same steps without Prefect.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that no tokenmill build wrote.")]
 NoAccelerator = Annotated[bool, typer.Option("--no-accelerator", help="Encode with `tokenizers` alone.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail on any warning, before publishing.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 
 
@@ -32,6 +33,8 @@ def _build(recipe: str, options: "Options", direct: bool, as_json: bool) -> None
         print(json.dumps(result.as_json()))
     if result.up_to_date:
         say(f"{result.output} is already up to date (build {result.manifest['id']}).", stderr=as_json)
+        for warning in result.manifest["warnings"]:
+            say(f"warning: {warning}", stderr=as_json)
         return
     from tokenmill.audit.report.summary import summary
 
@@ -66,12 +69,13 @@ def build(
     direct: Direct = False,
     overwrite: Overwrite = False,
     no_accelerator: NoAccelerator = False,
+    strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
     """Build train.bin and val.bin from a recipe."""
     from tokenmill.plan.plan import Options
 
-    _build(recipe, Options(output, cache, workers, dask, smoke, overwrite, not no_accelerator), direct, as_json)
+    _build(recipe, Options(output, cache, workers, dask, smoke, overwrite, not no_accelerator, strict), direct, as_json)
 
 
 def plan(recipe: RecipePath, cache: Cache = None, as_json: AsJson = False) -> None:
@@ -103,6 +107,7 @@ def serve(
     dask: Dask = None,
     overwrite: Overwrite = False,
     no_accelerator: NoAccelerator = False,
+    strict: Strict = False,
 ) -> None:
     """Build a recipe on a schedule, for as long as this runs."""
     from tokenmill.flows import serve as serving
@@ -112,7 +117,7 @@ def serve(
         recipe,
         cron,
         timezone,
-        Options(output, cache, workers, dask, False, overwrite, not no_accelerator),
+        Options(output, cache, workers, dask, False, overwrite, not no_accelerator, strict),
         say,
     )
 

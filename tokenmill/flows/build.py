@@ -44,9 +44,10 @@ def build_flow(
     smoke: bool = False,
     overwrite: bool = False,
     accelerator: bool = True,
+    strict: bool = False,
 ) -> dict[str, Any]:
     """Build a recipe, given as an absolute path or a URL. Returns what `tokenmill build --json` prints."""
-    options = Options(output, cache, workers, dask, smoke, overwrite, accelerator)
+    options = Options(output, cache, workers, dask, smoke, overwrite, accelerator, strict)
     try:
         return _as_tasks(partial(make_plan, recipe, options), Dashboard()).as_json()
     except Stopped:

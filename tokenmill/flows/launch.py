@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import wait
+from contextlib import ExitStack, closing, contextmanager, suppress
+from queue import Empty
 from typing import Any
 
 from tokenmill.errors import TokenmillError
@@ -10,6 +12,8 @@ from tokenmill.flows.server import LocalServer, api_url, dashboard_port, keep_pr
 from tokenmill.plan.plan import Plan
 from tokenmill.run.status import Result
 from tokenmill.storage.retry import describe
+
+SENDING_SECONDS = 30
 
 
 def check_server() -> None:
@@ -24,12 +28,21 @@ def check_server() -> None:
 
 
 def _send_what_is_queued() -> None:
-    """Prefect would do this at exit, when our server is gone."""
+    """Prefect would do this at exit, when a server of ours is gone, and would retry each item for seconds."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    for worker in (APILogWorker, EventsWorker):
-        worker.drain_all(timeout=1)
+    kinds: list[Any] = [APILogWorker, EventsWorker]
+    senders = [sender for kind in kinds for sender in kind._instances.values()]
+    if late := wait([each for kind in kinds for each in kind.drain_all(timeout=0).not_done], 1).not_done:
+        with suppress(TokenmillError):
+            check_server()
+            wait(late, SENDING_SECONDS)
+        for sender in senders:
+            with suppress(Empty):
+                while sender._queue.get_nowait() is not None:
+                    pass
+            sender._queue.put_nowait(None)  # its word for the end
 
 
 @contextmanager
@@ -54,8 +67,7 @@ def _connected() -> Iterator[None]:
             updates[settings.PREFECT_API_URL] = own.url if own else api_url(port or 0)
         stack.enter_context(settings.temporary_settings(updates))
         check_server()
-        if own:
-            stack.callback(_send_what_is_queued)
+        stack.callback(_send_what_is_queued)
         yield
 
 

@@ -76,6 +76,15 @@ class UnitRecord(TypedDict):
     parts: list[str]  # a digest of each part's texts and their places
 
 
+class NoteRecord(TypedDict):
+    """Something legal and seldom meant in the rows that a source read."""
+
+    count: int
+    of: int  # rows, tokens or bytes
+    example: str  # the first, by file and row
+    detail: str
+
+
 class SourceRecord(TypedDict):
     asked: int | None  # training tokens; None stands for all
     delivered: dict[str, int]  # tokens by split, repeats included and padding not
@@ -93,6 +102,7 @@ class SourceRecord(TypedDict):
     inputs: list[InputRecord]  # only those that the build read
     units: list[UnitRecord]
     validation_units: list[UnitRecord]
+    notes: NotRequired[dict[str, NoteRecord]]  # by kind; the first release took none
 
 
 class Contamination(TypedDict):

@@ -9,6 +9,7 @@ from tokenmill.concurrency import check_stop
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
 from tokenmill.mixing.hashing import permutation
+from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.layout import ChosenDocuments, tokens_of
 from tokenmill.mixing.ledger import Ledger, OverlapTally
 from tokenmill.mixing.records import DOCUMENT, reaching, token_count
@@ -18,16 +19,18 @@ from tokenmill.mixing.sieve import FATES, Sieve, columns_for
 from tokenmill.mixing.supply import SourceParts
 from tokenmill.mixing.untaken import Table, Untaken, rows_of
 from tokenmill.parts.ahead import columns_in_turn
-from tokenmill.parts.cache import PartCache
+from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.columns.column import NamedColumns
 from tokenmill.parts.columns.overlap import OverlapColumn
 from tokenmill.parts.columns.score import ScoreColumn
 from tokenmill.parts.job import Part
+from tokenmill.parts.notes import PartNotes
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import Ask
 from tokenmill.sources.bad_rows import describe_places
+from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.scores import has_no_score
-from tokenmill.sources.units import InputFile
+from tokenmill.sources.units import Unit
 from tokenmill.storage.spill import Spill
 
 
@@ -40,8 +43,8 @@ class Selection:
     claims: Claims
     overlaps: OverlapTally
     lookups: Executor
+    files: InputTable
     parts: list[Part] = field(default_factory=list)
-    files: dict[tuple[str, InputFile], int] = field(default_factory=dict)  # numbered as they appear
 
 
 class SourceCursor:
@@ -63,16 +66,23 @@ class SourceCursor:
         self.by_share: dict[Destination, list[ChosenDocuments]] = {Destination.val: [], Destination.test: []}
         self.lacks = 0  # tokens that were asked of parts which have not been made
 
+    def _file_numbers(self, unit: Unit, part: Part, indices: np.ndarray) -> np.ndarray:
+        table = self._selection.files
+        if unit.files[0].format not in ARCHIVES:
+            return table.number_files(self._name, unit.files, indices)
+        if (notes := PartCache(self._selection.plan.cache).notes(part.receipt)) is None:
+            raise DamagedPart(part.receipt.key)
+        return table.number_members(self._name, unit.files[0], PartNotes.of(notes).members, indices)
+
     def _open_next(self) -> NamedColumns | None:
         if (columns := next(self._columns, None)) is None:
             return None
         selection, part = self._selection, self._parts[self._opened]
         unit, lengths = self._units[part.unit], columns["length"]
-        numbers = [selection.files.setdefault((self._name, file), len(selection.files)) for file in unit.files]
         documents = np.empty(len(lengths), DOCUMENT)
         documents["part"], documents["length"] = len(selection.parts), lengths
         documents["start"] = np.cumsum(lengths, dtype=np.uint32) - lengths
-        documents["file"], documents["place"] = np.array(numbers, np.uint32)[columns["file"]], columns["place"]
+        documents["file"], documents["place"] = self._file_numbers(unit, part, columns["file"]), columns["place"]
         table = {name: each for name, each in columns.items() if name not in ("length", "file", "place")}
         table["document"] = documents
         if self._seed is not None:
@@ -135,7 +145,7 @@ class SourceCursor:
             lacking := table["document"][has_no_score(table[ScoreColumn.name])]
         ):
             return
-        _, file = list(self._selection.files)[lacking["file"][0]]
+        _, file = self._selection.files[int(lacking["file"][0])]
         raise TokenmillError(
             f'source "{self._name}": {describe_places([(file, int(lacking["place"][0]))])[0]}: it has no number '
             f"for order_by: {self._sieve.source.order_by}. Fill it in, or set on_bad_row: skip to drop such rows."

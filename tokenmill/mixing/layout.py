@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.ledger import Ledger, OverlapTally
 from tokenmill.mixing.supply import SourceParts
 from tokenmill.parts.job import Part
-from tokenmill.sources.units import InputFile
 from tokenmill.storage.spill import Spill, Stored
 
 
@@ -35,7 +35,7 @@ class Layout:
     splits: dict[str, list[SpanDocuments]]
     spill: Spill
     parts: list[Part]  # by the numbers that documents know them by
-    files: list[tuple[str, InputFile]]  # likewise, each with its source
+    files: InputTable
     ledgers: dict[str, Ledger]
     overlaps: OverlapTally
     sources: dict[str, SourceParts]

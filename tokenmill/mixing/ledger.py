@@ -25,6 +25,8 @@ class Ledger:
     delivered: Counter[str] = field(default_factory=Counter)
     repaired: int = 0
     bad_rows: list[tuple[InputFile, int, str]] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # members of archives
+    notes: dict[str, tuple[int, InputFile, int, str]] = field(default_factory=dict)  # a count, and the first example
     text_bytes: int = 0
     text_tokens: int = 0
     first_epoch_tokens: int = 0
@@ -41,7 +43,11 @@ class Ledger:
         self.text_bytes += receipt.text_bytes
         self.text_tokens += receipt.tokens - receipt.documents * specials
         listed = receipt.bad_rows[: BAD_ROWS_LISTED - len(self.bad_rows)]
-        self.bad_rows += [(unit.files[file], place, why) for file, place, why in listed]
+        self.bad_rows += [(unit.file(file, part.notes.members), place, why) for file, place, why in listed]
+        self.left_out += part.notes.left_out[: BAD_ROWS_LISTED - len(self.left_out)]
+        for kind, note in part.notes.rows.items():
+            first = self.notes.get(kind) or (0, unit.file(note.file, part.notes.members), note.place, note.detail)
+            self.notes[kind] = first[0] + note.rows, *first[1:]
 
     def settle(self, fates: np.ndarray) -> None:
         self.dropped["unused"] -= len(fates)

@@ -11,6 +11,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.format.text import count
 from tokenmill.mixing.cursor import Selection, SourceCursor
 from tokenmill.mixing.hash_set import HashSet
+from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.layout import ChosenDocuments, Layout, SpanDocuments, tokens_of
 from tokenmill.mixing.ledger import Ledger, OverlapTally
 from tokenmill.mixing.rules import RULES
@@ -140,7 +141,7 @@ def choose(plan: Plan, sources: Mapping[str, SourceParts], lookups: Executor) ->
     spill = Spill()
     claims = Claims({split: HashSet(spill) for split in _HELD}, HashSet(spill) if plan.recipe.dedup else None)
     overlaps = OverlapTally(needles_of(plan.evaluation_sets).sets if plan.evaluation_sets else np.empty(0, np.int64))
-    selection = Selection(plan, spill, claims, overlaps, lookups)
+    selection = Selection(plan, spill, claims, overlaps, lookups, InputTable(spill))
     chooser = _Chooser(selection, sources)
     held, splits = chooser.held_out(), {"train": chooser.training()}
     if chooser.dry:
@@ -150,9 +151,12 @@ def choose(plan: Plan, sources: Mapping[str, SourceParts], lookups: Executor) ->
     for name, ledger in chooser.ledgers.items():
         _refuse_unusable(name, ledger)
     if not any(ledger.delivered["train"] for ledger in chooser.ledgers.values()):
-        raise TokenmillError("no document is left to train on. Lower validation and test, or check decontaminate.")
+        raise TokenmillError(
+            "no document is left to train on. Lower validation and test, or check decontaminate. "
+            "A text file is one document, unless separator cuts it."
+        )
     for split, spans in held.items():
         for span in spans:
             span.chosen[span.name] += chooser.cursors[span.name].by_share[split]
         splits[split.name] = spans
-    return Layout(splits, spill, selection.parts, list(selection.files), chooser.ledgers, overlaps, dict(sources))
+    return Layout(splits, spill, selection.parts, selection.files, chooser.ledgers, overlaps, dict(sources))

@@ -164,8 +164,7 @@ def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, worker
     job = ShardJob(split, staging, cache, tokenizer.dtype, plan.dtype, tokenizer.eos, shard_tokens, wanted.total())
 
     with ExitStack() as stack:
-        names = [(source, file.name) for source, file in layout.files]
-        spans = _Spans(plan, layout, split, SplitTables(staging, split, names, bool(row), stack))
+        spans = _Spans(plan, layout, split, SplitTables(staging, split, layout.files, bool(row), stack))
         jobs = _cut_at_shards(job, spans.blocks()) if cut else [(job, spans.blocks(), wanted)]
         written = _write(jobs, layout, workers)
         tables = spans.tables.close()

@@ -15,22 +15,23 @@ from tokenmill.format.manifest import (
     EvaluationRecord,
     InputRecord,
     Manifest,
+    NoteRecord,
     SourceRecord,
     UnitRecord,
 )
 from tokenmill.mixing.hashing import DistinctCounter
 from tokenmill.mixing.layout import Layout
+from tokenmill.mixing.ledger import Ledger
 from tokenmill.packing.pack import PackedSplit
 from tokenmill.parts.columns.overlap import needles_of
 from tokenmill.parts.job import Part
 from tokenmill.plan.evaluations import EvaluationSets
 from tokenmill.plan.plan import Plan
+from tokenmill.plan.warnings import build_warnings
 from tokenmill.recipe.stored import stored_recipe
 from tokenmill.sources.bad_rows import describe_places
 from tokenmill.sources.units import InputFile, Unit
 from tokenmill.version import VERSION
-
-MANY_EPOCHS = 4
 
 
 def _units(opened: list[tuple[Unit, Part]], numbers: dict[InputFile, int]) -> list[UnitRecord]:
@@ -58,6 +59,15 @@ def _input(file: InputFile) -> InputRecord:
     return record
 
 
+def _notes(ledger: Ledger) -> dict[str, NoteRecord]:
+    wholes = {"unknown_token": ledger.text_tokens, "lost_text": ledger.text_bytes}
+    examples = describe_places([(file, place) for _, file, place, _ in ledger.notes.values()])
+    return {
+        kind: NoteRecord(count=count, of=wholes.get(kind, ledger.rows_read), example=example, detail=detail)
+        for (kind, (count, _, _, detail)), example in zip(ledger.notes.items(), examples, strict=True)
+    }
+
+
 def _source(plan: Plan, layout: Layout, name: str) -> SourceRecord:
     ledger, numbers = layout.ledgers[name], dict[InputFile, int]()
     units = _units(ledger.opened, numbers)
@@ -75,11 +85,12 @@ def _source(plan: Plan, layout: Layout, name: str) -> SourceRecord:
         lengths=np.trim_zeros(ledger.lengths, "b").tolist(),
         duplicate_rate=ledger.distinct.duplicate_rate(),
         bad_rows=[f"{place}: {why}" for place, (_, _, why) in zip(places, ledger.bad_rows, strict=True)],
-        left_out=plan.sources[name].left_out,
+        left_out=list(dict.fromkeys(plan.sources[name].left_out + ledger.left_out)),
         revision=plan.sources[name].revision,
         inputs=list(map(_input, numbers)),
         units=units,
         validation_units=validation_units,
+        notes=_notes(ledger),
     )
 
 
@@ -92,23 +103,6 @@ def _evaluations(layout: Layout, sets: EvaluationSets) -> Iterator[EvaluationRec
         ]
         dropped = layout.overlaps.dropped[number]
         yield record | {"too_short": needles.too_short[number], "dropped": dropped, "examples": examples}
-
-
-def _warnings(plan: Plan, manifest: Manifest, disagreed: bool) -> Iterator[str]:
-    if disagreed:
-        yield "gigatoken failed a spot check, so tokenizers made its parts again. It stays off for this tokenizer."
-    for name in plan.recipe.sources:
-        if (source := manifest["sources"].get(name)) is None:
-            yield f'source "{name}" is in no stage, so it was not read.'
-        elif source["asked"] != 0 and not source["delivered"]["train"]:
-            yield f'source "{name}" gave no training document: all were held out, duplicates or contaminated.'
-        elif source["epochs"] > MANY_EPOCHS:
-            yield f'source "{name}" is repeated {source["epochs"]:.1f} times.'
-    for name, split in manifest["splits"].items():
-        if not split["tokens"]:
-            yield f"{name} is empty: its share of so few documents came to none. Give a count of tokens."
-    if manifest["dtype"] == "uint32":
-        yield "the tokens are uint32. nanoGPT, and other code that assumes uint16, would misread them without an error."
 
 
 def make_manifest(
@@ -152,4 +146,4 @@ def make_manifest(
         warnings=[],
     )
     disagreed = any(source.disagreed for source in layout.sources.values())
-    return manifest | {"warnings": list(_warnings(plan, manifest, disagreed))}
+    return manifest | {"warnings": build_warnings(plan, manifest, disagreed)}

@@ -1,6 +1,5 @@
 """Write what lies beside a split's tokens: offsets, provenance and, with packed rows, the pieces."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 import numpy as np
@@ -8,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.mixing.best_fit import Packed
+from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.records import ends, joined
 from tokenmill.storage.location import Location
 from tokenmill.storage.writer import FileWriter, StoredFile
@@ -31,11 +31,7 @@ def _names(indices: np.ndarray, names: list[str]) -> pa.Array:
 
 
 class SplitTables:
-    """`files` holds the source and name that each document's `file` number stands for."""
-
-    def __init__(
-        self, staging: Location, split: str, files: Sequence[tuple[str, str]], packed: bool, stack: ExitStack
-    ) -> None:
+    def __init__(self, staging: Location, split: str, files: InputTable, packed: bool, stack: ExitStack) -> None:
         kinds = ["offsets.bin", "docs.parquet", *(["pieces.bin", "piece_order.bin"] if packed else [])]
         self._locations = {kind: staging / f"{split}.{kind}" for kind in kinds}
         self._writers = {kind: stack.enter_context(FileWriter(at)) for kind, at in self._locations.items()}
@@ -71,15 +67,16 @@ class SplitTables:
 
     def _write_row_group(self) -> None:
         documents, self._held = joined(self._held), []
-        present = np.bincount(documents["file"]) > 0
-        files = [self._files[number] for number in np.flatnonzero(present).tolist()]
-        file_indices = (np.cumsum(present, dtype=np.int32) - 1)[documents["file"]]
+        numbers = documents["file"] - (lowest := int(documents["file"].min()))
+        present = np.bincount(numbers) > 0
+        files = [self._files[lowest + number] for number in np.flatnonzero(present).tolist()]
+        file_indices = (np.cumsum(present, dtype=np.int32) - 1)[numbers]
         sources = {source: index for index, source in enumerate(dict.fromkeys(source for source, _ in files))}
         source_indices = np.array([sources[source] for source, _ in files], np.int32)[file_indices]
         places = np.ascontiguousarray(documents["place"])
         columns = [
             _names(source_indices, list(sources)),
-            _names(file_indices, [name for _, name in files]),
+            _names(file_indices, [file.name for _, file in files]),
             _numbers(places, places >= 0),
             _numbers(~places, places < 0),
         ]

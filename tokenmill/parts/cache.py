@@ -1,7 +1,8 @@
 """The cache of parts: tokenized units, each with a receipt that vouches for it.
 
 `KEY.part` holds the tokens, then the index: for each document its text's hash, its place, its length and its
-file, column after column. The index can be read without the tokens. `KEY.receipt` is the receipt, written last.
+file, column after column. The index can be read without the tokens. `KEY.notes` holds its notes, and
+`KEY.receipt` the receipt, written last.
 """
 
 import errno
@@ -13,6 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from tokenmill.digest import checksum, digest
 from tokenmill.storage.location import Location
@@ -121,16 +123,33 @@ class PartCache:
         with reading_part(receipt):
             return self.data(receipt.key).read(start, min(start + READ_BYTES, receipt.token_bytes))
 
+    def all_token_bytes(self, receipt: Receipt) -> Iterator[bytes]:
+        """Damage shows only after the last of them."""
+        state = xxhash.xxh3_128()
+        for start in range(0, receipt.token_bytes, READ_BYTES):
+            state.update(data := self.token_bytes(receipt, start))
+            if len(data) < min(READ_BYTES, receipt.token_bytes - start):
+                break
+            yield data
+        if state.hexdigest() != receipt.tokens_checksum:
+            raise DamagedPart(receipt.key)
+
     def is_whole(self, receipt: Receipt) -> bool:
         with suppress(DamagedPart):
             self.index(receipt)
-            starts = range(0, receipt.token_bytes, READ_BYTES)
-            return checksum(self.token_bytes(receipt, start) for start in starts) == receipt.tokens_checksum
+            return all(self.all_token_bytes(receipt))
         return False
 
     def forget(self, key: str) -> None:
         self._at(key, ".receipt").remove()
         self.data(key).remove()
+        self._at(key, ".notes").remove()
+
+    def notes(self, receipt: Receipt) -> bytes | None:
+        return self._read_sealed(self._at(receipt.key, ".notes"))
+
+    def write_notes(self, key: str, data: bytes) -> None:
+        self._write_sealed(self._at(key, ".notes"), data)
 
     def _column_at(self, receipt: Receipt, column_key: str) -> Location:
         return self._at(digest(receipt.key, receipt.index_checksum, column_key), ".sidecar")

@@ -12,6 +12,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.parts import slices
 from tokenmill.parts.cache import PartCache, Receipt
 from tokenmill.parts.columns.column import Column, NamedColumns
+from tokenmill.parts.notes import PartNotes
 from tokenmill.sources.keys import file_key, reading_key
 from tokenmill.sources.rows import Reading
 from tokenmill.sources.units import Unit
@@ -29,6 +30,7 @@ class UnitJob:
     tokenizer: Tokenizer
     cache: PartCache
     accelerate: bool
+    parse_specials: bool
     columns: tuple[Column, ...]
     usable: Callable[[NamedColumns], int]  # says when the unit has given enough; it does not change the parts
 
@@ -42,7 +44,7 @@ class UnitJob:
         return digest(
             (PART_VERSION, slices.PART_TEXT_BYTES, slices.PART_DOCUMENTS, files, unit.start, unit.end),
             reading_key(unit.files, self.reading),
-            (tokenizer.sha256, tokenizer.eos, tokenizer.bos, library),
+            (tokenizer.sha256, tokenizer.eos, tokenizer.bos, library, *(["parse"] if self.parse_specials else [])),
         )
 
     def part_key(self, number: int) -> str:
@@ -51,6 +53,7 @@ class UnitJob:
 
 class Part(NamedTuple):
     receipt: Receipt
+    notes: PartNotes  # in brief
     unit: int  # its job's number
     number: int  # within its unit
     usable: int  # tokens that the rules on its index leave for a budget or a count

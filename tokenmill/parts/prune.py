@@ -62,16 +62,16 @@ def _is_leftover(name: str, info: dict[str, Any]) -> bool:
     return is_abandoned(name) or time.time() - modified_at(info) > UNFINISHED_SECONDS
 
 
-def clear_leftovers(cache: Location) -> None:
+def clear_leftovers(cache: Location, *, write_nothing: bool = False) -> None:
     """Remove the temporary files of killed runs. Only the folders that changed since the last time are listed."""
     with suppress(OSError, TokenmillError):  # the cache may be read-only, and the build reports what matters
         for name in filter(is_abandoned, cache.children()):
             (cache / name).remove()
         if cache.is_local:  # elsewhere a file is written in one request
-            _clear_changed_folders(cache)
+            _clear_changed_folders(cache, write_nothing)
 
 
-def _clear_changed_folders(cache: Location) -> None:
+def _clear_changed_folders(cache: Location, write_nothing: bool) -> None:
     changed = {cache / f"parts/{name}": info["mtime"] for name, info in (cache / "parts").entries().items()}
     changed |= {cache / name: info["mtime"] for name, info in cache.entries().items() if name == "listings"}
     mark = (cache / _SWEPT).read_if_present() or b""
@@ -80,7 +80,7 @@ def _clear_changed_folders(cache: Location) -> None:
     for folder, when in changed.items():
         if when >= swept - _CLOCK_STEP_SECONDS and os.path.isdir(folder.url) and not _clear_folder(folder):
             newest = min(newest, int(when))  # its writer may yet be killed, so look again
-    if newest > swept:
+    if newest > swept and not write_nothing:
         (cache / _SWEPT).write(b"%d" % newest)
 
 

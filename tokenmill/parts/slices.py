@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.formats.parquet import row_count
+from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.origins.stored import check_unchanged
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import Reading
@@ -37,7 +38,7 @@ def unit_slices(unit: Unit, reading: Reading) -> Iterator[Slice]:
                 order, size, count = order + bool(len(batch)), size + batch.text_bytes, count + len(batch)
                 break
             head, batch = batch.split(fit)
-            check_unchanged(unit.files[head.files[-1]])  # the reader checks only at a file's end
+            check_unchanged(unit.stored_file(head.files[-1]))  # the reader checks only at a file's end
             yield Slice(part, order, head, True)
             part, order, size, count = part + 1, 0, 0, 0
     yield Slice(part, order, Documents.none(), True, True)
@@ -50,6 +51,6 @@ def stored_bytes_read(unit: Unit, newest: Documents, rows: int, opened: list[IO[
         return sum(each.size for each in unit.files[: newest.files[-1]]) if len(newest) else 0
     if opened:
         with suppress(ValueError):  # it has been read to its end, and closed
-            return opened[-1].tell() - unit.start
+            return opened[0 if file.format in ARCHIVES else -1].tell() - unit.start
         return unit.size
     return file.size * rows // max(row_count(file), 1) if file.format == "parquet" else 0

@@ -31,7 +31,7 @@ def _items(given: Evaluation, units: Sequence[Unit], room: int) -> pa.LargeBinar
     for unit in units:
         for batch in read_unit(unit, Reading.of(given)):
             bad_rows += batch.tally.dropped["bad_row"]
-            check_bad_rows(unit, batch.tally.bad_rows, bad_rows, given)
+            check_bad_rows(unit, batch.tally.bad_rows, bad_rows, given, batch.members)
             batches.append(batch)
             if (room := room - batch.text_bytes) < 0:
                 raise TokenmillError(

@@ -6,20 +6,23 @@ from dataclasses import replace
 
 from tokenmill.concurrency import in_parallel
 from tokenmill.digest import digest
-from tokenmill.errors import TokenmillError, raise_together, redact
+from tokenmill.errors import TokenmillError, raise_together, redact, suggest
 from tokenmill.format.manifest import FORMAT_VERSION, Manifest
 from tokenmill.format.output import Output
 from tokenmill.plan import pinned
 from tokenmill.plan.plan import Inputs, Options, Plan, score_column
 from tokenmill.plan.problems import attempt
+from tokenmill.plan.warnings import build_warnings, has_notes, plan_warnings, refuse_if_strict
+from tokenmill.plan.warnings.warning import CODES
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
 from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
 from tokenmill.recipe.model import Evaluation, Input, Recipe
 from tokenmill.sources.keys import corrections
+from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.listing import Listing, list_paths
 from tokenmill.sources.origins.corrections import stable_url
 from tokenmill.sources.origins.hub import list_hub
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.sources.units import Unit, cut_units, shuffled
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
@@ -45,7 +48,7 @@ def _list(given: Input, splits: Sequence[str], loaded: Loaded, cache: Location, 
             list_paths(given.path, given, loaded.folder, ours),
             list_paths(splits, given, loaded.folder, ours),
         )
-    if given.separator and not given.hub and not any(file.format == "text" for file in main.files):
+    if given.separator and not given.hub and not any(file.format in ("text", *ARCHIVES) for file in main.files):
         raise TokenmillError("separator cuts text files, and none of its files is one. Remove it, or set format: text.")
     return Inputs(units(main), units(held), main.left_out + held.left_out, main.revision)
 
@@ -109,8 +112,20 @@ def _current(plan: Plan) -> tuple[Location, Manifest] | None:
     current = None if plan.loaded.pinned else plan.output.current()
     if current is None or current[1]["fingerprint"] != plan.fingerprint:
         return None
-    by_reference = not any(map(is_accelerated, current[1]["tokenizer"]["encoders"]))
-    return current if plan.options.accelerator or by_reference else None
+    folder, manifest = current
+    if not plan.options.accelerator and any(map(is_accelerated, manifest["tokenizer"]["encoders"])):
+        return None
+    if has_notes(manifest):
+        return current
+    # The first release did not look for most warnings, so only a new look at the rows can pass --strict.
+    return None if plan.options.strict else (folder, manifest | {"warnings": build_warnings(plan, manifest)})
+
+
+def _unknown_codes(recipe: Recipe) -> list[str]:
+    accepted = dict.fromkeys([*recipe.accept, *(code for source in recipe.sources.values() for code in source.accept)])
+    return [
+        f'accept: no warning has the code "{code}". {suggest(code, CODES)}' for code in accepted if code not in CODES
+    ]
 
 
 def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> Plan:
@@ -118,7 +133,7 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
     if options.workers is not None and options.workers < 1:
         raise TokenmillError(f"workers is {options.workers}. Give 1 or more.")
     loaded = load_recipe(given)
-    recipe, problems = loaded.recipe, list(loaded.problems)
+    recipe, problems = loaded.recipe, loaded.problems + _unknown_codes(loaded.recipe)
     if secrets := _with_secrets_in_storage_urls(loaded, options):
         raise_together(problems + secrets, loaded.label)
     smoke = loaded.pinned["smoke"] if loaded.pinned else options.smoke
@@ -155,6 +170,7 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
         fingerprint = loaded.pinned["fingerprint"] if loaded.pinned else fingerprint
         plan = Plan(loaded, options, curriculum, tokenizer, sources, evaluations, output, cache, fingerprint, smoke)
         if current := _current(plan):
+            refuse_if_strict(plan, current[1]["warnings"])
             return replace(plan, current=current)
 
     from tokenmill.plan.preflight import column_problems, storage_problems
@@ -163,4 +179,5 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
     problems += storage_problems(output, cache) if for_writing else []
     raise_together(problems, loaded.label)
     assert plan is not None
+    refuse_if_strict(plan, plan_warnings(plan) if options.strict else [])
     return plan

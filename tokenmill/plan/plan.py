@@ -27,6 +27,7 @@ class Options:
     smoke: bool = False
     overwrite: bool = False
     accelerator: bool = True
+    strict: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Mistakes that lie between keys, each of which is valid alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 
 from tokenmill.errors import suggest
 from tokenmill.recipe.amounts import ALL, is_share, percent, share_of
@@ -53,6 +54,13 @@ def _stages(recipe: Recipe) -> Iterator[str]:
             yield f'stage "{name}": {problem}'
 
 
+def _rounded(shares: Sequence[int | str], total: Fraction) -> bool:
+    """Whether they miss 100% only as thirds written 33.3% do. They are then taken in proportion."""
+    digits = max(len(str(share)[:-1].partition(".")[2]) for share in shares)
+    equal = len(set(shares)) == 1
+    return (digits > 0 or equal) and abs(total - 1) < Fraction(len(shares), 200 * 10**digits)
+
+
 def _mix(stage: Stage) -> str | None:
     amounts = [amount for amount in stage.mix.values() if amount]
     if not amounts:
@@ -60,7 +68,7 @@ def _mix(stage: Stage) -> str | None:
     if any(map(is_share, amounts)):
         if not all(map(is_share, amounts)):
             return "its mix has both shares and counts. Use one kind."
-        if (total := sum(map(share_of, amounts), share_of(0))) != 1:
+        if (total := sum(map(share_of, amounts), share_of(0))) != 1 and not _rounded(amounts, total):
             return f"its shares add up to {percent(total)}, not 100%."
         return None if stage.tokens else "a mix of shares needs the stage's tokens, as in tokens: 100M."
     counted = sum(amount for amount in amounts if isinstance(amount, int))

@@ -28,6 +28,7 @@ from tokenmill.storage.retry import describe
 
 try:
     import distributed
+    from distributed.comm.core import CommClosedError
 except ImportError:
     raise TokenmillError("--dask needs Dask. Install tokenmill with its dask extra: pip install '.[dask]'.") from None
 
@@ -122,13 +123,24 @@ class Cluster(Workers):
             self._check(address, cache, files)
             self._client.register_plugin(_Residents(residents), name=self._name)
             self._client.subscribe_topic(self._name, self._hear)
-        except BaseException:
+        except BaseException as error:
             self._client.close()
+            if isinstance(error, CommClosedError):
+                raise self._lost_a_worker(error) from None
             raise
         self.slots = sum(self._client.nthreads().values())
         self._executor = self._client.get_executor(pure=False)
         with setting(SUBJECT, None):
             self._stack.enter_context(ticking(WATCH_SECONDS, self._watch, patience=0))
+
+    def _lost_a_worker(self, error: BaseException) -> TransientError:
+        return TransientError(f"lost a worker of the Dask cluster at {self._address}: {describe(error)}.")
+
+    def _ask_workers(self, question: Callable[..., T], *arguments: Any) -> dict[str, T]:
+        try:
+            return self._client.run(question, *arguments)
+        except OSError as error:
+            raise self._lost_a_worker(error) from None
 
     def _check(self, address: str, cache: Location, files: Sequence[InputFile]) -> None:
         deadline = time.monotonic() + WORKER_WAIT_SECONDS
@@ -141,7 +153,7 @@ class Cluster(Workers):
         probe = cache / probe_name()
         probe.write(b"tokenmill")
         try:
-            found = self._without_tokenmill() or self._client.run(_problems_here, version(), probe, files)
+            found = self._without_tokenmill() or self._ask_workers(_problems_here, version(), probe, files)
         finally:
             probe.remove()
         problems = [f"the worker {worker} {problem}" for worker, each in found.items() for problem in each]
@@ -151,7 +163,7 @@ class Cluster(Workers):
         """Asked with the standard library alone: such a worker could not even unpack our question."""
         from importlib.util import find_spec
 
-        found = self._client.run(find_spec, "tokenmill")
+        found = self._ask_workers(find_spec, "tokenmill")
         return {
             worker: ["does not have tokenmill. Install it there."] for worker, spec in found.items() if spec is None
         }
@@ -161,7 +173,7 @@ class Cluster(Workers):
         probe = folder / probe_name()
         probe.write(b"tokenmill")
         try:
-            return not any(self._client.run(_problems_here, version(), probe, []).values())
+            return not any(self._ask_workers(_problems_here, version(), probe, []).values())
         finally:
             probe.remove()
 

@@ -12,10 +12,11 @@ import numpy as np
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.mixing.supply import Demand
-from tokenmill.packing.record import MANY_EPOCHS
 from tokenmill.parts.job import Goal
 from tokenmill.parts.slices import stored_bytes_read
 from tokenmill.plan.plan import Plan
+from tokenmill.plan.warnings import plan_warnings
+from tokenmill.plan.warnings.delivery import MANY_EPOCHS
 from tokenmill.recipe.model import Source
 from tokenmill.run.reading import SourceReader, unit_jobs
 from tokenmill.run.resources import Resources
@@ -133,7 +134,7 @@ def estimate(plan: Plan) -> Estimate:
     weights = {name: found[name][0] or 0 if budget is None else budget for name, budget in budgets.items()}
     counts = {split: curriculum.counts(split, weights) for split in curriculum.held}
     train_share = 1 - float(curriculum.share("val") + curriculum.share("test"))
-    sources, warnings = {}, []
+    sources, warnings = {}, list(plan.current[1]["warnings"]) if plan.current else plan_warnings(plan)
     for name, (usable, rates, files) in found.items():
         reader, budget = readers[name], budgets[name]
         counted = sum(each.get(name, 0) for each in counts.values())
@@ -166,7 +167,12 @@ def estimate(plan: Plan) -> Estimate:
         if available is not None and (train or 1) > available * epochs and budget != 0:
             fix = f"Ask for fewer, or set max_epochs: {ceil(passes)}." if passes else "It has no usable row."
             warnings.append(f'source "{name}" {"will" if reader.exhausted else "is likely to"} run dry. {fix}')
-        if passes and passes > MANY_EPOCHS:
+        if (
+            passes
+            and passes > MANY_EPOCHS
+            and not plan.current
+            and "epochs" not in plan.recipe.accept + plan.recipe.sources[name].accept
+        ):
             warnings.append(
                 f'source "{name}" would be repeated {passes:.1f} times; more than {MANY_EPOCHS} adds little.'
             )

@@ -28,7 +28,14 @@ def unit_jobs(plan: Plan, source: str, own_validation: bool, accelerate: bool) -
     inputs, cache = plan.sources[source], PartCache(plan.cache)
     accelerate &= plan.options.accelerator and cache.distrust_mark(plan.tokenizer.sha256).size() is None
     sieve, columns = Sieve.of(plan, source, own_validation=own_validation), columns_for(plan, source)
-    settings = Reading.of(sieve.source), plan.tokenizer, cache, accelerate, () if own_validation else columns
+    settings = (
+        Reading.of(sieve.source),
+        plan.tokenizer,
+        cache,
+        accelerate,
+        sieve.source.special_tokens == "parse",
+        () if own_validation else columns,
+    )
     units = inputs.validation_units if own_validation else inputs.units
     return [UnitJob(number, unit, *settings, sieve.usable) for number, unit in enumerate(units)]
 
@@ -70,7 +77,8 @@ class SourceReader:
                 pinned = record["validation_units" if self.own_validation else "units"][job.number]
                 check_part(record, job.unit, pinned["parts"][part.number :][:1] == [part.receipt.index_checksum])
             self._bad_rows += part.receipt.dropped.get("bad_row", 0)
-            check_bad_rows(job.unit, part.receipt.bad_rows, self._bad_rows, self.plan.recipe.sources[self.source])
+            given = self.plan.recipe.sources[self.source]
+            check_bad_rows(job.unit, part.receipt.bad_rows, self._bad_rows, given, part.notes.members)
             self.parts.append(part)
             self.goal, self.usable = self.goal.after(part), self.usable + part.usable
             if part.receipt.last:

@@ -8,6 +8,7 @@ from tokenmill.concurrency import STOP, Threads, Workers, cores, setting
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.plan.plan import Plan
 from tokenmill.run.workers import ThreadWorkers
+from tokenmill.sources.origins.copies import forget_copies
 from tokenmill.storage.location import Location
 from tokenmill.storage.staging import staging_folder
 
@@ -31,6 +32,7 @@ class Resources:
         #: For reading the cache, which must not wait behind the tokenizing of other sources.
         self.lookups = Threads(self._cores if plan.cache.is_local else REMOTE_LOOKUPS, "tokenmill-lookup")
         self._stack.callback(self.lookups.shutdown, wait=False, cancel_futures=True)
+        self._stack.callback(forget_copies)
         self._cluster: Cluster | None = None
         self._refusal: TokenmillError | None = None
         self._staging: Location | None = None

@@ -16,6 +16,7 @@ from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.prune import clear_leftovers
 from tokenmill.plan.evaluations import read_evaluations
 from tokenmill.plan.plan import Plan
+from tokenmill.plan.warnings import refuse_if_strict
 from tokenmill.run.doubts import after_damage, after_disagreement
 from tokenmill.run.reading import read_source
 from tokenmill.run.resources import Resources
@@ -32,11 +33,11 @@ LARGE_BUILD_TOKENS = 32 << 20
 def plan(planner: Callable[[], Plan]) -> Plan:
     """Pin the inputs, unless the command has. Clear up after earlier runs, and read the evaluation sets."""
     planned = planner()
+    clear_leftovers(planned.cache, write_nothing=bool(planned.current))
     if planned.current:
         tidy(planned.output)
         return planned
-    clear_leftovers(planned.cache)
-    if finished := finish_swap(planned.output, planned.fingerprint):
+    if not planned.options.strict and (finished := finish_swap(planned.output, planned.fingerprint)):
         return replace(planned, current=finished, resumed=True)
     if not planned.evaluations:
         return planned
@@ -101,6 +102,7 @@ def publish(resources: Resources, plan: Plan, layout: Layout, packed: Mapping[st
             f"the pinned inputs now give the build {described['id']}, not {pinned['id']}, so nothing was published. "
             f"Use tokenmill {pinned['tokenmill']}, which made it."
         )
+    refuse_if_strict(plan, described["warnings"])
     files = {name: file for split in packed.values() for name, file in split.files.items()}
     report = render_report(described, take_samples(plan, layout)).encode(errors="backslashreplace")
     for name, data in ((TOKENIZER_FILE, plan.tokenizer.data), ("report.html", report)):

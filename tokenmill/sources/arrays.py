@@ -36,3 +36,9 @@ def stored_numbers(array: pa.Array) -> np.ndarray:
     letter = "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
     width = array.type.byte_width
     return np.frombuffer(array.buffers()[1] or b"", f"{letter}{width}", len(array), array.offset * width)
+
+
+def index_array(indices: np.ndarray) -> pa.Array:
+    return pa.Array.from_buffers(
+        pa.int64(), len(indices), [None, pa.py_buffer(np.ascontiguousarray(indices, np.int64))]
+    )

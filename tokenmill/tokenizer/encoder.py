@@ -33,9 +33,10 @@ class EncodedBatch(NamedTuple):
 class Encoder:
     """Safe to share among threads."""
 
-    def __init__(self, tokenizer: Tokenizer, accelerate: bool, threads: int) -> None:
-        self._tokenizer = tokenizer
-        definition = plain_definition(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, accelerate: bool, parse_specials: bool, threads: int) -> None:
+        self._tokenizer, self._parse_specials = tokenizer, parse_specials
+        self._lost: dict[str, bool] = {}
+        definition = plain_definition(tokenizer, parse_specials)
         self._accelerator = None
         with Threads(1) as beside:
             reference = beside.submit(Reference, tokenizer, definition)
@@ -62,8 +63,28 @@ class Encoder:
                 encoded = self._reference.encode(list(map(bytes.decode, as_bytes)))
             except Exception as error:  # the library raises bare Exception
                 raise TokenmillError(f"the tokenizer {self._tokenizer.name} cannot encode a text: {error}") from None
+        if self._parse_specials:
+            encoded = self._without_own_ends(encoded)
         lengths = (np.diff(encoded.offsets) + self._tokenizer.specials).astype(np.uint32)
         return EncodedBatch(self._with_specials(encoded), lengths, hashes)
+
+    def lost_among(self, characters: set[str]) -> set[str]:
+        """Those that give no token: twice as many of them give the same ids. White space may go by design."""
+        new = [each for each in characters if each not in self._lost]
+        once, twice = (self._reference.encode([each * count for each in new]) for count in (1, 2))
+        for index, each in enumerate(new):
+            self._lost[each] = not each.isspace() and np.array_equal(once.document(index), twice.document(index))
+        return {each for each in characters if self._lost[each]}
+
+    def _without_own_ends(self, encoded: Encoded) -> Encoded:
+        """Rendered text may bring its own BOS and EOS, and neither is doubled."""
+        tokens, starts, ends = encoded.tokens, encoded.offsets[:-1], encoded.offsets[1:]
+        if not len(tokens):
+            return encoded
+        closes = (ends > starts) & (tokens.take(ends - 1, mode="clip") == self._tokenizer.eos)
+        opens = (ends - closes > starts) & (tokens.take(starts, mode="clip") == self._tokenizer.bos)
+        offsets = np.append(0, np.cumsum(ends - starts - opens - closes))
+        return Encoded(np.delete(tokens, np.append(starts[opens], ends[closes] - 1)), offsets)
 
     def _agrees(self, texts: list[bytes], encoded: Encoded, luck: int) -> bool:
         """Compare a stretch of the batch, of at least one document, with the reference's tokens for it."""
@@ -94,17 +115,17 @@ def _constant(tokens: np.ndarray) -> pa.Scalar:
 
 
 _loading = Lock()
-_loaded: dict[tuple[str, int, int | None, bool, int], Encoder] = {}
+_loaded: dict[tuple[str, int, int | None, bool, bool, int], Encoder] = {}
 
 
-def encoder_for(tokenizer: Tokenizer, accelerate: bool, threads: int) -> Encoder:
+def encoder_for(tokenizer: Tokenizer, accelerate: bool, parse_specials: bool, threads: int) -> Encoder:
     """One for each process, so that its word cache stays warm from unit to unit."""
-    key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate, threads
+    key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate, parse_specials, threads
     with _loading:
         if key not in _loaded:
             if len(_loaded) == 2:
                 _loaded.clear()
-            _loaded[key] = Encoder(tokenizer, accelerate, threads)
+            _loaded[key] = Encoder(tokenizer, accelerate, parse_specials, threads)
         return _loaded[key]
 
 

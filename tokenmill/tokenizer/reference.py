@@ -28,8 +28,13 @@ class Encoded(NamedTuple):
         return Encoded(np.concatenate([np.empty(0, dtype), *documents], dtype=dtype, casting="unsafe"), offsets)
 
 
-def plain_definition(tokenizer: Tokenizer) -> dict[str, Any]:
-    return make_plain(orjson.loads(tokenizer.data), (tokenizer.eos, tokenizer.bos))
+def plain_definition(tokenizer: Tokenizer, parse_specials: bool = False) -> dict[str, Any]:
+    """With `parse_specials`, the added tokens are found in text just as the library would find them."""
+    definition = orjson.loads(tokenizer.data)
+    if not parse_specials:
+        return make_plain(definition, (tokenizer.eos, tokenizer.bos))
+    added = [token | {"special": False} for token in definition.pop("added_tokens", None) or []]
+    return make_plain(definition, ()) | {"added_tokens": added}
 
 
 class Reference:

@@ -1,8 +1,10 @@
 """Check that a split's indices and tokens fit together, as docs/format.md lays them out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.format.manifest import MANIFEST
 from tokenmill.format.provenance import Provenance
@@ -102,9 +104,17 @@ def _spans(split: SplitReader) -> Iterator[str]:
 
 
 def token_problem(
-    split: SplitReader, start: int, tokens: Array, pieces: Pieces, lengths: Array, eos_reserved: bool
+    split: SplitReader,
+    start: int,
+    tokens: Array,
+    pieces: Pieces,
+    lengths: Array,
+    may_hold_eos: Callable[[Array], Array] | None,
 ) -> str | None:
-    """The first fault in the tokens from position `start`. `lengths` are those of the pieces' documents."""
+    """The first fault in the tokens from position `start`. `lengths` are those of the pieces' documents.
+
+    `may_hold_eos` tells the documents whose text can give the EOS. It is None when any text can.
+    """
     manifest = split.build.manifest
     eos, bos = manifest["special_ids"]["eos"], manifest["special_ids"]["bos"]
     if tokens.max() >= manifest["vocab_size"]:
@@ -121,8 +131,26 @@ def token_problem(
         if (head := _first(tokens[heads] != bos)) is not None:
             return f"token {start + heads[head]} starts a document, and is not the BOS."
         is_eos[heads] = bos == eos
-    if (wrong := _first((tokens == eos) != is_eos if eos_reserved else is_eos & (tokens != eos))) is None:
+    misplaced = is_eos & (tokens != eos)
+    if may_hold_eos and len(inside := np.flatnonzero((tokens == eos) & ~is_eos)):
+        misplaced[inside] = ~may_hold_eos(pieces.document[np.searchsorted(ends, inside, "right")])
+    if (wrong := _first(misplaced)) is None:
         return None
     if is_eos[wrong]:
         return f"token {start + wrong} ends a document or pads a row, and is not the EOS."
     return f"token {start + wrong} is an EOS inside a document."
+
+
+def rendered_documents(split: SplitReader) -> Callable[[Array], Array]:
+    """Which of some documents come from a source with `special_tokens: parse`. It keeps a bit for each."""
+    given = split.build.manifest["recipe"].get("sources", {})
+    names = [name for name, source in given.items() if source.get("special_tokens") == "parse"]
+    if not names:
+        return lambda documents: np.zeros(len(documents), bool)
+    bits, first = np.zeros(split.record["documents"] // 8 + 1, np.uint8), 0
+    for batch in Provenance(split.build, split.name).batches(0, split.record["documents"]):
+        found = pc.indices_nonzero(pc.is_in(batch["source"].cast(pa.string()), pa.array(names)))
+        numbers = first + found.to_numpy().astype(np.int64)
+        np.bitwise_or.at(bits, numbers >> 3, (1 << (numbers & 7)).astype(np.uint8))
+        first += len(batch)
+    return lambda documents: (bits[documents >> 3] >> (documents & 7) & 1).astype(bool)

@@ -1,6 +1,6 @@
 """`tokenmill verify`: read a build once, in flat memory, and name whatever is wrong with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from tokenmill.audit.checks import overlap, traits
-from tokenmill.audit.checks.structure import index_problem, token_problem
+from tokenmill.audit.checks.structure import index_problem, rendered_documents, token_problem
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.checksums import Damaged, check_file, how_to_rebuild, shard_chunks
@@ -92,13 +92,13 @@ def _split_problems(
             yield name, problem
     if damaged.isdisjoint(shard["file"] for shard in build.split(name)["shards"]):
         build.tokens(name)  # pins the shards with one listing, and not with requests for each
-    end = 0
+    end, may_hold_eos = 0, rendered_documents(split) if split and eos_reserved else None
     for shard in build.split(name)["shards"]:
         position, end, problem = end, end + shard["tokens"], None
         try:
             for chunk in shard_chunks(build, shard) if shard["file"] not in damaged else ():
                 if split and not problem:
-                    problem = _tokens_problem(split, position, chunk, hashes, eos_reserved)
+                    problem = _tokens_problem(split, position, chunk, hashes, may_hold_eos)
                 position += len(chunk)
         except Damaged as damage:
             yield shard["file"], damage.problem
@@ -108,13 +108,17 @@ def _split_problems(
 
 
 def _tokens_problem(
-    split: SplitReader, position: int, chunk: Array, hashes: overlap.DocumentHashes | None, eos_reserved: bool
+    split: SplitReader,
+    position: int,
+    chunk: Array,
+    hashes: overlap.DocumentHashes | None,
+    may_hold_eos: Callable[[Array], Array] | None,
 ) -> str | None:
     for low, high in ranges(0, len(chunk), CHECK_TOKENS):
         start, tokens = position + low, chunk[low:high]
         pieces = split.pieces_at(start, position + high)
         lengths = split.lengths(pieces.document)
-        if problem := token_problem(split, start, tokens, pieces, lengths, eos_reserved):
+        if problem := token_problem(split, start, tokens, pieces, lengths, may_hold_eos):
             return problem
         if hashes:
             unpadded = tokens[runs(pieces.position - start, pieces.length)] if split.packed else tokens

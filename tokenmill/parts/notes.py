@@ -1,0 +1,106 @@
+"""What is known of a part's rows besides its receipt: the names of an archive's members, and grounds for warnings.
+
+It is a file of its own, so that a release's parts can gain it by a read, with no tokenizing.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.parts.cache import Index
+from tokenmill.sources.arrays import index_array, true_rows
+from tokenmill.sources.documents import Documents, RowNote, Tally
+from tokenmill.tokenizer.utf8 import text_buffer
+
+#: Of each batch, this much text is looked at for characters that the tokenizer loses.
+LOSS_SAMPLE_BYTES = 32 << 10
+
+
+@dataclass(frozen=True)
+class PartNotes:
+    rows: dict[str, RowNote] = field(default_factory=dict)  # by kind
+    left_out: list[str] = field(default_factory=list)
+    members: dict[int, str] = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        return json.dumps([self.rows, self.left_out, list(self.members.items())]).encode()
+
+    @staticmethod
+    def of(data: bytes) -> "PartNotes":
+        rows, left_out, members = json.loads(data)
+        return PartNotes({kind: RowNote(*note) for kind, note in rows.items()}, left_out, dict(members))
+
+    def brief(self, also_files: Iterable[int]) -> "PartNotes":
+        """With only the members that its examples, and those files, name."""
+        named = {*also_files, *(note.file for note in self.rows.values())}
+        return replace(self, members={number: self.members[number] for number in named & self.members.keys()})
+
+
+def _note(documents: Documents, count: int, first: int, detail: str) -> RowNote:
+    return RowNote(count, int(documents.files[first]), int(documents.places[first]), detail)
+
+
+@cache
+def _searches(spellings: tuple[str, ...]) -> tuple[list[int], np.ndarray, str]:
+    """Their first bytes, a table of the pairs of bytes that they start with, and a pattern for them all."""
+    pairs = np.zeros((256, 256), bool)
+    for spelling in map(str.encode, spellings):
+        pairs[spelling[0], spelling[1] if len(spelling) > 1 else slice(None)] = True
+    return np.flatnonzero(pairs.any(axis=1)).tolist(), pairs, "|".join(map(re.escape, spellings))
+
+
+def _spelled_specials(documents: Documents, spellings: tuple[str, ...]) -> RowNote | None:
+    """A glance at the first two bytes leaves few documents to search."""
+    firsts, pairs, pattern = _searches(spellings)
+    data, offsets = text_buffer(documents.texts)
+    at = np.concatenate([np.flatnonzero(data == first) for first in firsts])
+    at = at[pairs[data[at], data.take(at + 1, mode="clip")]]
+    if not len(at):
+        return None
+    suspects = np.unique(np.searchsorted(offsets, at, "right") - 1)
+    texts = documents.texts.take(index_array(suspects)).view(pa.large_string())
+    if not len(found := suspects[true_rows(pc.match_substring_regex(texts, pattern))]):
+        return None
+    example = re.search(pattern, documents.texts[found[0]].as_py().decode())
+    return _note(documents, len(found), found[0], example[0] if example else "")
+
+
+def _lost_text(documents: Documents, lost_among: Callable[[set[str]], set[str]]) -> RowNote | None:
+    """Counts bytes, scaled up from the batch's head."""
+    data, offsets = text_buffer(documents.texts)
+    head = data[:LOSS_SAMPLE_BYTES].tobytes().decode(errors="ignore")
+    if not (lost := lost_among(set(head))):
+        return None
+    size = sum(head.count(character) * len(character.encode()) for character in lost)
+    at = min(map(head.index, lost))
+    first = int(np.searchsorted(offsets, len(head[:at].encode()), "right")) - 1
+    return _note(documents, size * len(data) // len(head.encode()), first, head[at])
+
+
+def text_notes(
+    documents: Documents, spellings: tuple[str, ...], lost_among: Callable[[set[str]], set[str]] | None
+) -> Tally:
+    found = {
+        "spelled_special": _spelled_specials(documents, spellings) if spellings else None,
+        "lost_text": _lost_text(documents, lost_among) if lost_among else None,
+    }
+    return Tally(notes={kind: note for kind, note in found.items() if note})
+
+
+def unknown_tokens(runs: Iterable[np.ndarray], unknown: int, index: Index) -> Tally:
+    """Counts tokens, in a part's consecutive runs of them."""
+    tally, start = Tally(), 0
+    for tokens in runs:
+        if count := int(np.count_nonzero(found := tokens == unknown)):
+            first = 0 if tally.notes else np.searchsorted(np.cumsum(index.lengths), start + found.argmax(), "right")
+            tally.add(
+                Tally(notes={"unknown_token": RowNote(count, int(index.files[first]), int(index.places[first]), "")})
+            )
+        start += len(tokens)
+    return tally

@@ -1,0 +1,62 @@
+"""Warnings on what a build delivered, against what was asked."""
+
+from collections.abc import Iterator
+
+from tokenmill.format.manifest import Manifest, Span
+from tokenmill.format.text import percent
+from tokenmill.plan.plan import Plan
+from tokenmill.plan.warnings.files import is_one_document
+from tokenmill.plan.warnings.warning import Surprise, accepting
+
+MANY_EPOCHS = 4
+#: How far a source's share of a stage may lie from what was asked.
+SHARE_TOLERANCE = 0.03
+
+
+def _stage(span: Span) -> Iterator[Surprise]:
+    asked, delivered, stage = span["asked"], span["delivered"], f'stage "{span["name"]}"'
+    for name, tokens in asked.items():
+        if tokens is None and not delivered[name] and span["start"]:
+            text = f'{stage} asks for all of source "{name}" and got nothing. Ask less of it in the stages before.'
+            yield accepting("empty-stage", name, text)
+    counted = {name: tokens for name, tokens in asked.items() if tokens}
+    wanted, got = sum(counted.values()), sum(delivered[name] for name in counted)
+    if any(abs(tokens / wanted - delivered[name] / max(got, 1)) > SHARE_TOLERANCE for name, tokens in counted.items()):
+        shares = ", ".join(
+            f"{name} {percent(tokens, wanted)} asked and {percent(delivered[name], got)} delivered"
+            for name, tokens in counted.items()
+        )
+        text = f"{stage} is off its mix, as documents are whole: {shares}. Give it more tokens, or set max_length."
+        yield accepting("shares", None, text)
+
+
+def _validation(plan: Plan, manifest: Manifest) -> Iterator[Surprise]:
+    asked, val = plan.recipe.validation, manifest["splits"].get("val")
+    if not (val and val["tokens"]) or asked == 0 or isinstance(asked, dict):
+        return
+    for name, source in manifest["sources"].items():
+        files = [file for unit in plan.sources[name].units[:2] for file in unit.files]
+        if not source["delivered"]["val"] and not is_one_document(plan.recipe.sources[name], files):
+            text = f'source "{name}" has no validation document. Give validation a count for each source.'
+            yield accepting("no-validation", name, text)
+
+
+def of_delivery(plan: Plan, manifest: Manifest, disagreed: bool) -> Iterator[Surprise]:
+    if disagreed:
+        text = "gigatoken failed a spot check, so tokenizers made its parts again. It stays off for this tokenizer."
+        yield Surprise("accelerator", None, f"{text} To go on all the same under --strict, set accept: [accelerator].")
+    for name, source in manifest["sources"].items():
+        if source["asked"] != 0 and not source["delivered"]["train"]:
+            text = f'source "{name}" gave no training document: all were held out, duplicates or contaminated.'
+            yield accepting("no-training", name, text)
+        elif source["epochs"] > MANY_EPOCHS:
+            yield accepting("epochs", name, f'source "{name}" is repeated {source["epochs"]:.1f} times.')
+    for name, split in manifest["splits"].items():
+        if not split["tokens"]:
+            key = "validation" if name == "val" else name
+            text = f"{name} is empty: its share of so few documents came to none. Give {key} a count of tokens, or 0."
+            yield Surprise("empty-split", None, text)
+    if not plan.smoke:  # whose budgets are too small to say anything of the recipe's
+        yield from _validation(plan, manifest)
+        for span in manifest["splits"]["train"]["spans"]:
+            yield from _stage(span)

@@ -15,7 +15,10 @@ from tests.support.archives import ARCHIVES, tar, zipped
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tests.support.reading import documents, texts
+from tokenmill.plan.make import make_plan
+from tokenmill.plan.plan import Options
 from tokenmill.recipe.model import Input
+from tokenmill.run import estimate
 from tokenmill.sources import files, units
 from tokenmill.sources.archives import members, rereading
 from tokenmill.sources.content import compression
@@ -258,3 +261,23 @@ def test_names_as_other_programs_write_them(project):
     assert documents(project, "a.zip", unmarked).members == {0: "d/é.txt"}
     latin = tar({"é.txt": "one"}, format=tarfile.GNU_FORMAT, encoding="latin-1")
     assert documents(project, "a.tar", latin).members == {0: "\\xe9.txt"}
+
+
+@pytest.mark.parametrize("name", BOTH)
+def test_an_archive_is_estimated_from_its_head(project, monkeypatch, name):
+    monkeypatch.setattr(estimate, "FILE_TEXT_BYTES", 300_000)
+    monkeypatch.setattr(compression, "INPUT_BYTES", 4000)
+    monkeypatch.setattr("tokenmill.sources.read.BATCH_BYTES", 50_000)
+    rows = sentences(10_000)
+    project.write(name, BOTH[name]({f"{n}.jsonl": rows[n : n + 100] for n in range(0, 10_000, 100)}))
+    found = estimate.estimate(make_plan(project.recipe({"a": name}), Options(), for_writing=False))
+    assert found.sources["a"].available == pytest.approx(sum(len(row) + 1 for row in rows), rel=0.1)
+
+
+def test_a_build_decontaminates_with_an_archive_and_orders_its_members_rows(project):
+    rows = sentences(3, words=(20, 30))
+    project.write("eval.zip", zipped({"a.txt": "short", "b.jsonl": rows[:1]}))
+    project.write("a.tar", tar({f"{n}.jsonl": [{"text": row, "n": n}] for n, row in enumerate(rows)}))
+    built = project.build({"a": {"path": "a.tar", "order_by": "-n"}}, decontaminate={"path": "eval.zip"})
+    assert built.texts() == [rows[2], rows[1]]
+    assert [origin["file"] for origin in built.origins()] == ["a.tar/2.jsonl", "a.tar/1.jsonl"]

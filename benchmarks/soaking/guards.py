@@ -19,6 +19,8 @@ def scale_down() -> None:
 def _without_fence() -> None:
     """Whoever takes a lock over leaves its last holder the files that it had yet to move."""
     publish._fence = lambda *_: None
+    sweep = staging.clear_abandoned  # so that what shows is the harm, and not those files once their owner is dead
+    staging.clear_abandoned = lambda root, keep_swaps: sweep(root, keep_swaps=False)
 
 
 def _without_sweep() -> None:

@@ -154,7 +154,7 @@ def _swap(output: Output, staging: Location, journal: Journal, check_lock: Calla
             (folder / name).remove()
 
     record("mark", folder / MANIFEST)
-    _all_or_stop(swap, [*to_move, *stale])
+    _all_or_stop(swap, sorted(to_move | stale))
     folder.sync_names()
     record(MANIFEST, folder / MANIFEST)
     if place:

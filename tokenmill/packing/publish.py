@@ -133,8 +133,8 @@ def _swap(output: Output, staging: Location, journal: Journal, check_lock: Calla
                 copy_object(source, target, size, label)
             else:
                 source.move_to(target)
-        except OSError:
-            check_lock()
+        except (OSError, TransientError):
+            check_lock()  # the likelier cause, and the better message
             raise
 
     def record(name: str, target: Location) -> None:

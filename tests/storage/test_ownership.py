@@ -138,6 +138,14 @@ def test_leftovers_in_the_cache_are_cleared_without_listing_its_quiet_folders(tm
     assert listdir(tmp_path / "parts/ab") == ["notes.tmp"]
 
 
+def test_a_killed_run_s_copies_of_remote_parts_are_cleared(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path))
+    for owner in (DEAD, alive := owner_name()):
+        (Location.of(tmp_path) / f"scratch/{owner}/0").write(b"tokens")
+    prune.clear_leftovers(Location.of(tmp_path / "cache"))
+    assert os.listdir(tmp_path / "scratch") == [alive]
+
+
 def test_a_part_s_notes_go_with_it(tmp_path):
     cache = Location.of(tmp_path)
     for key, kinds in (("aa", ["part", "receipt", "notes"]), ("bb", ["part", "receipt"]), ("cc", ["notes"])):

@@ -65,6 +65,9 @@ def _is_leftover(name: str, info: dict[str, Any]) -> bool:
 def clear_leftovers(cache: Location, *, write_nothing: bool = False) -> None:
     """Remove the temporary files of killed runs. Only the folders that changed since the last time are listed."""
     with suppress(OSError, TokenmillError):  # the cache may be read-only, and the build reports what matters
+        for name in filter(owner_is_dead, scratch_folder().children()):
+            if not name.startswith(staging.PREFIX):  # those go with the output that they lead to
+                (scratch_folder() / name).remove_folder()
         for name in filter(is_abandoned, cache.children()):
             (cache / name).remove()
         if cache.is_local:  # elsewhere a file is written in one request

@@ -117,3 +117,20 @@ def print_table(runs: Mapping[str, Run], against: Mapping[str, str]) -> None:
 def require_equal(what: str, values: Mapping[str, object]) -> None:
     if len(set(values.values())) > 1:
         raise SystemExit(f"The {what} differ, so the times mean nothing: {dict(values)}")
+
+
+def as_web_jsonl(files: list[str], folder: Path) -> list[str]:
+    """The same text as web corpora come: zstd JSONL, 3,000 characters a row, with an id and nested metadata."""
+    import orjson
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    folder.mkdir(exist_ok=True)
+    for file in map(Path, files):
+        texts = pq.read_table(file, columns=["text"])[0].to_pylist()
+        rows = (text[start : start + 3000] for text in texts for start in range(0, len(text), 3000))
+        with pa.CompressedOutputStream(str(folder / f"{file.stem}.jsonl.zst"), "zstd") as sink:
+            for number, text in enumerate(rows):
+                metadata = {"url": f"https://example.com/{number}", "language": "en", "score": number % 97 / 97}
+                sink.write(orjson.dumps({"text": text, "id": f"{file.stem}/{number}", "metadata": metadata}) + b"\n")
+    return [str(folder / f"{Path(file).stem}.jsonl.zst") for file in files]

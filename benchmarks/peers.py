@@ -2,7 +2,8 @@
 
     python benchmarks/peers.py PEER TOKENIZER_JSON EOS OUT_FOLDER FILE...
 
-Each writes uint16 tokens with an EOS after every document, on all cores where it can, and prints the count.
+Each writes uint16 tokens with an EOS after every document, on all cores where it can, syncs them, and prints
+the count.
 """
 
 import hashlib
@@ -11,7 +12,8 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from contextlib import contextmanager
+from typing import IO, Any
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 PLAIN = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
@@ -23,16 +25,26 @@ def text_column(file: str) -> str:
     return "text" if "text" in pq.ParquetFile(file).schema.names else "content"
 
 
+@contextmanager
+def synced(path: Path) -> Iterator[IO[bytes]]:
+    with open(path, "wb") as sink:
+        yield sink
+        sink.flush()
+        os.fsync(sink.fileno())
+
+
 def gigatoken_loop(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    """Parquet with a `text` column, or JSONL. Nothing but gigatoken and NumPy is imported."""
     import gigatoken
     import numpy as np
 
     definition = json.loads(Path(tokenizer).read_text())
     definition["added_tokens"] = [token for token in definition["added_tokens"] if not token["special"]]
     encoder = gigatoken.Tokenizer.from_json(json.dumps(definition))
-    with open(out / "train.bin", "wb") as sink:
+    with synced(out / "train.bin") as sink:
         for file in files:
-            layout = encoder.encode_files(gigatoken.ParquetFileSource([file], column=text_column(file))).layout
+            source = gigatoken.ParquetFileSource if file.endswith(".parquet") else gigatoken.JsonlFileSource
+            layout = encoder.encode_files(source([file])).layout
             sink.write(np.insert(np.asarray(layout.content.data).astype(np.uint16), layout.offsets.data[1:], eos))
         return sink.tell() // 2
 
@@ -48,7 +60,7 @@ def tokenizers_loop(tokenizer: str, eos: int, out: Path, files: list[str]) -> in
     encoder, end = tokenizers.Tokenizer.from_file(tokenizer).compile(), np.array([eos])
 
     def one_file(file: str) -> int:
-        with open(out / f"{Path(file).name}.bin", "wb") as sink:
+        with synced(out / f"{Path(file).name}.bin") as sink:
             for batch in pq.ParquetFile(file).iter_batches(256, columns=[text_column(file)]):
                 encodings = encoder.encode_batch(batch.column(0).to_pylist(), **PLAIN)
                 pieces = [piece for each in encodings for piece in (np.from_dlpack(each.ids_dlpack), end)]
@@ -65,7 +77,7 @@ def row_by_row(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
     import tokenizers
 
     encoder = tokenizers.Tokenizer.from_file(tokenizer).compile()
-    with open(out / "train.bin", "wb") as sink:
+    with synced(out / "train.bin") as sink:
         for file in files:
             column = text_column(file)
             for row in datasets.load_dataset("parquet", data_files=file, split="train", streaming=True):
@@ -95,7 +107,7 @@ def nanogpt(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
         ids = [*encoder.encode_ordinary(text), eos]
         return {"ids": ids, "len": len(ids)}
 
-    with open(out / "train.bin", "wb") as sink:
+    with synced(out / "train.bin") as sink:
         for column in {text_column(file) for file in files}:
             own = [file for file in files if text_column(file) == column]
             rows = datasets.load_dataset("parquet", data_files=own, split="train", cache_dir=str(out / "hf"))
@@ -120,12 +132,13 @@ def datatrove(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
             ),
         ]
         LocalPipelineExecutor(steps, tasks=CORES, workers=CORES, logging_dir=str(out / f"log-{column}")).run()
+    os.sync()
     return sum(path.stat().st_size for path in out.glob("*/*.ds")) // 2
 
 
 def copy_with_sha256(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
     state = hashlib.sha256()
-    with open(files[0], "rb") as source, open(out / "train.bin", "wb") as sink:
+    with open(files[0], "rb") as source, synced(out / "train.bin") as sink:
         while block := source.read(4 << 20):
             state.update(block)
             sink.write(block)

@@ -1,7 +1,6 @@
 """The only module that starts threads, and what work on them inherits: a stop event, a listener and a subject."""
 
 import logging
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
-from threading import Event, Lock, Semaphore, Thread
+from threading import Condition, Event, Thread
 from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
@@ -72,10 +71,6 @@ def result_of(future: "Future[R]") -> R:
     return future.result()
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Threads(ThreadPoolExecutor):
     """A pool whose work inherits the submitter's context, and so its stop event."""
 
@@ -87,7 +82,7 @@ class Threads(ThreadPoolExecutor):
 
 
 def ordered_map(
-    executor: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int
+    executor: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int | Callable[[], int]
 ) -> Generator[R, None, None]:
     """Like `executor.map`, with at most `ahead` items in hand.
 
@@ -107,7 +102,7 @@ def ordered_map(
                 failure = error
                 break
             pending.append(executor.submit(function, item))
-            while pending and (len(pending) >= ahead or pending[0].done()):
+            while pending and (len(pending) >= (ahead() if callable(ahead) else ahead) or pending[0].done()):
                 yield result_of(pending.popleft())
         while pending:
             yield result_of(pending.popleft())
@@ -128,19 +123,28 @@ class Cores(Executor):
     """Shares the cores among the jobs that are running. With a job for every core, each works on its own batches,
     which stay in its core's cache. With fewer, the spare cores help, so that one large file keeps them all busy."""
 
-    def __init__(self, count: int) -> None:
-        self.count, self._helpers = count, Threads(count, "tokenmill-batch")
-        self._turns, self._lock = Semaphore(count), Lock()
-        self._jobs = self._handed_over = 0
+    def __init__(self, count: int, most: int | None = None) -> None:
+        """`count` may later be raised as far as `most`."""
+        self.count, self._helpers = count, Threads(most or count, "tokenmill-batch")
+        self._changed = Condition()
+        self._jobs = self._handed_over = self._working = 0
 
-    def _change(self, jobs: int = 0, handed_over: int = 0) -> None:
-        with self._lock:
+    def _change(self, jobs: int = 0, handed_over: int = 0, working: int = 0) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: working <= 0 or self._working < self.count)
             self._jobs += jobs
             self._handed_over += handed_over
+            self._working += working
+            if working < 0:
+                self._changed.notify(max(self.count - self._working, 1))
 
     def _in_turn(self, function: Callable[..., R], *arguments: Any) -> R:
-        with self._turns, setting(CORES, None):
-            return function(*arguments)
+        self._change(working=1)
+        try:
+            with setting(CORES, None):
+                return function(*arguments)
+        finally:
+            self._change(working=-1)
 
     def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> "Future[R]":
         if self._handed_over < 4 * (self.count - self._jobs):
@@ -174,7 +178,7 @@ def with_spare_cores(function: Callable[[T], R], items: Iterable[T]) -> Generato
     """`function` of each item, in order. In a worker's job, cores that have no job of their own help."""
     if (shared := CORES.get()) is None:
         return (function(item) for item in items)
-    return ordered_map(shared, function, items, 2 * shared.count)
+    return ordered_map(shared, function, items, lambda: 2 * shared.count)
 
 
 def read_ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:

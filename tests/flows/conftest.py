@@ -74,10 +74,7 @@ class DaskCluster:
     def __init__(self, folder):
         self.folder, self.workers, port = folder, [], free_port()
         self.address = f"tcp://127.0.0.1:{port}"
-        self.start_scheduler()
-
-    def start_scheduler(self):
-        self.scheduler = self._start("scheduler", "--port", self.address[16:], "--dashboard-address", "127.0.0.1:0")
+        self.scheduler = self._start("scheduler", "--port", str(port), "--dashboard-address", "127.0.0.1:0")
 
     def _start(self, *arguments, environment=None):
         command = [BIN / "dask", *arguments, "--host", "127.0.0.1", "--no-dashboard"]

@@ -11,6 +11,8 @@ from tests.support.hub import parquet
 from tests.support.project import Built, finish, jsonl, sentences
 from tests.support.servers import wait_for
 from tokenmill.audit.checks.verify import verify
+from tokenmill.concurrency import Threads
+from tokenmill.errors import TokenmillError
 from tokenmill.packing import pack
 
 KEYS = {"shuffle": True, "validation": "2%", "shard_tokens": "300k"}
@@ -123,3 +125,30 @@ def test_after_sigkill_at_any_moment_the_same_command_finishes(project):
         assert not verify(str(again.folder)).warnings
         if not again.up_to_date:
             assert {path.name for path in again.folder.iterdir()} == {*again.manifest["files"], "manifest.json"}
+
+
+def test_dask_says_that_it_waits_for_a_worker_and_that_its_scheduler_is_gone(
+    project, cluster, hub, monkeypatch, caplog
+):
+    monkeypatch.setattr("tokenmill.run.cluster.WATCH_SECONDS", 0.2)
+    monkeypatch.setattr("tokenmill.run.cluster.CONNECT_SECONDS", 3)
+    monkeypatch.setattr("tokenmill.run.runner.RETRY_SECONDS", [0.1, 0.1])
+    texts, reads, release = sentences(100), threading.Semaphore(0), threading.Event()
+    hub.files["a.parquet"] = parquet({"text": texts})
+    hub.fault = lambda path, start, end: None if start != 4 or reads.release() or release.wait(100) else 500
+    worker = cluster.add_worker()
+    with Threads(1) as thread:
+        build = thread.submit(project.build, {"a": f"{hub.url}/files/a.parquet"}, {"dask": cluster.address})
+        try:
+            assert reads.acquire(timeout=60)
+            caplog.clear()
+            worker.kill()
+            wait_for(lambda: "has no worker" in caplog.text, "word of the workers")
+            worker = cluster.add_worker()
+            assert reads.acquire(timeout=60)
+            cluster.scheduler.kill()
+            with pytest.raises(TokenmillError, match=f"cannot reach the Dask scheduler at {cluster.address}"):
+                build.result(60)
+        finally:
+            release.set()
+    assert "lost the Dask scheduler" in caplog.text

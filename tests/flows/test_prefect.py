@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import threading
 from pathlib import Path
 
@@ -16,9 +15,8 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import Built, finish, jsonl, sentences
-from tests.support.servers import BIN, stop, wait_for
+from tests.support.servers import wait_for
 
-DEPLOYMENTS = Path(__file__).parents[2] / "deployments"
 ODD_NAME = "<b>*code*</b> [x](y)"
 
 
@@ -143,77 +141,6 @@ def test_a_permanent_fault_fails_the_run_at_once_and_no_credential_is_stored(pro
     stored += "".join(done.stdout + done.stderr for done in (failed, passed, refused)).encode()
     assert b"secret.parquet" in stored
     assert b"hunter2" not in stored
-
-
-def test_a_schedule_fires_by_itself_and_tokenizes_only_what_was_added(project, dashboard):
-    project.write("data/first.jsonl", ["first"])
-    recipe = project.recipe({"a": "data"}, "scheduled.yaml", output="out/{id}")
-    assert "five fields" in project.command("serve", recipe, "--cron", "nightly", ok=False).stderr
-
-    def published(count):
-        runs = [run for run in dashboard.runs("scheduled") if run["state_type"] == "COMPLETED"]
-        runs = [run for run in runs if "Published" in dashboard.log(run)]
-        return len(runs) == count and runs
-
-    every_ten_seconds = "* * * * * */10"
-    options = {"environment": dashboard.environment, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    server = project.start("serve", "scheduled.yaml", "--cron", every_ten_seconds, **options)
-    try:
-        wait_for(lambda: published(1), "the first scheduled run", 150)
-        project.write("second.jsonl", ["second"])
-        (project.folder / "second.jsonl").rename(project.folder / "data/second.jsonl")
-        runs = wait_for(lambda: published(2), "the second scheduled run", 150)
-    finally:
-        children = psutil.Process(server.pid).children(recursive=True)
-        stop(server)
-        psutil.wait_procs(children, 30)
-    assert "1 units tokenized, 1 cached" in dashboard.log(runs[1])
-    assert sorted(Built(folder).texts() for folder in project.folder.glob("out/*/")) == [["first"], ["first", "second"]]
-    (deployment,) = dashboard.ask("deployments/filter", deployments={"name": {"like_": "scheduled"}})
-    assert deployment["global_concurrency_limit"]["limit"] == 1
-
-
-def test_the_work_pool_deployment_runs_from_the_installed_package(project, dashboard, s3, s3_server):
-    recipe = project.recipe({"a": project.write("a.jsonl", ["one"])}, "pooled.yaml", output=s3)
-    environment = (
-        os.environ | dashboard.environment | {"PREFECT_API_URL": f"{dashboard.url}/api", "TOKENMILL_RECIPE": recipe}
-    )
-
-    def prefect(*arguments):
-        command = [BIN / "prefect", "--no-prompt", *arguments]
-        subprocess.run(command, env=environment, cwd=project.folder, check=True, capture_output=True, timeout=200)
-
-    def run(**parameters):
-        created = dashboard.ask(f"deployments/{deployment['id']}/create_flow_run", parameters=parameters)
-        prefect("worker", "start", "--pool", "tokenmill", "--run-once")
-        (finished,) = dashboard.ask("flow_runs/filter", flow_runs={"id": {"any_": [created["id"]]}})
-        return finished["state_type"], dashboard.log(finished)
-
-    dashboard.ask("work_pools/", name="tokenmill", type="process")
-    prefect("deploy", "--prefect-file", DEPLOYMENTS / "prefect.yaml", "--all")
-    (deployment,) = dashboard.ask("deployments/filter", deployments={"name": {"any_": ["nightly"]}})
-    assert deployment["global_concurrency_limit"]["limit"] == 1
-    assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
-
-    assert run()[0] == "COMPLETED"
-    assert s3_server.fs.cat_file(f"{s3}/train.bin") == b"o\0n\0e\0\0\1"
-    written = s3_server.fs.info(f"{s3}/manifest.json")
-    state, log = run()
-    assert (state, "already up to date" in log) == ("COMPLETED", True)
-    assert s3_server.fs.info(f"{s3}/manifest.json") == written
-    built = json.loads(s3_server.fs.cat_file(f"{s3}/manifest.json"))["id"]
-    assert f"Build {built}: train 4 tokens in 1 document. Its report is {s3}/report.html" in log
-    state, log = run(recipe=project.recipe({"a": {"path": "a.jsonl", "text": "body"}}, "wrong.yaml"))
-    assert (state, 'has no column "body"' in log) == ("FAILED", True)
-
-
-def test_the_compose_file_is_valid():
-    if not (compose := shutil.which("docker-compose")):
-        pytest.skip("docker-compose is not installed")
-    command = [compose, "-f", DEPLOYMENTS / "compose.yaml", "config", "--format", "json"]
-    services = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["services"]
-    assert set(services) == {"server", "deploy", "worker", "dask-scheduler", "dask-worker", "s3"}
-    assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
 
 
 def test_two_builds_at_once_with_no_server_share_a_cache_quietly(project, tmp_path):

@@ -64,12 +64,12 @@ def test_the_same_bytes_from_s3_to_s3_through_a_cache_on_s3(project, sources, s3
 
 
 def test_short_and_long_documents_are_gathered_alike(project, sources, monkeypatch):
-    monkeypatch.setattr(gather, "MAPPED_PARTS", 2)
+    """Also when few parts may be mapped at once. Packing cuts some pieces down to a token or two."""
     keys = KEYS | {"packing": {"best_fit": 256}}
     ids = set()
-    for length in (0, 10**9):
-        monkeypatch.setattr(gather, "LONG_COPY", length)
-        ids.add(project.build(sources, output=f"out-{length}", **keys).id)
+    for parts_at_once in (2, 256):
+        monkeypatch.setattr(gather, "MAPPED_PARTS", parts_at_once)
+        ids.add(project.build(sources, output=f"out-{parts_at_once}", **keys).id)
     assert len(ids) == 1
 
 

@@ -56,7 +56,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a pool that nothing here uses
     gc.set_threshold(50_000)  # imports and JSON rows make many objects and no garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # as stderr does
-    handle_interrupts(with_deadline=not serving)  # Prefect's runner has its own runs to end
+    handle_interrupts(with_deadline=not serving)  # which has a run of its own to end
     if (code := _run()) == INTERRUPTED:
         sys.stdout.flush()
         leave()

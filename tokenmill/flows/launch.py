@@ -27,6 +27,13 @@ def check_server() -> None:
             )
 
 
+def few_retries() -> dict[Any, Any]:
+    """Prefect's settings. With its five retries, a server that has stopped would hold up a build for minutes."""
+    from prefect import settings
+
+    return {} if "PREFECT_CLIENT_MAX_RETRIES" in os.environ else {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
+
+
 def _send_what_is_queued() -> None:
     """Prefect would do this at exit, when a server of ours is gone, and would retry each item for seconds."""
     from prefect.events.worker import EventsWorker
@@ -57,10 +64,7 @@ def _connected() -> Iterator[None]:
 
         import tokenmill.flows.build  # noqa: F401  # while the server starts
 
-        # With Prefect's five retries, a server that has stopped would hold up the end of a build for minutes.
-        updates: dict[Any, Any] = (
-            {} if "PREFECT_CLIENT_MAX_RETRIES" in os.environ else {settings.PREFECT_CLIENT_MAX_RETRIES: 1}
-        )
+        updates = few_retries()
         if not settings.get_current_settings().api.url:  # a Prefect profile may name one too
             if own:
                 own.wait_until_ready()

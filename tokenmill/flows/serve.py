@@ -1,6 +1,5 @@
 """Long-running commands: the dashboard, and a recipe on a schedule."""
 
-import asyncio
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -13,8 +12,6 @@ from tokenmill.flows.server import LocalServer, announced, api_url, dashboard_po
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
 from tokenmill.storage.location import Location
-
-POLL_SECONDS = 5
 
 
 @contextmanager
@@ -48,11 +45,11 @@ def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable
     from prefect import settings
     from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
     from prefect.client.schemas.schedules import CronSchedule
-    from prefect.runner import Runner
     from prefect.types.entrypoint import EntrypointType
 
     from tokenmill.flows.build import build_flow
-    from tokenmill.flows.launch import check_server
+    from tokenmill.flows.launch import check_server, few_retries
+    from tokenmill.flows.schedule import ServedDeployment
     from tokenmill.tasks.artifacts import slug
 
     try:
@@ -67,6 +64,7 @@ def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable
             port = dashboard_port() or stack.enter_context(_dashboard(None, say)).port
             os.environ["PREFECT_API_URL"] = api_url(port)
             stack.enter_context(settings.temporary_settings({settings.PREFECT_API_URL: api_url(port)}))
+        stack.enter_context(settings.temporary_settings(few_retries()))
         check_server()
         deployment: Any = build_flow.to_deployment(
             # Two recipes of one name must not take over each other's deployment.
@@ -76,7 +74,6 @@ def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable
             concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
             entrypoint_type=EntrypointType.MODULE_PATH,
         )
-        runner = Runner(query_seconds=POLL_SECONDS, pause_on_shutdown=True)
-        runner.add_deployment(deployment)
+        served = ServedDeployment(deployment, say)
         say(f'Building {name} on the schedule "{cron}" ({timezone}). Ctrl-C stops it.')
-        asyncio.run(runner.start())
+        served.run_forever()

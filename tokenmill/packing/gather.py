@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from functools import lru_cache, partial
 from threading import Lock
@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from tokenmill.concurrency import Threads, ordered_map, result_of
 from tokenmill.digest import checksum
-from tokenmill.mixing.records import PADDING
+from tokenmill.mixing.records import PADDING, token_count
 from tokenmill.parts.cache import READ_BYTES, DamagedPart, PartCache, Receipt, reading_part
+from tokenmill.sources.arrays import index_array
 from tokenmill.storage.home import scratch_folder
 from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
@@ -22,8 +23,10 @@ from tokenmill.storage.owner import owner_name
 #: Mapped pages count as the process's memory, so the least recently used parts are unmapped beyond this.
 MAPPED_BYTES = 384 << 20
 MAPPED_PARTS = 256
-#: From this many tokens a copy, slicing in Python beats Arrow's three passes.
-LONG_COPY = 200
+#: A small split, such as val, touches little of each part, and is packed beside train.
+SMALL_MAPPED_BYTES = 64 << 20
+#: Arrow keeps a string of up to this size inside its view.
+INLINE_BYTES = 12
 
 
 @lru_cache(maxsize=4)
@@ -46,9 +49,9 @@ class PartPool:
         self._scratch = scratch_folder() / owner_name()
         self._wanted = Counter(wanted)
         self._lock = Lock()
-        self._loaders = Threads(8, "tokenmill-load")
+        self._loaders = Threads(2 if cache.root.is_local else 8, "tokenmill-load")
         self._mapped: dict[int, Future[np.ndarray]] = {}  # least recently used first
-        self._mapped_bytes = 0
+        self._mapped_bytes, self._room = 0, min(MAPPED_BYTES, SMALL_MAPPED_BYTES + 8 * self._wanted.total())
         self._checked = _checked_for(staging) if cache.root.is_local else {}
 
     def _copy_of(self, part: int) -> Location:
@@ -88,11 +91,23 @@ class PartPool:
             self._mapped[part] = future
             self._mapped_bytes += self._receipts[part].token_bytes
             for oldest, loading in list(self._mapped.items())[:-1]:
-                if self._mapped_bytes <= MAPPED_BYTES and len(self._mapped) <= MAPPED_PARTS:
+                if self._mapped_bytes <= self._room and len(self._mapped) <= MAPPED_PARTS:
                     break
                 if loading.done():
                     self._unmap(oldest)
         return future
+
+    def groups(self, parts: list[int]) -> Iterator[list[int]]:
+        """Runs of them that may be mapped at once. There is always one."""
+        group: list[int] = []
+        size = 0
+        for part in parts:
+            if group and (size + self._receipts[part].token_bytes > self._room or len(group) == MAPPED_PARTS):
+                yield group
+                group, size = [], 0
+            group.append(part)
+            size += self._receipts[part].token_bytes
+        yield group
 
     def used(self, part: int, tokens: int) -> None:
         with self._lock:
@@ -109,49 +124,41 @@ class PartPool:
         self._scratch.remove_folder()
 
 
-def _runs(tokens: np.ndarray, copies: np.ndarray) -> pa.Array:
-    """The copies as an array of byte strings. Each lies between two offsets; the gaps are not taken."""
-    edges = np.empty(2 * len(copies), np.int64)
-    edges[0::2] = copies["start"]
-    edges[1::2] = edges[0::2] + copies["length"]
-    buffers = [None, pa.py_buffer(edges * tokens.itemsize), pa.py_buffer(tokens)]
-    everything = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
-    return everything.take(_indices(np.arange(0, len(edges), 2)))
-
-
-def _indices(values: np.ndarray) -> pa.Array:
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
+def _gathered(tokens: Mapping[int, np.ndarray], copies: np.ndarray, dtype: np.dtype[Any]) -> pa.Array:
+    """The copies as byte strings, end to end. Arrow's views let one native pass copy from all the parts."""
+    numbers = np.array(list(tokens), np.uint32)
+    views = np.empty((len(copies), 4), np.uint32)  # bytes, a prefix that a copy does not read, buffer, offset
+    views[:, 0], views[:, 3] = copies["length"] * dtype.itemsize, copies["start"] * dtype.itemsize
+    views[:, 2] = np.searchsorted(numbers, copies["part"])
+    short = np.flatnonzero(views[:, 0] <= INLINE_BYTES)
+    buffer_of, inline = views[short, 2], views[:, 1:].view(dtype)
+    for buffer in np.unique(buffer_of).tolist():
+        own = short[buffer_of == buffer]
+        inline[own] = tokens[numbers[buffer]].take(copies["start"][own, None] + np.arange(inline.shape[1]), mode="clip")
+    buffers = [None, *map(pa.py_buffer, (views, *tokens.values()))]
+    return pa.Array.from_buffers(pa.binary_view(), len(copies), buffers).cast(pa.large_binary())
 
 
 def gather(pool: PartPool, copies: np.ndarray, eos: np.ndarray) -> np.ndarray:
     """The tokens that `copies` name, in order. `eos` is one padding token, in the parts' dtype."""
-    order = np.argsort(copies["part"].astype(np.uint64) << np.uint64(32) | copies["start"])
-    by_part = copies.take(order)
-    parts, firsts = np.unique(by_part["part"], return_index=True)
-    stops = np.cumsum(copies["length"], dtype=np.int64)
-    result = np.empty(stops[-1], eos.dtype) if stops[-1] >= LONG_COPY * len(copies) else None
-    target: Any = None if result is None else result.data
-    runs = []
-    for number, (part, group) in enumerate(
-        zip(parts.tolist(), np.split(np.arange(len(order)), firsts[1:]), strict=True)
-    ):
-        own = by_part[group[0] : group[-1] + 1]
-        for coming in parts[number : number + 4].tolist():
-            if coming != PADDING:
-                pool.request(coming)
-        tokens = eos.repeat(own["length"].max()) if part == PADDING else result_of(pool.request(part))
-        if result is None:
-            runs.append(_runs(tokens, own))
-        else:
-            source = tokens.data
-            for start, length, stop in zip(
-                own["start"].tolist(), own["length"].tolist(), stops[order[group]].tolist(), strict=True
-            ):
-                target[stop - length : stop] = source[start : start + length]
-        if part != PADDING:
-            pool.used(part, int(own["length"].sum(dtype=np.int64)))
-    if result is not None:
-        return result
-    places = np.empty(len(order), np.int64)
-    places[order] = np.arange(len(order))
-    return np.frombuffer(pa.concat_arrays(runs).take(_indices(places)).buffers()[2], eos.dtype, stops[-1])
+    padding = copies["part"] == PADDING
+    real = copies[~padding] if padding.any() else copies
+    lowest = int(real["part"].min(initial=PADDING))
+    totals = np.bincount(real["part"] - np.uint32(lowest), real["length"])
+    groups = list(pool.groups((lowest + np.flatnonzero(totals)).tolist()))
+    runs, chosen = [], []
+    for number, group in enumerate(groups):
+        loading = {part: pool.request(part) for part in group}
+        tokens = {part: result_of(future) for part, future in loading.items()}
+        if number == len(groups) - 1 and real is not copies:
+            tokens[PADDING] = eos.repeat(copies["length"][padding].max())
+        if len(groups) > 1:
+            chosen.append(np.flatnonzero((copies["part"] >= min(tokens)) & (copies["part"] <= max(tokens))))
+        runs.append(_gathered(tokens, copies.take(chosen[-1]) if chosen else copies, eos.dtype))
+        for part in group:
+            pool.used(part, int(totals[part - lowest]))
+    if chosen:
+        places = np.empty(len(copies), np.int64)
+        places[np.concatenate(chosen)] = np.arange(len(copies))
+        runs = [pa.concat_arrays(runs).take(index_array(places))]
+    return np.frombuffer(runs[0].buffers()[2], eos.dtype, token_count(copies))

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from tokenmill.concurrency import CORES, tell, with_spare_cores
+from tokenmill.concurrency import tell, with_spare_cores
 from tokenmill.errors import TokenmillError
 from tokenmill.parts.cache import HASH, DamagedPart, Index, Receipt
 from tokenmill.parts.columns.column import NamedColumns, cached_columns, named
@@ -136,8 +136,8 @@ class _Growing:
 
 def _read_parts(job: UnitJob, first: int) -> Generator[Part, None, None]:
     """A stream cannot be entered in the middle, so its cached parts are read again, but not encoded."""
-    cores, tokenizer, reading = CORES.get(), job.tokenizer, job.reading
-    encoder = cache(partial(encoder_for, tokenizer, job.accelerate, job.parse_specials, cores.count if cores else 1))
+    tokenizer, reading = job.tokenizer, job.reading
+    encoder = cache(partial(encoder_for, tokenizer, job.accelerate, job.parse_specials))
     cached = cache(partial(_encoded_before, job))
     spellings = () if job.parse_specials else tokenizer.special_spellings
     for column in job.columns:

@@ -180,7 +180,7 @@ class Cluster(Workers):
     def _hear(self, event: tuple[float, tuple[int, bytes]]) -> None:
         number, news = event[1]
         if job := self._jobs.get(number):
-            hear(job[1], pickle.loads(news))
+            job[1].copy().run(hear, pickle.loads(news))
 
     def _settle(self, number: int, error: BaseException | None, result: Any = None) -> None:
         if (job := self._jobs.pop(number, None)) and job[0].set_running_or_notify_cancel():

@@ -4,7 +4,6 @@ import io
 import logging
 import pickle
 from collections.abc import Callable, Sequence
-from contextvars import Context
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -53,9 +52,9 @@ def run_packed(
         return cores.run_job(job, *arguments)
 
 
-def hear(context: Context, news: object) -> None:
+def hear(news: object) -> None:
     """Back in the builder, in the context of the job's submitter."""
     if isinstance(news, LogLine):
-        context.copy().run(log.log, news.level, "%s", news.text)
+        log.log(news.level, "%s", news.text)
     else:
-        context.copy().run(tell, news)
+        tell(news)

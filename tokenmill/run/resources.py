@@ -1,16 +1,20 @@
-"""The one owner of what a run starts and must stop: its threads, its cluster and its staging folder."""
+"""The one owner of what a run starts and must stop: its threads and processes, its cluster and its staging folder."""
 
+import sys
 from contextlib import ExitStack
 from threading import Lock
 from typing import TYPE_CHECKING, Self
 
-from tokenmill.concurrency import STOP, Threads, Workers, cores, setting
+from tokenmill.concurrency import STOP, Threads, Workers, setting
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.plan.plan import Plan
+from tokenmill.run.machine import default_workers
+from tokenmill.run.processes import ProcessWorkers
 from tokenmill.run.workers import ThreadWorkers
 from tokenmill.sources.origins.copies import forget_copies
 from tokenmill.storage.location import Location
 from tokenmill.storage.staging import staging_folder
+from tokenmill.tokenizer.encoder import release_encoders
 
 if TYPE_CHECKING:
     from tokenmill.run.cluster import Cluster
@@ -18,6 +22,21 @@ if TYPE_CHECKING:
 #: Units in flight beyond the cores, when they spend part of their time waiting for a network.
 WAITING_UNITS = 3
 REMOTE_LOOKUPS = 16
+#: With less than this to read, starting processes costs more than Python's lock does.
+PROCESS_BYTES = 48 << 20
+#: Other file systems may exist only in the caller's process, and an HTTP server with no ranges is downloaded once.
+_PROCESS_PROTOCOLS = {"file", "s3", "s3a", "gs", "gcs", "az", "abfs", "hf", "hub"}
+
+
+def _gains_by_processes(plan: Plan) -> bool:
+    """One unit does not: it shares its batches among threads."""
+    units = [unit for inputs in plan.sources.values() for unit in inputs.units]
+    protocols = {plan.cache.protocol, *(Location(unit.files[0].url).protocol for unit in units)}
+    to_read = 0
+    for name, inputs in plan.sources.items():
+        stored, budget = sum(unit.size for unit in inputs.units), plan.curriculum.budget(name)
+        to_read += stored if budget is None else min(stored, 2 * budget)
+    return len(units) > 1 and to_read >= PROCESS_BYTES and protocols <= _PROCESS_PROTOCOLS and bool(sys.executable)
 
 
 class Resources:
@@ -25,7 +44,7 @@ class Resources:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._stack, self._lock = plan, ExitStack(), Lock()
-        self._cores = plan.options.workers or cores()
+        self._cores = plan.options.workers or default_workers()
         files = [inputs.units[0].files[0] for inputs in plan.sources.values() if inputs.units]
         local = plan.cache.is_local and all(Location(file.url).is_local for file in files)
         self._threads = self._owned(ThreadWorkers(self._cores, 0 if local else WAITING_UNITS))
@@ -34,6 +53,8 @@ class Resources:
         self._stack.callback(self.lookups.shutdown, wait=False, cancel_futures=True)
         self._stack.callback(forget_copies)
         self._cluster: Cluster | None = None
+        self._processes: ProcessWorkers | None = None
+        self._in_processes, self._lanes = self._cores > 1 and _gains_by_processes(plan), 1 if local else 2
         self._refusal: TokenmillError | None = None
         self._staging: Location | None = None
 
@@ -61,8 +82,22 @@ class Resources:
             return self._cluster
 
     def for_units(self, source: str) -> Workers:
-        address = self._plan.options.dask
-        return self._connected(address) if address and not self._plan.recipe.sources[source].local else self._threads
+        plan = self._plan
+        if plan.options.dask and not plan.recipe.sources[source].local:
+            return self._connected(plan.options.dask)
+        with self._lock:
+            if self._in_processes and self._processes is None:
+                self._processes = ProcessWorkers(self._cores, self._lanes, (plan.tokenizer, plan.evaluation_sets))
+                self._owned(self._processes)
+            return self._processes or self._threads
+
+    def release_encoders(self) -> None:
+        """Give their memory to the packing. A later unit loads them again."""
+        with self._lock:
+            processes, self._processes = self._processes, None
+        if processes:
+            processes.shutdown(wait=False, cancel_futures=True)
+        release_encoders()
 
     def for_shards(self) -> tuple[Workers, bool]:
         """And whether to cut the packing into jobs. One machine alone would fetch a remote part once for each."""

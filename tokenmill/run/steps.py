@@ -23,10 +23,9 @@ from tokenmill.run.resources import Resources
 from tokenmill.run.samples import take_samples
 from tokenmill.run.status import Progress, Result
 from tokenmill.storage.writer import FileWriter
-from tokenmill.tokenizer.encoder import release_encoders
 from tokenmill.tokenizer.resolve import FILE as TOKENIZER_FILE
 
-#: Packing this many tokens needs the memory more than a later build needs a warm encoder.
+#: Selecting and packing this many tokens needs the memory more than a later build needs a warm encoder.
 LARGE_BUILD_TOKENS = 32 << 20
 
 
@@ -68,6 +67,8 @@ def measure(resources: Resources, plan: Plan, parts: SourceParts) -> SourceParts
 
 
 def select(resources: Resources, plan: Plan, sources: Mapping[str, SourceParts]) -> Layout | Shortfall:
+    if sum(part.receipt.tokens for source in sources.values() for part in source.parts) > LARGE_BUILD_TOKENS:
+        resources.release_encoders()
     try:
         return after_disagreement(sources) or choose(plan, sources, resources.lookups)
     except DamagedPart as damage:
@@ -77,8 +78,6 @@ def select(resources: Resources, plan: Plan, sources: Mapping[str, SourceParts])
 def pack(resources: Resources, plan: Plan, layout: Layout, split: str) -> PackedSplit | Shortfall:
     """Write one split's files into the staging folder."""
     goal, listener, written = sum(each.delivered[split] for each in layout.ledgers.values()), LISTENER.get(), [0]
-    if goal > LARGE_BUILD_TOKENS:
-        release_encoders()
 
     def advance(tokens: int, done: bool = False) -> None:
         written[0] += tokens

@@ -15,12 +15,11 @@ import orjson
 import psutil
 import pyarrow as pa
 
-from tokenmill.concurrency import in_parallel
 from tokenmill.tokenizer.reference import Encoded, Reference
 from tokenmill.tokenizer.resolve import Tokenizer
 from tokenmill.tokenizer.utf8 import code_points, text_buffer
 
-#: Its word cache only grows. An instance is replaced once the process has grown by this much for each thread.
+#: Its word cache only grows. An instance is replaced once the process has grown by this much for each of them.
 CACHE_BYTES = 192 << 20
 _SETTLING_TOKENS = 12 << 20
 
@@ -96,6 +95,15 @@ def _trial(point: int) -> str:
     return "{0}'s {0}  {0}1{0}.e{0}\u0301\u0323".format(chr(point))
 
 
+def _as_awkward(texts: pa.LargeBinaryArray) -> Any:
+    """gigatoken reads these where they lie."""
+    from awkward import Array, contents, index
+
+    data, offsets = text_buffer(texts)
+    as_bytes = contents.NumpyArray(data, parameters={"__array__": "byte"})
+    return Array(contents.ListOffsetArray(index.Index64(offsets), as_bytes, parameters={"__array__": "bytestring"}))
+
+
 class _Instance:
     """One serves one thread at a time; a shared one would make the threads take turns."""
 
@@ -117,17 +125,15 @@ class _Instance:
 
 
 class Accelerator:
-    def __init__(
-        self, tokenizer: Tokenizer, definition: dict[str, Any], reference: Future[Reference], threads: int
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, definition: dict[str, Any], reference: Future[Reference]) -> None:
         """Raises when gigatoken is missing, refuses the tokenizer, or fails the probe."""
         self.name = f"gigatoken {version('gigatoken')}"
-        self._dtype, self._threads = tokenizer.dtype, threads
+        self._dtype, self._instances = tokenizer.dtype, 1
         # With the specials left out, their text stays text.
         ordinary = [token for token in definition.get("added_tokens") or [] if not token["special"]]
         self._json = orjson.dumps(definition | {"added_tokens": ordinary})
         # The last one back is the first one out, so that a thread tends to get its own, still warm.
-        self._idle = in_parallel(_Instance, [self._json] * min(threads, 2))
+        self._idle = [_Instance(self._json)]
         self._reference = reference.result()
         self._verdicts = np.zeros(0x110000, np.uint8)
         if self.disagreements(_probe_set(definition)):
@@ -139,13 +145,15 @@ class Accelerator:
         # Characters of one and two bytes are settled now, so most text needs only a glance.
         self._lowest_lead = 0xC0 | int(disputed[0]) >> 6 if len(disputed) else 0xE0
 
-    def _encode(self, texts: list[bytes]) -> Encoded:
+    def _encode(self, texts: Any) -> Encoded:
         try:
             instance = self._idle.pop()
         except IndexError:
-            instance = _Instance(self._json)
+            instance, self._instances = _Instance(self._json), self._instances + 1
         layout = instance.library.encode_batch(texts, parallel=False).layout
-        if not instance.has_outgrown(len(layout.content), CACHE_BYTES * self._threads):
+        if instance.has_outgrown(len(layout.content), CACHE_BYTES * self._instances):
+            self._instances -= 1
+        else:
             self._idle.append(instance)
         return Encoded(np.asarray(layout.content.data).astype(self._dtype), np.asarray(layout.offsets.data))
 
@@ -164,13 +172,17 @@ class Accelerator:
 
     def _disputed(self, texts: pa.LargeBinaryArray) -> list[int]:
         data, offsets = text_buffer(texts)
+        if data.max(initial=0) < self._lowest_lead:
+            return []
         at, points = code_points(data, self._lowest_lead)
-        if len(unseen := np.unique(points[self._verdicts[points] == _UNSEEN])):
+        if (verdicts := self._verdicts.take(points)).min() == verdicts.max() == _AGREED:
+            return []
+        if len(unseen := np.unique(points[verdicts == _UNSEEN])):
             self._try_characters(unseen)
         return np.unique(np.searchsorted(offsets, at[self._verdicts[points] == _DISPUTED], "right") - 1).tolist()
 
     def encode(self, texts: pa.LargeBinaryArray, as_bytes: list[bytes]) -> Encoded:
-        encoded = self._encode(as_bytes)
+        encoded = self._encode(_as_awkward(texts))
         if not (disputed := self._disputed(texts)):
             return encoded
         documents = np.split(encoded.tokens, encoded.offsets[1:-1])

@@ -1,16 +1,23 @@
 """Encode a batch of texts to the tokens that a build stores: BOS if any, the text's ids, and one EOS."""
 
+import fcntl
 import logging
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from tokenmill.concurrency import Stopped, Threads
+from tokenmill.concurrency import Stopped, Threads, pause
+from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError
+from tokenmill.storage.home import home
 from tokenmill.tokenizer.accelerator import Accelerator
 from tokenmill.tokenizer.reference import Encoded, Reference, plain_definition
 from tokenmill.tokenizer.resolve import Tokenizer
@@ -18,6 +25,7 @@ from tokenmill.tokenizer.resolve import Tokenizer
 log = logging.getLogger("tokenmill")
 
 SPOT_CHECK_BYTES = 16 << 10
+LARGE_BATCH_BYTES = 14 << 20
 
 
 class Disagreement(Exception):
@@ -30,28 +38,64 @@ class EncodedBatch(NamedTuple):
     hashes: bytes  # 16 for each text
 
 
+def _accelerator(
+    tokenizer: Tokenizer, parse_specials: bool, definition: dict[str, Any], reference: Future[Reference]
+) -> Accelerator | None:
+    """A refusal is kept on this machine. A pass is not: the probe takes a few hundredths of a second."""
+    try:
+        verdict = tokenizer.sha256, tokenizer.eos, tokenizer.bos, parse_specials, version("gigatoken"), Reference.name
+        if (refusal := home() / f"refused/{digest(verdict)}").size() is not None:
+            return None
+        try:
+            return Accelerator(tokenizer, definition, reference)
+        except (ValueError, RuntimeError, NotImplementedError) as error:
+            refusal.write(str(error).encode())
+            raise
+    except (KeyboardInterrupt, SystemExit, Stopped):
+        raise
+    except BaseException as error:  # a Rust panic is no Exception
+        log.info("gigatoken is not used for %s: %s", tokenizer.name, error)
+        return None
+
+
+@contextmanager
+def _turn_for(texts: pa.LargeBinaryArray) -> Iterator[None]:
+    """A very large document takes some twenty times its size to encode, so those on one machine take turns."""
+    if texts.nbytes < LARGE_BATCH_BYTES:
+        yield
+        return
+    home().make_folder()
+    with open((home() / "large-document.lock").url, "w") as lock:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            pause(0.05)
+        yield
+
+
 class Encoder:
     """Safe to share among threads."""
 
-    def __init__(self, tokenizer: Tokenizer, accelerate: bool, parse_specials: bool, threads: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, accelerate: bool, parse_specials: bool) -> None:
         self._tokenizer, self._parse_specials = tokenizer, parse_specials
         self._lost: dict[str, bool] = {}
         definition = plain_definition(tokenizer, parse_specials)
         self._accelerator = None
         with Threads(1) as beside:
             reference = beside.submit(Reference, tokenizer, definition)
-            try:
-                self._accelerator = Accelerator(tokenizer, definition, reference, threads) if accelerate else None
-            except (KeyboardInterrupt, SystemExit, Stopped):
-                raise
-            except BaseException as error:  # a Rust panic is no Exception
-                log.info("gigatoken is not used for %s: %s", tokenizer.name, error)
+            if accelerate:
+                self._accelerator = _accelerator(tokenizer, parse_specials, definition, reference)
         self._reference = reference.result()
         self.name = self._reference.name
         if self._accelerator:
             self.name = f"{self._accelerator.name}, checked against {self._reference.name}"
 
     def encode(self, texts: pa.LargeBinaryArray, spot_check: bool) -> EncodedBatch:
+        with _turn_for(texts):
+            return self._encode(texts, spot_check)
+
+    def _encode(self, texts: pa.LargeBinaryArray, spot_check: bool) -> EncodedBatch:
         as_bytes = texts.to_pylist()
         hashes = b"".join(map(xxhash.xxh3_128_digest, as_bytes))
         if self._accelerator:
@@ -115,17 +159,17 @@ def _constant(tokens: np.ndarray) -> pa.Scalar:
 
 
 _loading = Lock()
-_loaded: dict[tuple[str, int, int | None, bool, bool, int], Encoder] = {}
+_loaded: dict[tuple[str, int, int | None, bool, bool], Encoder] = {}
 
 
-def encoder_for(tokenizer: Tokenizer, accelerate: bool, parse_specials: bool, threads: int) -> Encoder:
+def encoder_for(tokenizer: Tokenizer, accelerate: bool, parse_specials: bool) -> Encoder:
     """One for each process, so that its word cache stays warm from unit to unit."""
-    key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate, parse_specials, threads
+    key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate, parse_specials
     with _loading:
         if key not in _loaded:
             if len(_loaded) == 2:
                 _loaded.clear()
-            _loaded[key] = Encoder(tokenizer, accelerate, parse_specials, threads)
+            _loaded[key] = Encoder(tokenizer, accelerate, parse_specials)
         return _loaded[key]
 
 

@@ -1,6 +1,6 @@
-"""tokenmill beside its peers, on any Parquet files with a `text` or `content` column.
+"""tokenmill beside its peers, on any Parquet files with a `text` column.
 
-python benchmarks/build.py FILE... [--only peers,slow,warm,filters,prefect] [--chart chart.svg]
+python benchmarks/build.py FILE... [--only peers,slow,refused,lock,warm,filters,prefect] [--chart chart.svg]
 """
 
 import argparse
@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_download
-from measure import EOS, GPT2, SMOL, Bench, Run, in_turns, print_table, require_equal, scratch, timed
+from measure import EOS, GPT2, SMOL, Bench, Run, as_web_jsonl, in_turns, print_table, require_equal, scratch, timed
 from peers import text_column
 
-GROUPS = "peers", "slow", "warm", "filters", "prefect"
+GROUPS = "peers", "slow", "refused", "lock", "warm", "filters", "prefect"
 COLD = "tokenmill"
 
 
@@ -32,23 +32,46 @@ def peer(bench: Bench, name: str, files: list[str], tokenizer: str = GPT2, pytho
 
 
 def fast_peers(bench: Bench, files: list[str], rounds: int) -> dict[str, Run]:
-    gpt2: dict[str, Callable[[], Run]] = {
+    lines = as_web_jsonl(files, bench.folder / "jsonl")
+    parquet: dict[str, Callable[[], Run]] = {
         COLD: partial(bench.build, files, "--direct"),
         "gigatoken loop": partial(peer, bench, "gigatoken_loop", files),
-        "tokenmill --no-accelerator": partial(bench.build, files, "--direct", "--no-accelerator"),
-        "tokenizers loop": partial(peer, bench, "tokenizers_loop", files),
     }
-    smol: dict[str, Callable[[], Run]] = {
-        "tokenmill, SmolLM2": partial(bench.build, files, "--direct", tokenizer=SMOL),
-        "tokenizers loop, SmolLM2": partial(peer, bench, "tokenizers_loop", files, SMOL),
+    if earlier := bench.earlier:
+        parquet["earlier release"] = partial(bench.build, files, "--direct", environment={"PYTHONPATH": earlier})
+    jsonl = {
+        "tokenmill, JSONL": partial(bench.build, lines, "--direct"),
+        "gigatoken loop, JSONL": partial(peer, bench, "gigatoken_loop", lines),
     }
-    runs = in_turns(gpt2 | smol, rounds)
-    for cases in (gpt2, smol):
+    runs = in_turns(parquet | jsonl, rounds)
+    for cases in (parquet, jsonl):
         require_equal("token counts", {name: runs[name].tokens for name in cases})
-    require_equal("builds", {name: runs[name].printed["id"] for name in gpt2 if COLD in name})
-    against = {COLD: "gigatoken loop", "tokenmill --no-accelerator": "tokenizers loop"}
-    print_table(runs, against | {"tokenmill, SmolLM2": "tokenizers loop, SmolLM2"})
-    return {name: runs[name] for name in gpt2}
+    require_equal("builds", {name: runs[name].printed["id"] for name in parquet if "loop" not in name})
+    print_table(runs, {COLD: "gigatoken loop", "earlier release": COLD, "tokenmill, JSONL": "gigatoken loop, JSONL"})
+    return {name: run for name, run in runs.items() if name != "earlier release"}
+
+
+def refused(bench: Bench, files: list[str], rounds: int) -> None:
+    """A tokenizer that gigatoken does not take."""
+    cases = {
+        "tokenmill, SmolLM2": partial(bench.build, files, "--direct", tokenizer=SMOL),
+        "tokenizers loop": partial(peer, bench, "tokenizers_loop", files, SMOL),
+    }
+    runs = in_turns(cases, rounds)
+    require_equal("token counts", {name: run.tokens for name, run in runs.items()})
+    print_table(runs, {"tokenmill, SmolLM2": "tokenizers loop"})
+
+
+def lock(bench: Bench, files: list[str], rounds: int) -> None:
+    """How long the builder's process holds Python's lock, imports aside, against the time of all processes."""
+    record = bench.folder / "samples.txt"
+    spy = "py-spy", "record", "--gil", "--nonblocking", "--rate", "250", "--format", "raw", "-o", str(record), "--"
+    for name, inputs in (("Parquet", files), ("JSONL", as_web_jsonl(files, bench.folder / "jsonl"))):
+        total = bench.build(inputs, "--direct").processor_seconds
+        bench.build(inputs, "--direct", under=spy)
+        stacks = [line.rsplit(" ", 1) for line in record.read_text().splitlines()]
+        held = sum(int(samples) for stack, samples in stacks if "importlib._bootstrap" not in stack) / 250
+        print(f"\n{name}: the lock is held for {held:.2f} s of {total:.1f} processor seconds, {held / total:.1%}.")
 
 
 def slow_peers(bench: Bench, files: list[str], datatrove_python: str | None) -> dict[str, Run]:
@@ -74,10 +97,15 @@ def warm(bench: Bench, files: list[str], rounds: int) -> None:
         "an unchanged recipe": partial(bench.build, files, keep=("cache", "out"), seed=1),
         "a copy with SHA-256": partial(peer, bench, "copy_with_sha256", [str(bench.folder / "out/train.bin")]),
     }
+    if bench.earlier:
+        cases["a new mix, earlier release"] = partial(cases["a new mix"], environment={"PYTHONPATH": bench.earlier})
     runs = in_turns(cases, rounds)
     require_equal("units tokenized", {"expected": 0, "found": runs["a new mix"].printed["units"]["tokenized"]})
     require_equal("verdicts", {"expected": True, "found": runs["an unchanged recipe"].printed["up_to_date"]})
-    print_table(runs, {"a new mix": "a copy with SHA-256", "an unchanged recipe": COLD})
+    print_table(
+        runs,
+        {"a new mix": "a copy with SHA-256", "an unchanged recipe": COLD, "a new mix, earlier release": "a new mix"},
+    )
 
 
 def write_evaluation_set(path: Path, files: list[str]) -> None:
@@ -151,14 +179,16 @@ def main() -> None:
     parser.add_argument("--scratch", help="a folder on the disk to measure")
     parser.add_argument("--chart", help="where to write an SVG")
     parser.add_argument("--datatrove-python", help="a Python with datatrove, which needs tokenizers 0.2x")
+    parser.add_argument("--earlier", help="a checkout of an earlier release, to measure beside this one")
     arguments = parser.parse_args()
     files, only = sorted(str(Path(file).resolve()) for file in arguments.files), arguments.only.split(",")
     with scratch(arguments.scratch) as bench:
+        bench.earlier = arguments.earlier
         bench.build(files[:1], "--direct")  # downloads the tokenizers and warms the disk cache
         bench.build(files[:1], "--direct", tokenizer=SMOL)
         runs = fast_peers(bench, files, arguments.rounds) if "peers" in only else {}
         runs |= slow_peers(bench, files, arguments.datatrove_python) if "slow" in only else {}
-        for group in (warm, filters, prefect):
+        for group in (refused, lock, warm, filters, prefect):
             if group.__name__ in only:
                 group(bench, files, arguments.rounds)
     if runs:

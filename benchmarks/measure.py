@@ -3,17 +3,17 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
 import yaml
 
 GPT2 = "openai-community/gpt2"
@@ -23,7 +23,8 @@ _TIMER = """
 import os, subprocess, sys, time
 began = time.perf_counter()
 _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)
-print(time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+print(time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+      usage.ru_utime + usage.ru_stime)
 sys.exit(bool(status))
 """
 
@@ -31,8 +32,9 @@ sys.exit(bool(status))
 @dataclass
 class Run:
     seconds: float
-    peak_bytes: int  # of the largest process
+    peak_bytes: int  # of all its processes together
     printed: dict[str, Any] = field(repr=False)
+    processor_seconds: float = 0.0
 
     @property
     def tokens(self) -> int:
@@ -44,11 +46,21 @@ def timed(command: list[Any], environment: Mapping[str, str] | None = None) -> R
     """From a small process of its own, since a child's peak memory starts at its parent's."""
     os.sync()  # or one run would pay for the writes of the run before
     arguments = [sys.executable, "-S", "-c", _TIMER, *map(str, command)]
-    done = subprocess.run(arguments, env={**os.environ, **(environment or {})}, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(map(str, command[:6]))} failed:\n{done.stderr[-3000:]}")
-    *_, printed, figures = done.stdout.splitlines()
-    return Run(float(figures.split()[0]), int(figures.split()[1]), json.loads(printed))
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        process = psutil.Popen(arguments, env={**os.environ, **(environment or {})}, stdout=out, stderr=errors)
+        together = 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                together = max(together, sum(each.memory_info().rss for each in process.children(recursive=True)))
+            time.sleep(0.2)
+        out.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise SystemExit(f"{' '.join(map(str, command[:6]))} failed:\n{errors.read()[-3000:]}")
+        *lines, figures = out.read().splitlines()
+    seconds, largest, processor = map(float, figures.split())
+    printed = json.loads(next(line for line in reversed(lines) if line.startswith("{")))
+    return Run(seconds, max(together, int(largest)), printed, processor)
 
 
 class Bench:
@@ -56,6 +68,7 @@ class Bench:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.earlier: str | None = None  # a checkout of an earlier release
         os.environ.update(TOKENMILL_HOME=str(folder / "home"), PREFECT_HOME=str(folder / "prefect"))
         os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", AWS_EC2_METADATA_DISABLED="true")
         os.environ.pop("PREFECT_API_URL", None)
@@ -70,6 +83,7 @@ class Bench:
         *flags: str,
         keep: tuple[str, ...] = (),
         environment: Mapping[str, str] | None = None,
+        under: tuple[str, ...] = (),
         **keys: Any,
     ) -> Run:
         """With a recipe's defaults: shuffled, and 0.5% held out. Cold, unless `keep` names "cache" or "out"."""
@@ -78,7 +92,8 @@ class Bench:
         recipe = {"tokenizer": GPT2, "output": "out", "cache": "cache", "sources": {"text": source}} | keys
         (self.folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
         return timed(
-            [sys.executable, "-m", "tokenmill", "build", self.folder / "recipe.yaml", "--json", *flags], environment
+            [*under, sys.executable, "-P", "-m", "tokenmill", "build", self.folder / "recipe.yaml", "--json", *flags],
+            environment,
         )
 
     def manifest(self) -> dict[str, Any]:
@@ -126,7 +141,7 @@ def as_web_jsonl(files: list[str], folder: Path) -> list[str]:
     import pyarrow.parquet as pq
 
     folder.mkdir(exist_ok=True)
-    for file in map(Path, files):
+    for file in (Path(file) for file in files if not (folder / f"{Path(file).stem}.jsonl.zst").exists()):
         texts = pq.read_table(file, columns=["text"])[0].to_pylist()
         rows = (text[start : start + 3000] for text in texts for start in range(0, len(text), 3000))
         with pa.CompressedOutputStream(str(folder / f"{file.stem}.jsonl.zst"), "zstd") as sink:

@@ -1,6 +1,6 @@
 """How time and memory grow: more input, tiny documents, one huge file, and many small ones.
 
-    python benchmarks/scale.py FILE... [--only tenfold,tiny,huge,many]
+    python benchmarks/scale.py FILE... [--only tenfold,tiny,remix,huge,many]
 
 The inputs are made from the given Parquet files, in the scratch folder. `tenfold` needs 50 times their size.
 """
@@ -12,10 +12,10 @@ from pathlib import Path
 
 import orjson
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from build import peer
 from huggingface_hub import hf_hub_download
-from measure import GPT2, Bench, in_turns, print_table, require_equal, scratch
+from measure import GPT2, Bench, as_web_jsonl, in_turns, print_table, require_equal, scratch
 from peers import text_column
 
 
@@ -24,19 +24,19 @@ def texts_of(file: str) -> pa.ChunkedArray:
 
 
 def tenfold(bench: Bench, files: list[str], inputs: Path) -> None:
-    for number, file in enumerate(files):
-        texts = texts_of(file)
-        for copy in range(10):
-            table = pa.table({"text": pc.binary_join_element_wise(str(copy), texts, " ")})
-            pq.write_table(table, inputs / f"{number}-{copy}.parquet", row_group_size=1000)
-    cases = {
-        "once": partial(bench.build, files, "--direct"),
-        "ten times": partial(bench.build, str(inputs), "--direct"),
-    }
-    print_table(in_turns(cases, 1), {"ten times": "once"})
+    """Each file under ten names. Nothing here drops a duplicate, or gains by one."""
+    cases, against = {}, {}
+    for kind, own in (("Parquet", files), ("JSONL", as_web_jsonl(files, inputs / "jsonl"))):
+        names = [inputs / f"{copy}-{Path(file).name}" for copy in range(10) for file in own]
+        for name, file in zip(names, own * 10, strict=True):
+            name.symlink_to(file)
+        cases[kind] = partial(bench.build, list(map(str, names)), "--direct")
+        against[kind] = f"gigatoken loop, {kind}"
+        cases[against[kind]] = partial(peer, bench, "gigatoken_loop", list(map(str, names)))
+    print_table(in_turns(cases, 1), against)
 
 
-def tiny(bench: Bench, files: list[str], inputs: Path) -> None:
+def write_tiny_lines(path: Path, millions: int) -> None:
     """JSONL lines of ten tokens with the EOS, all distinct: nine words that are a token each."""
     vocabulary = orjson.loads(Path(hf_hub_download(GPT2, "tokenizer.json")).read_bytes())["model"]["vocab"]
     words = [word for word in vocabulary if word.isascii() and word.isalpha() and f"Ġ{word}" in vocabulary]
@@ -44,20 +44,32 @@ def tiny(bench: Bench, files: list[str], inputs: Path) -> None:
     heads, tails = (
         list(dict.fromkeys(" ".join(chance.choices(words, k=k)) for _ in range(150_000)))[:100_000] for k in (4, 5)
     )
-    for name, millions in (("5", 5), ("50", 50)):
-        with open(inputs / f"{name}.jsonl", "w") as sink:
-            for first in heads[: millions * 10]:
-                sink.write("".join([f'{{"text":"{first} {second}"}}\n' for second in tails]))
-    large = str(inputs / "50.jsonl")
+    with open(path, "w") as sink:
+        for first in heads[: millions * 10]:
+            sink.write("".join([f'{{"text":"{first} {second}"}}\n' for second in tails]))
+
+
+def tiny(bench: Bench, files: list[str], inputs: Path) -> None:
+    write_tiny_lines(large := inputs / "50.jsonl", 50)
+    cases = {"50M lines": partial(bench.build, str(large), "--direct")}
+    if bench.earlier:
+        cases["earlier release"] = partial(cases["50M lines"], environment={"PYTHONPATH": bench.earlier})
+    runs = in_turns(cases, 1)
+    require_equal("builds", {name: run.printed["id"] for name, run in runs.items()})
+    print_table(runs, {"50M lines": "earlier release"})
+
+
+def remix(bench: Bench, files: list[str], inputs: Path) -> None:
+    """The filters, on tiny documents from the cache."""
+    write_tiny_lines(inputs / "50.jsonl", 50)
+    bench.build(large := str(inputs / "50.jsonl"), "--direct")
     cases = {
-        "5M lines": partial(bench.build, str(inputs / "5.jsonl"), "--direct"),
-        "50M lines": partial(bench.build, large, "--direct"),
         "50M lines, a new mix": partial(bench.build, large, "--direct", keep=("cache",), seed=1),
         "the same with dedup": partial(bench.build, large, "--direct", keep=("cache",), dedup="exact"),
         "the same by length": partial(bench.build, {"path": large, "order_by": "length"}, "--direct", keep=("cache",)),
         "the same with best-fit": partial(bench.build, large, "--direct", keep=("cache",), packing={"best_fit": 2048}),
     }
-    print_table(in_turns(cases, 1), {"50M lines": "5M lines"} | dict.fromkeys(list(cases)[3:], "50M lines, a new mix"))
+    print_table(in_turns(cases, 1), dict.fromkeys(list(cases)[1:], "50M lines, a new mix"))
 
 
 def huge(bench: Bench, files: list[str], inputs: Path) -> None:
@@ -92,15 +104,17 @@ def many(bench: Bench, files: list[str], inputs: Path) -> None:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (tenfold, tiny, huge, many)}
+    groups = {group.__name__: group for group in (tenfold, tiny, remix, huge, many)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+")
     parser.add_argument("--only", default=",".join(groups))
     parser.add_argument("--scratch", help="a folder on the disk to measure")
+    parser.add_argument("--earlier", help="a checkout of an earlier release, to measure beside this one")
     arguments = parser.parse_args()
     files = sorted(str(Path(file).resolve()) for file in arguments.files)
     for name in arguments.only.split(","):
         with scratch(arguments.scratch) as bench:
+            bench.earlier = arguments.earlier
             (bench.folder / "inputs").mkdir()
             groups[name](bench, files, bench.folder / "inputs")
 

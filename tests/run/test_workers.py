@@ -68,7 +68,7 @@ def test_a_job_is_heard_lent_idle_cores_stopped_and_its_death_is_a_passing_fault
         assert not psutil.pid_exists(heard[0])  # the stopped job had left that process idle
         assert workers.submit(abs, -1).result(60) == 1
     finally:
-        workers.shutdown(wait=False)
+        workers.shutdown()
 
 
 def test_a_script_with_no_main_guard_runs_once_and_its_workers_die_with_it(project):

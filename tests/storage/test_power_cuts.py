@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import json
 import os
+import random
 import shutil
 import stat
 import threading
@@ -23,7 +24,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.exports.export import export
 from tokenmill.loader import Loader
 from tokenmill.packing.publish import finish_swap, swap_in
-from tokenmill.storage import owner, sync, writer
+from tokenmill.storage import owner, sync
 from tokenmill.storage.location import Location
 from tokenmill.storage.staging import staging_folder
 from tokenmill.storage.writer import FileWriter
@@ -211,7 +212,7 @@ def test_a_swap_that_is_called_again_with_a_new_manifest_goes_on(tmp_path, monke
 
 
 def test_write_back_starts_before_the_end_and_its_failure_is_not_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "WRITE_BACK_BYTES", 1000)
+    monkeypatch.setattr("tokenmill.storage.disk_write.WRITE_BACK_BYTES", 1000)
     began, answers = threading.Event(), [OSError(errno.EIO, "Input/output error")]
 
     def fsync(descriptor):
@@ -224,6 +225,19 @@ def test_write_back_starts_before_the_end_and_its_failure_is_not_lost(tmp_path, 
         file.write(bytes(100_000))
         assert began.wait(20)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("size", [0, 1 << 20, (3 << 20) + 7])
+def test_a_file_of_whole_blocks_and_a_rest_is_written_and_synced(tmp_path, monkeypatch, size):
+    monkeypatch.setattr("tokenmill.storage.disk_write.WRITE_BACK_BYTES", 1 << 20)
+    data, synced, fsync = random.Random(size).randbytes(size), [], os.fsync
+    monkeypatch.setattr(
+        os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_size) or fsync(descriptor)
+    )
+    with FileWriter(Location.of(tmp_path / "a")) as file:
+        for start in range(0, size, 700_001):
+            file.write(data[start : start + 700_001])
+    assert ((tmp_path / "a").read_bytes(), synced[-1]) == (data, size)
 
 
 def test_cached_parts_are_not_synced(project, monkeypatch):

@@ -14,6 +14,7 @@ from typing import Any
 from uuid import UUID
 
 from prefect import get_client, states
+from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
 from tokenmill.storage.retry import describe
@@ -53,8 +54,11 @@ class ServedDeployment:
     def _poll(self, client: Any) -> None:
         try:
             if self._away:
-                client.hello()
-                self._id, self._away = self._deployment.apply(), False  # its database may be a new one
+                try:
+                    client.read_deployment(self._id)
+                except ObjectNotFound:  # it came back with a new database
+                    self._id, self._runs = self._deployment.apply(), {}
+                self._away = False
                 self._say("Prefect's server is back, and the schedule goes on.")
             self._close_ended_runs(client)
             self._start_due_runs(client)

@@ -21,6 +21,7 @@ HOST = "127.0.0.1"
 START_SECONDS = 300
 DASHBOARD_PORT = 4200
 _UI = {"PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false"}
+_BRIEF = {"PREFECT_API_BLOCKS_REGISTER_ON_START": "false"}  # a build uses none, and they take seconds at first
 _DASHBOARD = "dashboard.json"
 
 
@@ -99,7 +100,9 @@ class LocalServer:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            env=_UI | dict(os.environ) | {"PREFECT_API_URL": self.url, "PREFECT_SERVER_UI_API_URL": "/api"},
+            env=(_UI if dashboard else _BRIEF)
+            | dict(os.environ)
+            | {"PREFECT_API_URL": self.url, "PREFECT_SERVER_UI_API_URL": "/api"},
             start_new_session=True,  # so that Ctrl-C leaves it up long enough to record the run's end
         )
 

@@ -1,6 +1,7 @@
 """The child process behind `LocalServer`. It ends when its standard input closes, however its parent ended."""
 
 import fcntl
+import gc
 import os
 import sys
 import time
@@ -17,6 +18,7 @@ def _end_with_parent() -> None:
 def main(port: int, dashboard: bool) -> None:
     in_background(_end_with_parent)
 
+    gc.disable()  # the imports make millions of objects and no garbage
     import uvicorn
     from prefect.server.api.server import create_app
 
@@ -24,6 +26,8 @@ def main(port: int, dashboard: bool) -> None:
     server = uvicorn.Server(
         uvicorn.Config(create_app(ephemeral=not dashboard), host="127.0.0.1", port=port, log_level="error")
     )
+    gc.freeze()
+    gc.enable()
     # Two servers that migrate one database at once would both fail.
     starting = open((home() / "server.lock").url, "w")  # noqa: SIM115
     fcntl.flock(starting, fcntl.LOCK_EX)

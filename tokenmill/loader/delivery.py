@@ -1,8 +1,8 @@
 """Hand host batches to the training loop: as NumPy arrays, or as tensors on a device."""
 
 import sys
-import threading
 from collections.abc import Generator, Iterable
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ class ChosenDevice:
     """A plain "cuda" means the current GPU. Each thread has its own, and that of a new thread is GPU 0."""
 
     def __init__(self, device: Any) -> None:
-        self._device, self._thread = device, threading.get_ident()
+        self._device, self._thread = device, get_ident()
         self._index: int | None = None
         self.note()
 
@@ -56,7 +56,7 @@ class ChosenDevice:
 
     def note(self) -> None:
         """Remember the choice of the thread that made the loader."""
-        if threading.get_ident() == self._thread:
+        if get_ident() == self._thread:
             self._index = self._current()
 
     def here(self) -> Any:

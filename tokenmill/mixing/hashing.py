@@ -37,6 +37,7 @@ class DistinctCounter:
 
     def __init__(self) -> None:
         self._smallest = np.empty(0, np.uint64)
+        self._waiting: list[np.ndarray] = []
         self._seen = 0
 
     def add(self, hashes: np.ndarray) -> None:
@@ -45,16 +46,20 @@ class DistinctCounter:
 
     def merge(self, other: "DistinctCounter") -> None:
         self._seen += other._seen
-        self._keep(other._smallest)
+        for values in (other._smallest, *other._waiting):
+            self._keep(values)
 
     def _keep(self, values: np.ndarray) -> None:
-        if len(self._smallest) == self.KEPT:
-            values = values[values < self._smallest[-1]]
-        if len(values):
-            merged = np.sort(np.concatenate([self._smallest, values]))
-            self._smallest = merged[np.append(True, merged[1:] != merged[:-1])][: self.KEPT].copy()
+        self._waiting.append(values[values < self._smallest[-1]] if len(self._smallest) == self.KEPT else values.copy())
+        if len(self._waiting) > 1000 or sum(map(len, self._waiting)) >= self.KEPT // 2:
+            self._sort_in()
+
+    def _sort_in(self) -> None:
+        merged, self._waiting = np.sort(np.concatenate([self._smallest, *self._waiting])), []
+        self._smallest = merged[np.append(True, merged[1:] != merged[:-1])[: len(merged)]][: self.KEPT].copy()
 
     def duplicate_rate(self) -> float:
+        self._sort_in()
         distinct = float(len(self._smallest))
         if distinct == self.KEPT:
             distinct = (self.KEPT - 1) * 2.0**64 / float(self._smallest[-1])

@@ -6,11 +6,11 @@ from itertools import groupby
 
 import numpy as np
 
+from tokenmill.concurrency import read_ahead
 from tokenmill.digest import salt
 from tokenmill.mixing.hashing import permutation
 from tokenmill.mixing.interleave import Strand, interleave
 from tokenmill.mixing.layout import ChosenDocuments, SpanDocuments, tokens_of
-from tokenmill.mixing.records import joined
 from tokenmill.mixing.sorting import sorted_by_key
 from tokenmill.recipe.model import Recipe
 from tokenmill.sources.scores import sort_keys
@@ -42,12 +42,18 @@ def _keyed(
     chosen: Sequence[ChosenDocuments], share: float, spill: Spill, seed: int | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Tables of documents, shuffled when there is a seed, each with its scores or else its lengths."""
-    for number, window in enumerate([[each] for each in chosen] if seed is None else _windows(chosen, share)):
-        documents = joined([spill.get(each.documents) for each in window])
-        scores = [spill.get(each.scores) for each in window if each.scores]
+
+    def table(numbered: tuple[int, list[ChosenDocuments]]) -> tuple[np.ndarray, np.ndarray]:
+        number, window = numbered
+        documents = spill.get_joined([each.documents for each in window])
+        scores = [each.scores for each in window if each.scores]
         order = slice(None) if seed is None else permutation(len(documents), salt(seed, number))
         documents = documents if isinstance(order, slice) else documents.take(order)
-        yield np.concatenate(scores)[order] if scores else documents["length"], documents
+        return spill.get_joined(scores)[order] if scores else documents["length"], documents
+
+    tables = map(table, enumerate([[each] for each in chosen] if seed is None else _windows(chosen, share)))
+    # The next window is shuffled while this one is packed. Small shares are quick, and there may be many.
+    return read_ahead(tables, 1) if share > 1 / SOURCES_IN_MEMORY else tables
 
 
 def _ascending(

@@ -119,7 +119,7 @@ class PartPool:
                     self._copy_of(part).remove()
 
     def close(self) -> None:
-        self._loaders.shutdown(wait=False, cancel_futures=True)
+        self._loaders.shutdown(cancel_futures=True)  # or a download would make the folder again
         self._mapped.clear()
         self._scratch.remove_folder()
 
@@ -132,7 +132,7 @@ def _gathered(tokens: Mapping[int, np.ndarray], copies: np.ndarray, dtype: np.dt
     views[:, 2] = np.searchsorted(numbers, copies["part"])
     short = np.flatnonzero(views[:, 0] <= INLINE_BYTES)
     buffer_of, inline = views[short, 2], views[:, 1:].view(dtype)
-    for buffer in np.unique(buffer_of).tolist():
+    for buffer in np.flatnonzero(np.bincount(buffer_of)).tolist():
         own = short[buffer_of == buffer]
         inline[own] = tokens[numbers[buffer]].take(copies["start"][own, None] + np.arange(inline.shape[1]), mode="clip")
     buffers = [None, *map(pa.py_buffer, (views, *tokens.values()))]

@@ -127,8 +127,8 @@ class ProcessWorkers(Workers):
         """A process may be killed at any moment without harm, and that is far quicker than its own exit."""
         with self._lock:
             self._closed = True
-        self._threads.shutdown(wait, cancel_futures=cancel_futures)
+        self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
         for lane in self._lanes:
             lane.process.kill()
-        for lane in self._lanes:
+        for lane in self._lanes if wait else ():
             lane.process.wait()

@@ -88,7 +88,7 @@ class Resources:
         with self._lock:
             if self._in_processes and self._processes is None:
                 self._processes = ProcessWorkers(self._cores, self._lanes, (plan.tokenizer, plan.evaluation_sets))
-                self._owned(self._processes)
+                self._stack.callback(self._processes.shutdown, cancel_futures=True)
             return self._processes or self._threads
 
     def release_encoders(self) -> None:

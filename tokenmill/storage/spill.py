@@ -1,6 +1,7 @@
 """Tables with a row for each document, kept on local disk so that memory stays flat."""
 
 import os
+import weakref
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class Spill:
         home().make_folder()
         self.file = TemporaryFile(dir=home().url)  # noqa: SIM115
         self._size = 0
+        weakref.finalize(self, self.file.close)  # a layout is a value, and nobody closes it
 
     def put(self, table: np.ndarray) -> Stored:
         stored = Stored(self._size, len(table), table.dtype)
@@ -34,6 +36,14 @@ class Spill:
         return np.frombuffer(
             os.pread(self.file.fileno(), (end - start) * size, stored.offset + start * size), stored.dtype
         )
+
+    def get_joined(self, tables: list[Stored]) -> np.ndarray:
+        joined = np.empty(sum(each.count for each in tables), tables[0].dtype)
+        free = joined.view(np.uint8)
+        for each in tables:
+            os.preadv(self.file.fileno(), [free[: (size := each.count * each.dtype.itemsize)].data], each.offset)
+            free = free[size:]
+        return joined
 
     def close(self) -> None:
         self.file.close()

@@ -1,7 +1,6 @@
 """Write a large file as a stream, with its SHA-256, to disk or object storage."""
 
 import hashlib
-import os
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
@@ -9,12 +8,10 @@ from types import TracebackType
 from typing import Any, Self, TypedDict
 
 from tokenmill.concurrency import Threads
+from tokenmill.storage.disk_write import DiskWrite
 from tokenmill.storage.location import Location
 from tokenmill.storage.s3 import S3Upload
-from tokenmill.storage.sync import sync_descriptor
 
-#: The disk is asked to store a file's new bytes whenever there are this many, so little is left for the end.
-WRITE_BACK_BYTES = 16 << 20
 _HASH_ASIDE_BYTES = 1 << 19
 _HASHES_BEHIND = 4
 
@@ -22,44 +19,6 @@ _HASHES_BEHIND = 4
 class StoredFile(TypedDict):
     bytes: int
     sha256: str
-
-
-class _DiskWrite:
-    """A new file, which the disk holds once it is closed."""
-
-    def __init__(self, path: str) -> None:
-        self._file = open(path, "wb")  # noqa: SIM115
-        self._syncer = Threads(1)
-        self._syncing: Future[None] | None = None
-        self._unsynced = 0
-
-    def write(self, data: memoryview) -> None:
-        self._file.write(data)
-        self._unsynced += data.nbytes
-        if self._unsynced >= WRITE_BACK_BYTES and (self._syncing is None or self._syncing.done()):
-            self._raise_failed_sync()
-            self._syncing, self._unsynced = self._syncer.submit(os.fsync, self._file.fileno()), 0
-
-    def _raise_failed_sync(self) -> None:
-        """The kernel reports a failed write once: the next sync would succeed."""
-        if self._syncing is not None:
-            self._syncing.result()
-
-    def close(self) -> None:
-        self._file.flush()
-        self._raise_failed_sync()
-        sync_descriptor(self._file.fileno())
-        self._release()
-
-    def _release(self) -> None:
-        self._syncer.shutdown()
-        self._file.close()
-
-    def abort(self) -> None:
-        try:
-            self._release()
-        finally:
-            os.remove(self._file.name)
 
 
 class FileWriter:
@@ -80,7 +39,7 @@ class FileWriter:
         if location.is_s3:
             self._file = S3Upload(location, expected_bytes)
         elif location.is_local:
-            self._file = _DiskWrite(location.url)
+            self._file = DiskWrite(location.url)
         else:
             self._file = location.fs.open(location.path, "wb")
 

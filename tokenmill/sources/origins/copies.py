@@ -20,14 +20,14 @@ SPARE_FILES = 256
 
 
 @dataclass
-class _Copy:
+class _Download:
     path: Location
     is_spare: bool
     size: int | None = None  # until it is whole
     turn: Lock = field(default_factory=Lock)
 
 
-_copies: dict[tuple[str, str], _Copy] = {}  # oldest first
+_copies: dict[tuple[str, str], _Download] = {}  # oldest first
 _lock, _numbers = Lock(), count()
 _folders: dict[Location, Location] = {}  # ours, by the scratch folder that it is in
 
@@ -54,7 +54,7 @@ def open_copy(file: InputFile, download: Callable[[IO[bytes]], None]) -> IO[byte
     while True:
         with _lock:
             if (copy := _copies.get(key := (file.url, file.identity))) is None:
-                copy = _copies[key] = _Copy(_new_path(), len(cut_units([file], "utf-8")) == 1)
+                copy = _copies[key] = _Download(_new_path(), len(cut_units([file], "utf-8")) == 1)
             if copy.turn.acquire(blocking=False):
                 break
         if copy.turn.acquire(timeout=0.1):

@@ -3,11 +3,11 @@
 import hashlib
 import logging
 import os
-import threading
 import time
 import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from threading import RLock
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,7 +65,7 @@ class RemoteFolder:
         if self._process == os.getpid():
             return
         self._fs = Location(self.url).fs
-        self._lock = threading.RLock()  # a dropped loader closes the folder on whichever thread collects it
+        self._lock = RLock()  # a dropped loader closes the folder on whichever thread collects it
         self._blocks: OrderedDict[tuple[int, int], Array] = OrderedDict()
         self._process = os.getpid()
 

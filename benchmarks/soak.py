@@ -28,7 +28,7 @@ from soaking.guards import GUARDS
 from soaking.rounds import ROUND_FAULTS, Settings, play_round
 
 from tests.support.servers import S3Server, wait_for
-from tokenmill.concurrency import cores
+from tokenmill.run.machine import usable_cores
 from tokenmill.storage.location import Location
 
 #: A run's rounds have the seeds from `seed * ROUNDS_A_SEED` on.
@@ -40,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--faults", type=int, default=1000, help="stop once this many have landed")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--round", type=int, nargs="+", metavar="SEED", help="play only these rounds")
-    parser.add_argument("--lanes", type=int, default=2 * cores(), help="rounds at a time")
+    parser.add_argument("--lanes", type=int, default=2 * usable_cores(), help="rounds at a time")
     parser.add_argument("--per-round", type=int, default=ROUND_FAULTS, help="faults tried in a round")
     parser.add_argument("--storage", choices=["disk", "s3"])
     parser.add_argument("--executor", choices=["threads", "dask"])

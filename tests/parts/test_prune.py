@@ -36,7 +36,8 @@ def test_prune_by_age_and_size_with_a_dry_run(project):
     assert (project.folder / "cache/parts/notes.txt").exists()
 
 
-def test_prune_clears_what_a_killed_run_left_and_spares_a_live_one(project, s3, s3_server):
+def test_prune_clears_what_a_killed_run_left_and_spares_a_live_one(project, s3, s3_server, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_HOME", str(project.folder / "home"))
     script = f"""
 import sys
 from tokenmill.storage.location import Location

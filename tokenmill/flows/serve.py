@@ -70,6 +70,7 @@ def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable
             # Two recipes of one name must not take over each other's deployment.
             f"{slug(name)}-{digest(parameters['recipe'])[:6]}",
             schedules=[schedule],
+            paused=False,  # an earlier `serve` paused it as it ended
             parameters=parameters,
             concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
             entrypoint_type=EntrypointType.MODULE_PATH,

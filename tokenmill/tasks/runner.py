@@ -37,14 +37,14 @@ def _is_transient(task: Any, task_run: Any, state: Any) -> bool:
     return isinstance(state.result(raise_on_failure=False), TransientError)
 
 
-def _final_state(value: Any, arguments: tuple[Any, ...]) -> Any:
+def _final_state(label: str, value: Any, arguments: tuple[Any, ...]) -> Any:
     """The cache of parts is the task's cache. A result stored by Prefect would outlive the parts that it names."""
     if isinstance(value, Shortfall):
         for source, why in value.why.items():
             get_run_logger().info("%s: back to its task, since %s.", one_line(source), why)
     hit = isinstance(value, SourceParts) and not value.tokenized
     remeasured = any(isinstance(each, SourceParts) and each is not value for each in arguments)
-    return Completed(name="Cached" if hit and not remeasured else "Completed", data=_Sealed(value))
+    return Completed(name="Cached" if hit and not remeasured else "Completed", message=label, data=_Sealed(value))
 
 
 class TaskRunner(Runner):
@@ -65,18 +65,20 @@ class TaskRunner(Runner):
         return self._makers[id(argument)][1] if id(argument) in self._makers else argument
 
     def _start(self, step: Callable[..., R], name: str | None, arguments: tuple[Any, ...]) -> "Future[R]":
+        label = step.__name__ if name is None else f"{step.__name__} {name}"
+
         @wraps(step)
         def body(*given: Any) -> Any:
             values = tuple(map(_opened, given))
             try:
                 with self._dashboard.showing_progress():
-                    return _final_state(call_step(step, name, values), values)
+                    return _final_state(label, call_step(step, name, values), values)
             except Stopped:
-                return Cancelled(message="The build was stopped.")
+                return Cancelled(message=f"{label}: the build was stopped.")
 
         as_task = task(
             name=step.__name__,
-            task_run_name=lambda: step.__name__ if name is None else f"{step.__name__} {name}",
+            task_run_name=lambda: label,
             cache_policy=NO_CACHE,
             persist_result=False,
             retries=len(runner.RETRY_SECONDS),

@@ -1,9 +1,10 @@
 """Read at any position of a compressed stream, in flat memory and with nothing on disk."""
 
-import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
+
+from tokenmill.sources.content.seekable import SeekableBytes
 
 ReadAt = Callable[[int, int], bytes]  # from a position, a count of bytes; fewer only at the end
 
@@ -66,11 +67,12 @@ def positional(stored: IO[bytes]) -> ReadAt:
     return read_at
 
 
-class Stretch(io.RawIOBase):
+class Stretch(SeekableBytes):
     """`size` bytes from `start`, as a file."""
 
     def __init__(self, read_at: ReadAt, start: int, size: int) -> None:
-        self._read_at, self._start, self._size, self._position = read_at, start, size, 0
+        super().__init__(size)
+        self._read_at, self._start = read_at, start
 
     def read(self, size: int = -1) -> bytes:
         left = max(self._size - self._position, 0)
@@ -80,18 +82,3 @@ class Stretch(io.RawIOBase):
             raise EOFError("the archive stops in the middle of a member")
         self._position += size
         return data
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True

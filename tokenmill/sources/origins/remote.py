@@ -1,12 +1,11 @@
 """A remote file read by ranges: few large requests, one of them ahead, and bounded memory."""
 
-import io
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any
 
 from tokenmill.concurrency import Threads, result_of
+from tokenmill.sources.content.seekable import SeekableBytes
 
 BLOCK_BYTES = 24 << 20
 #: A request costs more than this many unwanted bytes. The Hub allows about ten requests a second.
@@ -25,15 +24,15 @@ def merged_blocks(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return [(at, min(at + BLOCK_BYTES, end)) for start, end in merged for at in range(start, end, BLOCK_BYTES)]
 
 
-class RangeReader(io.RawIOBase):
+class RangeReader(SeekableBytes):
     """`wanted` names the ranges that will be read. Other reads work too, a request each."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, wanted: Iterable[tuple[int, int]]) -> None:
-        self._fetch, self._size = fetch, size
+        super().__init__(size)
+        self._fetch = fetch
         self._blocks = merged_blocks((start, min(end, size)) for start, end in wanted)
         self._held: dict[tuple[int, int], Future[bytes]] = {}  # least recently used first
         self._threads = Threads(2)
-        self._position = 0
 
     def _request(self, block: tuple[int, int]) -> Future[bytes]:
         known = block in self._held
@@ -63,21 +62,6 @@ class RangeReader(io.RawIOBase):
             pieces.append(memoryview(data)[self._position - start : end - start])
             self._position += len(pieces[-1])
         return b"".join(pieces)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -12,6 +12,11 @@ MANIFEST = "manifest.json"
 LATEST = "latest.json"
 FORMAT = "tokenmill"
 FORMAT_VERSION = 1
+#: Of a build with masks, which a reader of the first version would train on whole.
+MASKED_VERSION = 2
+CHAT_TEMPLATE = "chat_template.jinja"
+#: What the runs before this build had served, for a build that is made `after` this one.
+SERVED = "served.bin"
 
 #: One record of `SPLIT.pieces.bin`, as a NumPy dtype.
 PIECE = [("position", "<u8"), ("document", "<u8"), ("start", "<u4"), ("length", "<u4")]
@@ -35,6 +40,8 @@ class Span(TypedDict):
     hash: str  # of the span's tokens and boundaries, wherever it lies and however it is sharded
     asked: dict[str, int | None]  # tokens by source; None stands for all, or for a share
     delivered: dict[str, int]
+    trained: NotRequired[dict[str, int]]  # of the delivered, in a split with masks
+    ramp: NotRequired[dict[str, list[float]]]  # each source's share at the start and at the end, from 0 to 1
 
 
 class Split(TypedDict):
@@ -43,6 +50,7 @@ class Split(TypedDict):
     documents: int
     shards: list[Shard]
     spans: list[Span]
+    trained: NotRequired[int]  # only a split with `SPLIT.mask.bin` has it
 
 
 class Packing(TypedDict):
@@ -85,6 +93,41 @@ class NoteRecord(TypedDict):
     detail: str
 
 
+class Excerpt(TypedDict):
+    source: str
+    file: str
+    row: int | None
+    byte: int | None  # in place of a row whose number is not known
+    text: str  # its start
+
+
+class DroppedExample(Excerpt):
+    tokens: NotRequired[int]  # unless it was dropped before encoding
+    value: NotRequired[Any]  # the signal that failed its threshold, or the language
+    match: NotRequired[Excerpt]  # the chosen document that a duplicate matched
+
+
+class ThresholdRecord(TypedDict):
+    rule_set: str  # the reason that its drops count under
+    name: str
+    meaning: str
+    bound: Literal["min", "max"]
+    limit: float
+    dropped: int  # documents that failed no earlier threshold
+    dropped_tokens: int
+    edges: list[float]
+    counts: list[int]  # of all judged documents, between the edges. The outer two also hold what lies beyond
+
+
+class ServedRecord(TypedDict):
+    """What the runs before this build had served of the rows that a source read."""
+
+    documents: int
+    tokens: int
+    left: int  # tokens of those rows that may still be trained on, this build's among them
+    read_whole: bool  # or else the source holds more
+
+
 class SourceRecord(TypedDict):
     asked: int | None  # training tokens; None stands for all
     delivered: dict[str, int]  # tokens by split, repeats included and padding not
@@ -103,6 +146,18 @@ class SourceRecord(TypedDict):
     units: list[UnitRecord]
     validation_units: list[UnitRecord]
     notes: NotRequired[dict[str, NoteRecord]]  # by kind; the first release took none
+    dropped_tokens: NotRequired[dict[str, int]]  # by reason, for rows that were encoded
+    dropped_bytes: NotRequired[dict[str, int]]  # of text, by reason, for rows that were not
+    examples: NotRequired[dict[str, list[DroppedExample]]]  # by reason, or by threshold as in "gopher.min_words"
+    thresholds: NotRequired[list[ThresholdRecord]]  # in the order in which they are tried
+    languages: NotRequired[dict[str, int]]  # documents by code, under `language`
+    trained: NotRequired[dict[str, int]]  # tokens by split, for splits with masks
+    masked: NotRequired[bool]  # it holds conversations, or prompts and completions
+    served: NotRequired[ServedRecord]
+    unread: NotRequired[list[str]]  # the names of the files that it has and did not read, up to a thousand
+    files: NotRequired[int]  # how many it has, read or not
+    read_whole: NotRequired[bool]
+    code: NotRequired[str]  # the SHA-256 of the file that `map` names
 
 
 class Contamination(TypedDict):
@@ -120,6 +175,25 @@ class EvaluationRecord(TypedDict):
     examples: list[Contamination]
     revision: str | None
     digest: str  # of the items' texts
+
+
+class TemplateRecord(TypedDict):
+    name: str
+    sha256: str
+    variables: dict[str, str]
+
+
+class SplitsFromRecord(TypedDict):
+    build: str  # its URL
+    id: str
+    sources: dict[str, SourceRecord]  # of the build that first held these splits out
+
+
+class AfterRecord(TypedDict):
+    build: str
+    id: str
+    state: dict[str, Any] | None  # the loader's; None stands for the whole build
+    served: dict[str, dict[str, int]]  # "documents" and "tokens" that its run served, and "left", by its sources
 
 
 class Manifest(TypedDict):
@@ -146,6 +220,15 @@ class Manifest(TypedDict):
     duplicate_rate: float
     evaluations: list[EvaluationRecord]
     warnings: list[str]
+    chat_template: NotRequired[TemplateRecord]
+    splits_from: NotRequired[SplitsFromRecord]
+    after: NotRequired[AfterRecord]
+
+
+def sources_of(manifest: Manifest, split: str) -> dict[str, SourceRecord]:
+    """The sources that a split's documents came from. Those of a carried split are another build's."""
+    carried = manifest.get("splits_from")
+    return carried["sources"] if carried and split != "train" else manifest["sources"]
 
 
 #: The keys without which no token can be read. The others say how the build was made.
@@ -159,10 +242,16 @@ _FOR_TOKENS: dict[Any, set[str]] = {
 def _inconsistent(manifest: Manifest, tokens_only: bool) -> Iterator[str]:
     if manifest["special_ids"].keys() != {"eos", "bos"} or "train" not in manifest["splits"]:
         yield "it lacks a special id or the train split"
+    if any("trained" in split for split in manifest["splits"].values()) != (
+        manifest["format_version"] == MASKED_VERSION
+    ):
+        yield "its format version and its splits disagree on whether it has masks"
     width = 2 if manifest["dtype"] == "uint16" else 4
     for name, split in manifest["splits"].items():
         if sum(shard["tokens"] for shard in split["shards"]) != split["tokens"]:
             yield f"the shards of {name} do not add up"
+        if ("trained" in split) != (f"{name}.mask.bin" in manifest["files"]):
+            yield f"it describes the masks of {name} in two ways"
         for shard in () if tokens_only else split["shards"]:
             file = manifest["files"].get(shard["file"])
             if not file or (file["bytes"], file["sha256"]) != (shard["tokens"] * width, shard["sha256"]):
@@ -180,10 +269,10 @@ def parse_manifest(data: bytes, where: str, *, tokens_only: bool = False) -> Man
         raise TokenmillError(f"{where}: {MANIFEST} is damaged ({error}). Run the build again.") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise TokenmillError(f"{where}: {MANIFEST} was not written by tokenmill.")
-    if manifest.get("format_version") != FORMAT_VERSION:
+    if manifest.get("format_version") not in (FORMAT_VERSION, MASKED_VERSION):
         raise TokenmillError(
             f"{where} has format version {manifest.get('format_version')}, and this tokenmill reads "
-            f"version {FORMAT_VERSION}. Upgrade tokenmill."
+            f"versions {FORMAT_VERSION} and {MASKED_VERSION}. Upgrade tokenmill."
         )
     if manifest.get("status") != "complete":
         raise TokenmillError(

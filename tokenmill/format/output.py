@@ -2,27 +2,38 @@
 
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
 from tokenmill.errors import TokenmillError
 from tokenmill.format.belonging import holds_its_files
-from tokenmill.format.manifest import FORMAT, FORMAT_VERSION, LATEST, MANIFEST, Manifest, parse_manifest
+from tokenmill.format.manifest import (
+    CHAT_TEMPLATE,
+    FORMAT,
+    LATEST,
+    MANIFEST,
+    MASKED_VERSION,
+    SERVED,
+    Manifest,
+    parse_manifest,
+)
 from tokenmill.storage.location import Location
 
 _PLACEHOLDER = re.compile(r"\{(date|id)\}")
 BUILD_FILE = re.compile(
-    r"(train|val|test)(-\d+\.bin|\.(bin|offsets\.bin|docs\.parquet|pieces\.bin|piece_order\.bin))"
-    r"|tokenizer\.json|report\.html|manifest\.json"
+    r"(train|val|test)(-\d+\.bin|\.(bin|offsets\.bin|docs\.parquet|pieces\.bin|piece_order\.bin|mask\.bin))"
+    r"|tokenizer\.json|report\.html|manifest\.json|chat_template\.jinja|served\.bin"
 )
+OPTIONAL_FILES = {CHAT_TEMPLATE, SERVED, *(f"{split}.mask.bin" for split in ("train", "val", "test"))}
 
 
 def owned_files(folder: Location) -> set[str]:
     """The files that a tokenmill build, finished or not, has put in the folder."""
     with suppress(ValueError, KeyError, TypeError):
         manifest = json.loads((folder / MANIFEST).read_if_present() or b"")
-        if manifest["format"] == FORMAT and manifest["format_version"] <= FORMAT_VERSION:
+        if manifest["format"] == FORMAT and manifest["format_version"] <= MASKED_VERSION:
             return {MANIFEST, *filter(BUILD_FILE.fullmatch, manifest["files"])}
     return set()
 
@@ -63,9 +74,12 @@ class Output:
                 return folder, manifest
         return None
 
-    def refuse_foreign_files(self, folder: Location) -> None:
+    def refuse_foreign_files(self, folder: Location, writing: Collection[str] = ()) -> None:
+        """A file that only some builds have is in the way only of those that are `writing` it."""
+        spared = OPTIONAL_FILES - set(writing)
+
         def foreign() -> set[str]:
-            return set(filter(BUILD_FILE.fullmatch, folder.children())) - owned_files(folder)
+            return set(filter(BUILD_FILE.fullmatch, folder.children())) - owned_files(folder) - spared
 
         # Asked twice, since another build may publish between the listing and the manifest.
         if not self.overwrite and foreign() and (names := sorted(foreign())):

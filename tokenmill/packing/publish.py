@@ -15,7 +15,7 @@ from tokenmill.concurrency import STOP, Threads, in_parallel, result_of
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.format.belonging import belongs, take_samples
 from tokenmill.format.manifest import FORMAT, FORMAT_VERSION, LATEST, MANIFEST, Manifest, parse_manifest
-from tokenmill.format.output import BUILD_FILE, Output, owned_files
+from tokenmill.format.output import BUILD_FILE, OPTIONAL_FILES, Output, owned_files
 from tokenmill.storage.atomic import is_abandoned
 from tokenmill.storage.location import Location
 from tokenmill.storage.lock import locked
@@ -108,11 +108,13 @@ def _swap(output: Output, staging: Location, journal: Journal, check_lock: Calla
     held = _sizes_in(staging, journal["staged"].values())
     if (to_move := _still_to_move(journal, held, folder, resumed=has_journal(staging))) is None:
         return None
-    output.refuse_foreign_files(folder)
+    output.refuse_foreign_files(folder, journal["staged"])
     _fence(staging, [name for name in held if name.startswith(_ATTEMPT)], check_lock)
 
     present = folder.children()
-    replaced = set(filter(BUILD_FILE.fullmatch, present)) if output.overwrite else owned_files(folder)
+    replaced = owned_files(folder) | (
+        set(filter(BUILD_FILE.fullmatch, present)) - OPTIONAL_FILES if output.overwrite else set()
+    )
     stale = (replaced - {MANIFEST, *journal["staged"]}) | set(filter(is_abandoned, present))
     mark = {"format": FORMAT, "format_version": FORMAT_VERSION, "status": "publishing"}
     attempt = f"{_ATTEMPT}{uuid.uuid4().hex[:12]}."

@@ -13,6 +13,7 @@ _COUNT = re.compile(
     r"(?P<whole>[0-9]+(?:_[0-9]+)*|[1-9][0-9]{0,2}(?:[, '][0-9]{3})+)?(?P<fraction>\.[0-9]+)?"
     rf"(?P<exponent>e\+?[0-9]{{1,2}})? ?(?P<suffix>{'|'.join(_POWERS)})?(?: tokens)?"
 )
+_ARROW = re.compile(r"[-=–—]+>|→")
 _SHARE = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,12})?|\.[0-9]{1,12}) ?%")
 
 
@@ -48,13 +49,29 @@ def parse_amount(value: object) -> int | str:
     return percent(Fraction(match[1]) / 100) if Fraction(match[1]) else 0
 
 
+def parse_ramp(value: object) -> int | str | None:
+    """A share that moves across a stage, as text such as `90% -> 30%`. None if it has no arrow."""
+    if len(typed := _ARROW.split(str(value))) == 1:
+        return None
+    if len(typed) > 2 or not all(each.strip().endswith("%") or each.strip() == "0" for each in typed):
+        raise ValueError(f'"{value}" is not a ramp. Write two shares, as in 90% -> 30%.')
+    first, last = map(parse_amount, typed)
+    return first if first == last else f"{first or '0%'} -> {last or '0%'}"
+
+
 def is_share(amount: object) -> bool:
     return isinstance(amount, str) and amount.endswith("%")
 
 
+def ends_of(amount: object) -> tuple[Fraction, Fraction]:
+    """The share at the start of a stage and at its end; 0 when `amount` is a count."""
+    shares = [Fraction(each[:-1]) / 100 for each in str(amount).split(" -> ")] if is_share(amount) else [Fraction(0)]
+    return shares[0], shares[-1]
+
+
 def share_of(amount: object) -> Fraction:
-    """The share that `amount` stands for; 0 when it is a count."""
-    return Fraction(str(amount)[:-1]) / 100 if is_share(amount) else Fraction(0)
+    """The share that `amount` stands for, over a whole stage."""
+    return Fraction(sum(ends_of(amount)), 2)
 
 
 def percent(share: Fraction) -> str:

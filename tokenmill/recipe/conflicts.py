@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from tokenmill.errors import suggest
-from tokenmill.recipe.amounts import ALL, is_share, percent, share_of
+from tokenmill.recipe.amounts import ALL, ends_of, is_share, percent, share_of
 from tokenmill.recipe.curriculum import stage_name
 from tokenmill.recipe.model import Input, Recipe, Stage
 
@@ -20,6 +20,10 @@ def _input(given: Input, label: str) -> Iterator[str]:
         yield f"{label}: a hub dataset's format comes from the Hub. Remove format."
     elif given.path and (given.config or given.revision):
         yield f"{label}: config and revision apply to a hub dataset, not to a path. Remove them."
+    if bool(given.prompt) != bool(given.completion):
+        yield f"{label} needs both prompt and completion, or neither."
+    elif len(kinds := [key for key in ("text", "messages", "prompt") if getattr(given, key)]) > 1:
+        yield f"{label} has both {kinds[0]} and {kinds[1]}. Keep one, or make two sources."
 
 
 def _sources(recipe: Recipe) -> Iterator[str]:
@@ -29,6 +33,10 @@ def _sources(recipe: Recipe) -> Iterator[str]:
         yield from _input(source, f'source "{name}"')
         if source.max_length is not None and source.min_length > source.max_length:
             yield f'source "{name}": min_length is above max_length, so no document can pass.'
+        if source.train_on != "assistant" and not source.messages:
+            yield f'source "{name}": train_on applies to conversations. Set messages, or remove it.'
+        if source.masked and source.special_tokens == "parse":
+            yield f'source "{name}": what a message or a prompt spells stays text. Remove special_tokens.'
         if recipe.stages and source.tokens is not None:
             yield f'source "{name}": with stages, budgets stand in each stage\'s mix. Remove its tokens.'
     for index, evaluation in enumerate(recipe.decontaminate):
@@ -54,9 +62,9 @@ def _stages(recipe: Recipe) -> Iterator[str]:
             yield f'stage "{name}": {problem}'
 
 
-def _rounded(shares: Sequence[int | str], total: Fraction) -> bool:
+def _rounded(shares: Sequence[Fraction], total: Fraction) -> bool:
     """Whether they miss 100% only as thirds written 33.3% do. They are then taken in proportion."""
-    digits = max(len(str(share)[:-1].partition(".")[2]) for share in shares)
+    digits = max((len(percent(share)[:-1].partition(".")[2]) for share in shares), default=0)
     equal = len(set(shares)) == 1
     return (digits > 0 or equal) and abs(total - 1) < Fraction(len(shares), 200 * 10**digits)
 
@@ -68,8 +76,10 @@ def _mix(stage: Stage) -> str | None:
     if any(map(is_share, amounts)):
         if not all(map(is_share, amounts)):
             return "its mix has both shares and counts. Use one kind."
-        if (total := sum(map(share_of, amounts), share_of(0))) != 1 and not _rounded(amounts, total):
-            return f"its shares add up to {percent(total)}, not 100%."
+        first, last = zip(*map(ends_of, amounts), strict=True)
+        for shares, when in ((first, " at its start"), (last, " at its end")):
+            if (total := sum(shares, Fraction(0))) != 1 and not _rounded([each for each in shares if each], total):
+                return f"its shares add up to {percent(total)}{when if first != last else ''}, not 100%."
         return None if stage.tokens else "a mix of shares needs the stage's tokens, as in tokens: 100M."
     counted = sum(amount for amount in amounts if isinstance(amount, int))
     if stage.tokens is not None and (ALL in amounts or counted != stage.tokens):
@@ -81,6 +91,11 @@ def _mix(stage: Stage) -> str | None:
 
 
 def _holdouts(recipe: Recipe) -> Iterator[str]:
+    own = {f'source "{name}": validation_split': each.validation_split for name, each in recipe.sources.items()}
+    for key, asked in ({"validation": recipe.validation, "test": recipe.test} | own).items():
+        if asked and recipe.carries_splits:
+            carrier = "splits_from" if recipe.splits_from else "after"
+            yield f"{key} cannot stand with {carrier}, which carries val and test over and holds out no more. Remove it."
     for key, amount in (("validation", recipe.validation), ("test", recipe.test)):
         for source in amount if isinstance(amount, dict) else ():
             if source not in recipe.sources:

@@ -1,10 +1,10 @@
 """What a recipe asks for, in tokens: the stages, and what is held out of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from tokenmill.recipe.amounts import ALL, apportion, is_share, share_of
+from tokenmill.recipe.amounts import ALL, apportion, ends_of, is_share, share_of
 from tokenmill.recipe.model import Recipe, Stage
 
 DEFAULT_VALIDATION = "0.5%"
@@ -22,6 +22,7 @@ class Ask:
 class StagePlan:
     name: str
     asks: dict[str, Ask]  # in the order of the recipe's sources
+    ramp: dict[str, tuple[float, float]] = field(default_factory=dict)  # first and last shares, if any moves
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,13 @@ def stage_name(stage: Stage, index: int) -> str:
 
 def _stage(stage: Stage, index: int, sources: list[str]) -> StagePlan:
     mix: Mapping[str, int | str] = {name: stage.mix[name] for name in sources if stage.mix.get(name)}
+    ends = {name: ends_of(amount) for name, amount in mix.items()}
+    moves = any(first != last for first, last in ends.values())
     if any(map(is_share, mix.values())):
         mix = apportion(stage.tokens or 0, {name: share_of(share) for name, share in mix.items()})
     asks = {name: Ask(None if amount == ALL else int(amount)) for name, amount in mix.items() if amount}
-    return StagePlan(stage_name(stage, index), asks)
+    ramp = {name: (float(ends[name][0]), float(ends[name][1])) for name in asks if moves}
+    return StagePlan(stage_name(stage, index), asks, ramp)
 
 
 def curriculum_of(recipe: Recipe) -> Curriculum:
@@ -70,7 +74,11 @@ def curriculum_of(recipe: Recipe) -> Curriculum:
         StagePlan(name, {name: Ask(source.tokens)}) for name, source in recipe.sources.items()
     ]
     own_split = any(source.validation_split for source in recipe.sources.values())
-    validation = (0 if own_split else DEFAULT_VALIDATION) if recipe.validation is None else recipe.validation
+    validation = (
+        (0 if own_split or recipe.carries_splits else DEFAULT_VALIDATION)
+        if recipe.validation is None
+        else recipe.validation
+    )
     held = {}
     for split, amount in (("val", validation), ("test", recipe.test)):
         if any(amount.values() if isinstance(amount, dict) else [amount]) or (split == "val" and own_split):

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from tokenmill.errors import TokenmillError, raise_together, suggest
 from tokenmill.format.manifest import MANIFEST, Manifest, parse_manifest
 from tokenmill.recipe.conflicts import conflicts
-from tokenmill.recipe.model import BestFit, Evaluation, Recipe, Source, Stage, TokenizerChoice
+from tokenmill.recipe.model import After, BestFit, Evaluation, Recipe, Source, Stage, TokenizerChoice
 from tokenmill.recipe.yaml_text import MAX_RECIPE_BYTES, Document, Place, parse_yaml
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
@@ -23,6 +23,7 @@ _SECTIONS: dict[str | int, type[BaseModel]] = {
     "stages": Stage,
     "decontaminate": Evaluation,
     "packing": BestFit,
+    "after": After,
 }
 
 
@@ -126,6 +127,7 @@ def _message(fault: Any, document: Document) -> str:
         examples = {
             "sources": "web: {path: data/}",
             "packing": "{best_fit: 2048}",
+            "after": "{build: out/mix, state: run.safetensors}",
             "stages": "mix: {web: 1M}",
         }
         return f"{line}{_path(place)} should hold keys, as in {examples.get(str(place[0]), '{path: ...}')}."

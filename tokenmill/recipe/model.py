@@ -1,15 +1,20 @@
 """The recipe's keys and their types. docs/recipe.md describes them."""
 
 import codecs
+import json
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
 
-from tokenmill.recipe.amounts import ALL, parse_amount, parse_count
+from tokenmill.errors import suggest
+from tokenmill.recipe.amounts import ALL, parse_amount, parse_count, parse_ramp
 from tokenmill.recipe.where import parse_comparison
 
 MAX_ROW_TOKENS = 1 << 24
+DEFAULT_SIMILARITY = 0.8
+REDACTED = ("email", "ip")
 _SWITCHES = dict.fromkeys(("true", "yes", "y", "on"), True) | dict.fromkeys(
     ("false", "no", "n", "off", "none", "null", "nil"), False
 )
@@ -33,7 +38,54 @@ def _switch(value: Any) -> Any:
 
 
 def _budget(value: Any) -> int | str:
+    if (ramp := parse_ramp(value)) is not None:
+        return ramp
     return ALL if _lower(value) == ALL else parse_amount(value)
+
+
+def _dedup(value: Any) -> Any:
+    if value is None or _lower(value) == "exact":
+        return _lower(value)
+    if _lower(value) == "near":
+        return {"near": DEFAULT_SIMILARITY}
+    if not isinstance(value, dict) or list(map(_lower, value)) != ["near"]:
+        raise ValueError(f'"{value}" is no way to dedup. Write exact, near, or {{near: {DEFAULT_SIMILARITY}}}.')
+    typed = str(next(iter(value.values())) or DEFAULT_SIMILARITY).strip()
+    number = re.fullmatch(r"(\d*\.?\d+) ?(%?)", typed)
+    if not number or not 0.5 <= (similarity := float(number[1]) / (100 if number[2] else 1)) <= 1:
+        raise ValueError(f'near takes a similarity from 0.5 to 1, such as {DEFAULT_SIMILARITY}, not "{typed}".')
+    return {"near": similarity}
+
+
+def _redacted(value: Any) -> list[str]:
+    kinds = [kind for each in _listed(value) for kind in re.split(r"[,\s]+", str(each).strip().lower())]
+    for kind in kinds:
+        if kind not in REDACTED:
+            raise ValueError(f'"{kind}" cannot be redacted. {suggest(kind, REDACTED)}')
+    return [kind for kind in REDACTED if kind in kinds]
+
+
+def _function(text: str) -> str:
+    file, _, name = text.rpartition(":")
+    if not file.strip() or not name.strip().isidentifier():
+        raise ValueError(f'"{text}" does not name a function. Write it like clean.py:fix.')
+    return f"{file.strip()}:{name.strip()}"
+
+
+def _typed(key: str, value: Any) -> Any:
+    """A recipe's scalars are read as text, and a loader's state has numbers and switches."""
+    if isinstance(value, dict):
+        return {name: _typed(name, item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(key, item) for item in value]
+    is_literal = isinstance(value, str) and re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false", value)
+    return json.loads(value) if is_literal and key not in ("build", "hash", "name", "source") else value
+
+
+def _state(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        return json.loads(value)
+    return _typed("", value) if isinstance(value, dict) else _text(value)
 
 
 def _holdout(value: Any) -> Any:
@@ -78,6 +130,7 @@ class TokenizerChoice(_Keys):
     revision: Text | None = None
     eos: SpecialToken = None
     bos: SpecialToken = None
+    chat_template: Text | None = None
 
 
 class Input(_Keys):
@@ -94,6 +147,9 @@ class Input(_Keys):
     quotes: Annotated[Literal["csv", "none"], BeforeValidator(_lower)] | None = None
     field: Text | None = None
     text: Texts = []
+    messages: Text | None = None
+    prompt: Text | None = None
+    completion: Text | None = None
     where: Annotated[list[Annotated[str, AfterValidator(_comparison)]], BeforeValidator(_listed)] = []
     on_bad_row: Annotated[Literal["stop", "skip"], BeforeValidator(_lower)] = "stop"
     max_bad_rows: Count = 1000
@@ -108,7 +164,16 @@ class Source(Input):
     validation_split: Texts = []
     local: bool = False
     special_tokens: Annotated[Literal["text", "parse"], BeforeValidator(_lower)] | None = None
+    train_on: Annotated[Literal["assistant", "last", "all"], BeforeValidator(_lower)] = "assistant"
+    map: Annotated[Text, AfterValidator(_function)] | None = None
+    redact: Annotated[list[str], BeforeValidator(_redacted)] = []
+    quality: dict[str, dict[str, float | None]] = {}
+    language: list[str] = []
     accept: Texts = []
+
+    @property
+    def masked(self) -> bool:
+        return bool(self.messages or self.prompt)
 
 
 class Evaluation(Input):
@@ -124,6 +189,11 @@ class Stage(_Keys):
 
 class BestFit(_Keys):
     best_fit: Annotated[int, Field(ge=2, le=MAX_ROW_TOKENS), BeforeValidator(parse_count)]
+
+
+class After(_Keys):
+    build: Text
+    state: Annotated[Any, BeforeValidator(_state)] = None  # a file's path, or the state itself
 
 
 class Recipe(_Keys):
@@ -142,7 +212,20 @@ class Recipe(_Keys):
     shard_tokens: Positive | None = None
     sources: dict[str, Source]
     stages: list[Stage] = []
-    dedup: Annotated[Literal["exact"], BeforeValidator(_lower)] | None = None
+    dedup: Annotated[str | dict[str, float] | None, BeforeValidator(_dedup)] = None
     decontaminate: Annotated[list[Evaluation], BeforeValidator(_listed)] = []
     packing: BestFit | None = None
+    splits_from: Text | None = None
+    after: Annotated[
+        After | None, BeforeValidator(lambda v: {"build": v} if isinstance(v, str | os.PathLike) else v)
+    ] = None
     accept: Texts = []
+
+    @property
+    def similarity(self) -> float | None:
+        """At which two documents are near-duplicates."""
+        return self.dedup["near"] if isinstance(self.dedup, dict) else None
+
+    @property
+    def carries_splits(self) -> bool:
+        return bool(self.splits_from or self.after)

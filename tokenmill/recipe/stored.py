@@ -8,7 +8,7 @@ from tokenmill.errors import without_credentials
 from tokenmill.recipe.model import Recipe
 
 #: The keys that name a place. Any other value is the user's own text, and a changed `where` picks other rows.
-_PLACES = {"path", "validation_split", "output", "cache"}
+_PLACES = {"path", "validation_split", "output", "cache", "chat_template", "splits_from", "build", "state"}
 #: Every release knows these. It refuses a key that it does not know, so the others are stored only when they are set.
 _FIRST_KEYS = frozenset(
     """tokenizer output cache seed dtype shuffle validation test shard_tokens sources stages dedup decontaminate packing

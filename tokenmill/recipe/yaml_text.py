@@ -15,6 +15,7 @@ from tokenmill.errors import TokenmillError
 MAX_RECIPE_BYTES = 4 << 20
 MAX_VALUES = 200_000
 MAX_DEPTH = 32
+_GLUED = re.compile(r"([^:]+):(?!//)(.+)")
 
 Place = tuple[str | int, ...]
 
@@ -58,6 +59,10 @@ class Document:
             elif key.start_mark.index == last_end + 1 and _continues_count(key, value):
                 # Inside braces YAML cuts 2,000,000 at the commas.
                 own[last], last_end = f"{own[last]},{key.value}", key.end_mark.index
+            elif not key.style and value.value == "" and (glued := _GLUED.fullmatch(key.value)):
+                name, rest = glued.groups()
+                self.problems.append(f'line {line}: "{key.value}" lacks a space after its colon. Write {name}: {rest}.')
+                own[name] = rest
             elif key.value in own:
                 first = self.lines[(*place, key.value)]
                 self.problems.append(f'line {line}: duplicate key "{key.value}", first on line {first}. Keep one.')

@@ -1,0 +1,1 @@
+"""Conversations into ids, with a mask of the tokens that are trained."""

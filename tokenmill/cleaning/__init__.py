@@ -1,0 +1,1 @@
+"""What a text is like, for the rules that clean a crawl, and its redaction. No I/O."""

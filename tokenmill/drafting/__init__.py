@@ -1,0 +1,1 @@
+"""Write a first recipe from a look at the inputs."""

@@ -1,0 +1,1 @@
+"""Train a tokenizer on a sample of a recipe's text."""

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.chat.conversation import Conversation
 from tokenmill.sources.arrays import binary_array, mask_array, present, true_rows
 from tokenmill.sources.conditions import passes
 from tokenmill.sources.rows import (
@@ -27,12 +29,24 @@ from tokenmill.tokenizer.utf8 import text_buffer
 
 COLUMN_JOINER = b"\n\n"
 BAD_ROWS_LISTED = 1000
+EXAMPLES_KEPT = 5
+EXAMPLE_CHARACTERS = 300
 
 
 class BadRow(NamedTuple):
     file: int  # index in the unit
     place: int
     why: str
+
+
+class DroppedRow(NamedTuple):
+    file: int  # index in the unit
+    place: int
+    text: str  # its start
+
+
+def _file_order(row: BadRow | DroppedRow) -> tuple[int, int]:
+    return row.file, max(row.place, ~row.place)
 
 
 class RowNote(NamedTuple):
@@ -53,15 +67,47 @@ class Tally:
     repaired: int = 0
     notes: dict[str, RowNote] = field(default_factory=dict)  # by kind
     left_out: list[str] = field(default_factory=list)  # an archive's members that were not read
+    examples: dict[str, list[DroppedRow]] = field(default_factory=dict)  # by reason, the first few
+    dropped_bytes: Counter[str] = field(default_factory=Counter)  # of text, by reason
 
     def add(self, other: "Tally") -> None:
         self.dropped += other.dropped
-        self.bad_rows += other.bad_rows[: BAD_ROWS_LISTED - len(self.bad_rows)]
+        self.dropped_bytes += other.dropped_bytes
+        if other.bad_rows:
+            self.bad_rows = sorted(self.bad_rows + other.bad_rows, key=_file_order)[:BAD_ROWS_LISTED]
+        for reason, rows in other.examples.items():
+            self.examples[reason] = sorted(self.examples.get(reason, []) + rows, key=_file_order)[:EXAMPLES_KEPT]
         self.repaired += other.repaired
         self.left_out += other.left_out[: BAD_ROWS_LISTED - len(self.left_out)]
         for kind, note in other.notes.items():
             first = self.notes.get(kind)
             self.notes[kind] = first._replace(rows=first.rows + note.rows) if first else note
+
+
+def _tally_of(
+    texts: pa.LargeBinaryArray,
+    files: np.ndarray,
+    places: np.ndarray,
+    dropped: Mapping[str, np.ndarray],
+    bad: Mapping[int, str],
+) -> Tally:
+    """`dropped` has each reason's rows, in order."""
+    listed = [BadRow(int(files[index]), int(places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
+    tally = Tally(+Counter(bad_row=len(bad)), listed)
+    for reason, rows in dropped.items():
+        if len(rows):
+            tally.dropped[reason] += len(rows)
+            tally.dropped_bytes += Counter({reason: int(_sizes(texts)[rows].sum())})
+            tally.examples[reason] = [
+                DroppedRow(int(files[index]), int(places[index]), _start_of(texts[index]))
+                for index in rows[:EXAMPLES_KEPT].tolist()
+            ]
+    return tally
+
+
+def _start_of(text: pa.LargeBinaryScalar) -> str:
+    head = memoryview(text.as_buffer() or b"")[: 4 * EXAMPLE_CHARACTERS]
+    return str(head, "utf-8", "ignore")[:EXAMPLE_CHARACTERS]
 
 
 @dataclass(frozen=True)
@@ -72,6 +118,8 @@ class Documents:
     exact_scores: np.ndarray  # of dtype SCORE; empty unless the reading asks for them
     tally: Tally
     members: Mapping[int, str] = field(default_factory=dict)  # in an archive, the names that `files` stand for
+    conversations: Sequence[Conversation] = ()  # none for plain text; else `texts` holds what each one says
+    rendered: Sequence[Any] = ()  # each conversation as its encoder takes it, once it has been rendered
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -88,9 +136,32 @@ class Documents:
     def split(self, count: int) -> tuple["Documents", "Documents"]:
         def some(rows: slice, tally: Tally) -> Documents:
             columns = self.texts[rows], self.files[rows], self.places[rows], self.exact_scores[rows]
-            return Documents(*columns, tally, self.members)
+            return Documents(*columns, tally, self.members, self.conversations[rows], self.rendered[rows])
 
         return some(slice(count), self.tally), some(slice(count, None), Tally())
+
+    def without(self, dropped: Mapping[int, str], bad: Mapping[int, str]) -> "Documents":
+        """The others, with these tallied. By index, `dropped` gives a reason, and `bad` says why the row is bad."""
+        if not dropped and not bad:
+            return self
+        reasons: dict[str, list[int]] = {}
+        for index in sorted(dropped.keys() - bad.keys()):
+            reasons.setdefault(dropped[index], []).append(index)
+        rows = {reason: np.array(indices) for reason, indices in reasons.items()}
+        tally = _tally_of(self.texts, self.files, self.places, rows, bad)
+        tally.add(self.tally)
+        keep = np.ones(len(self), bool)
+        keep[[*dropped, *bad]] = False
+        return Documents(
+            self.texts.filter(mask_array(keep)),
+            self.files[keep],
+            self.places[keep],
+            self.exact_scores[keep] if len(self.exact_scores) else self.exact_scores,
+            tally,
+            self.members,
+            list(compress(self.conversations, keep)),
+            list(compress(self.rendered, keep)),
+        )
 
     @staticmethod
     def none() -> "Documents":
@@ -116,6 +187,8 @@ class Documents:
             np.concatenate([batch.exact_scores for batch in batches]),
             tally,
             {number: name for batch in batches for number, name in batch.members.items()},
+            [each for batch in batches for each in batch.conversations],
+            [each for batch in batches for each in batch.rendered],
         )
 
 
@@ -209,8 +282,8 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     good[list(bad)] = False
     filled = good & (sizes > 0)
     keep = filled & wanted
-    counts = Counter(bad_row=len(bad), empty=int(good.sum() - filled.sum()), where=int(filled.sum() - keep.sum()))
-    listed = [BadRow(int(files[index]), int(rows.places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
+    dropped = {"empty": np.flatnonzero(good & ~filled), "where": np.flatnonzero(filled & ~wanted)}
+    tally = _tally_of(texts, files, rows.places, dropped, bad)
     kept = texts if keep.all() else texts.filter(mask_array(keep))
     noted = list(_noted(columns, kept, keep, reading))
     if len(textless := np.flatnonzero(good & wanted & ~filled)):
@@ -219,7 +292,7 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
         if indices := [index for index in sorted(details) if good[index] and wanted[index]]:
             noted.append((kind, indices, details[indices[0]]))
     notes = {kind: RowNote(len(at), int(files[at[0]]), int(rows.places[at[0]]), detail) for kind, at, detail in noted}
-    tally = Tally(+counts, listed, sum(bool(keep[index]) for index in repaired), notes)
+    tally = replace(tally, repaired=sum(bool(keep[index]) for index in repaired), notes=notes)
     kept_scores = scores_of(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
     return Documents(
         kept,

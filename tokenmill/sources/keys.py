@@ -49,5 +49,8 @@ def reading_key(files: Sequence[InputFile], reading: Reading) -> tuple[Any, ...]
         "field": reading.field,
         "corrections": corrections(files, reading),
         "folders": [sorted(values.items()) for values in on_hub if values],
+        "messages": reading.messages,
+        "prompt": reading.prompt,
+        "completion": reading.completion,
     }
     return reading.text, where, reading.encoding, reading.separator, *(item for item in later.items() if item[1])

@@ -17,6 +17,9 @@ class Reading:
     quotes: str | None = None
     field: str | None = None
     score: str | None = None  # a numeric column to bring along
+    messages: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
 
     @staticmethod
     def of(given: Input) -> "Reading":

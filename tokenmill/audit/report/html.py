@@ -42,6 +42,7 @@ class Sample:
     row: int | None
     byte: int | None
     text: str
+    marked: bool = False  # the text is from `marks.marked`
 
 
 def render_report(manifest: Manifest, samples: list[Sample]) -> str:

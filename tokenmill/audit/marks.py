@@ -1,0 +1,64 @@
+"""A document's text, with its trained tokens between two marks that no text can forge."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from os.path import commonprefix
+
+import numpy as np
+
+from tokenmill.storage.pinned.folder import Array
+
+OPEN, CLOSE = "⟦", "⟧"
+LEGEND = f"{OPEN} and {CLOSE} enclose the trained tokens."
+#: What a brief text keeps: so many stretches, and of each its ends, where a wrong mask would show.
+BRIEF_STRETCHES, BRIEF_HEAD, BRIEF_TAIL = 9, 200, 100
+
+_SPELLED = str.maketrans({mark: mark.encode("unicode_escape").decode() for mark in (OPEN, CLOSE)})
+
+Decode = Callable[[list[list[int]]], list[str]]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Tokens `start` to `end` of a document, which are all trained or all not."""
+
+    start: int
+    end: int
+    trained: bool
+    text: str
+
+
+def stretches(ids: Array, mask: Array, decode: Decode, cuts: Iterable[int] = ()) -> list[Stretch]:
+    """A document, cut wherever its mask changes, and at `cuts`."""
+    changes = np.flatnonzero(mask[1:] != mask[:-1]) + 1
+    edges = sorted({0, len(ids), *changes.tolist(), *cuts})
+    # Each is decoded behind the one before it: a decoder may drop a first token's space, and two may share a character.
+    alone = decode([ids[start:end].tolist() for start, end in pairwise(edges)])
+    paired = decode([ids[start:end].tolist() for start, end in zip(edges, edges[2:], strict=False)])
+    texts = alone[:1]
+    for before, both in zip(alone, paired, strict=False):
+        shared = len(commonprefix([before, both]))
+        texts[-1:] = texts[-1].removesuffix(before[shared:]), both[shared:]
+    return [Stretch(*span, bool(mask[span[0]]), text) for span, text in zip(pairwise(edges), texts, strict=True)]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= BRIEF_HEAD + BRIEF_TAIL + 3 else f"{text[:BRIEF_HEAD]} … {text[-BRIEF_TAIL:]}"
+
+
+def with_marks(parts: Sequence[Stretch], *, brief: bool) -> str:
+    """A mark in the text itself is spelled out, as a control character is."""
+    joined = [(trained, "".join(p.text for p in run)) for trained, run in groupby(parts, lambda p: p.trained)]
+    shown = []
+    for trained, text in joined:
+        text = (_shortened(text) if brief else text).translate(_SPELLED)
+        shown.append(OPEN + text + CLOSE if trained else text)
+    if brief and len(shown) > BRIEF_STRETCHES:
+        shown[BRIEF_STRETCHES // 2 : -(BRIEF_STRETCHES // 2)] = [" … "]
+    return "".join(shown)
+
+
+def marked(ids: Array, mask: Array, decode: Decode) -> str:
+    """A whole document in brief, BOS and EOS included. `decode` takes several lists of ids at once."""
+    return with_marks(stretches(ids, mask, decode), brief=True)

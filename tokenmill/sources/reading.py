@@ -1,6 +1,6 @@
 """What a reader is asked for. Planning needs it too, so it imports neither NumPy nor Arrow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenmill.recipe.model import Input
 from tokenmill.recipe.where import Comparison, parse_comparison
@@ -20,11 +20,25 @@ class Reading:
     messages: str | None = None
     prompt: str | None = None
     completion: str | None = None
+    train_on: str | None = None  # for a message's own `weight` to be checked against
 
     @staticmethod
     def of(given: Input) -> "Reading":
         where = tuple(map(parse_comparison, given.where))
-        return Reading(tuple(given.text), where, given.encoding, given.separator, given.quotes, given.field)
+        plain = Reading(tuple(given.text), where, given.encoding, given.separator, given.quotes, given.field)
+        train_on = getattr(given, "train_on", None)
+        return replace(
+            plain, messages=given.messages, prompt=given.prompt, completion=given.completion, train_on=train_on
+        )
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that the recipe names for its documents."""
+        return tuple(filter(None, (self.messages, self.prompt, self.completion))) or self.text
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.messages or self.prompt)
 
     @property
     def values(self) -> list[str]:

@@ -25,7 +25,7 @@ def put(path, data):
     os.replace(f"{path}.new", path)
 
 
-def describe_split(name, tokens, dtype, *, spans=None, offsets=None, shard_tokens=None, pieces=None):
+def describe_split(name, tokens, dtype, *, spans=None, offsets=None, shard_tokens=None, pieces=None, mask=None):
     """The files and the manifest's record of one split. `spans` maps each name to its end."""
     tokens = np.asarray(tokens).astype(dtype)
     offsets = np.asarray([0, len(tokens)] if offsets is None else offsets, "<u8")
@@ -40,8 +40,12 @@ def describe_split(name, tokens, dtype, *, spans=None, offsets=None, shard_token
         files[f"{name}.pieces.bin"] = pieces.tobytes()
         order = np.lexsort((pieces["start"], pieces["document"]))
         files[f"{name}.piece_order.bin"] = order.astype("<u8").tobytes()
+    trained = {}
+    if mask is not None:
+        files[f"{name}.mask.bin"] = np.packbits(mask, bitorder="little").tobytes()
+        trained = {"trained": int(np.sum(mask))}
     spans = spans or {"main": len(tokens)}
-    return files, {
+    return files, trained | {
         "tokens": len(tokens),
         "padding": len(tokens) - int(offsets[-1]),
         "documents": len(offsets) - 1,
@@ -65,7 +69,7 @@ def write_build(folder, train, *, val=None, dtype="uint16", eos=0, bos=None, voc
             files |= written
     manifest = {
         "format": "tokenmill",
-        "format_version": 1,
+        "format_version": 2 if any("trained" in split for split in splits.values()) else 1,
         "status": "complete",
         "id": digest(json.dumps([split["spans"] for split in splits.values()]).encode()),
         "dtype": dtype,

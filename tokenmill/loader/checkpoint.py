@@ -15,12 +15,15 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.delivery import find_device
+from tokenmill.loader.batches.delivery import find_device
 from tokenmill.loader.saving import local_path, saving
+from tokenmill.storage.location import Location
 
 CHECKPOINT_VERSION = 1
+MOST_HEADER_BYTES = 100_000_000  # as in safetensors
 _VERSION_KEY, _TREE_KEY = "tokenmill_checkpoint", "tree"
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+_MALFORMED = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _NUMPY_DTYPES = {"bool", "float16", "float32", "float64"}
 _NUMPY_DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
@@ -158,8 +161,24 @@ def load_state(path: str | os.PathLike[str], map_location: Any = None) -> Any:
 
             with safe_open(path, "pt") as file:
                 return _restore(json.loads(_tree(file.metadata(), path)), file, device, {})
-        except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise TokenmillError(f"{path} is damaged, or is not a safetensors file ({error}).") from None
+        except (SafetensorError, *_MALFORMED) as error:
+            raise _damaged(path, error) from None
+
+
+def read_outline(file: Location) -> Any:
+    """A checkpoint with None for each tensor and array. Only its header is read, so it may be at a URL."""
+    try:
+        size = int.from_bytes(file.read(0, 8), "little")
+        if size > MOST_HEADER_BYTES:
+            raise ValueError("its header is too large")
+        tree = _tree(json.loads(file.read(8, 8 + size)).get("__metadata__"), str(file))
+        return _restore(json.loads(tree), None, None, {})
+    except _MALFORMED as error:
+        raise _damaged(str(file), error) from None
+
+
+def _damaged(path: str, error: Exception) -> TokenmillError:
+    return TokenmillError(f"{path} is damaged, or is not a safetensors file ({error}).")
 
 
 def _tree(metadata: Mapping[str, str] | None, path: str) -> str:
@@ -190,6 +209,8 @@ def _restore(node: Any, file: Any, device: Any, loaded: dict[str, Any]) -> Any:
         return mapping
     if kind not in ("tensor", "array", "scalar"):
         return _MAPPINGS[kind]({key: restore(item) for key, item in content})
+    if file is None:
+        return None
     if content not in loaded:
         stored = file.get_tensor(content)  # may be a map of the file, so it is copied
         if kind == "tensor":

@@ -13,13 +13,13 @@ import numpy as np
 
 from tokenmill.concurrency import read_ahead
 from tokenmill.errors import TokenmillError, suggest
-from tokenmill.loader.batches import NO_WINDOW, Batch, BatchReader
-from tokenmill.loader.delivery import ChosenDevice, deliver, find_device
+from tokenmill.loader.batches.delivery import ChosenDevice, deliver, find_device
+from tokenmill.loader.batches.reading import NO_WINDOW, Batch, BatchReader
 from tokenmill.loader.opening import open_stream
-from tokenmill.loader.order import ORDERS, WindowOrder
 from tokenmill.loader.ranks import WorkerFlag, data_worker, find_rank
-from tokenmill.loader.resume import make_state, read_state
-from tokenmill.loader.schedule import Schedule
+from tokenmill.loader.windows.order import ORDERS, WindowOrder
+from tokenmill.loader.windows.resume import make_state, read_state
+from tokenmill.loader.windows.schedule import Schedule
 from tokenmill.storage.pinned.folder import Array
 
 #: Batches are read in groups of about this many tokens, and this many groups ahead.

@@ -11,8 +11,8 @@ import numpy as np
 from tokenmill.errors import TokenmillError
 from tokenmill.format.arrays import MemoryFile, StoredArray, each_file
 from tokenmill.loader.saving import saving
-from tokenmill.loader.shuffle import hashed, permuted
 from tokenmill.loader.stream import ServedTokens
+from tokenmill.loader.windows.shuffle import hashed, permuted
 from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder
 
 SUFFIXES = (".bin", ".npy", ".ds")

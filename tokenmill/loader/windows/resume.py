@@ -1,13 +1,39 @@
 """A loader's stored state, and the rules for continuing from one."""
 
 from collections.abc import Mapping
-from typing import Any
+from itertools import chain
+from typing import Any, NotRequired, TypedDict, cast
 
 from tokenmill.errors import TokenmillError
+from tokenmill.format.shape import misshapen
 from tokenmill.loader.stream import ServedTokens
+from tokenmill.loader.windows.order import ORDERS
 
 #: Covers the layout of the state and the order of the windows.
 STATE_VERSION = 1
+
+
+class SavedStage(TypedDict):
+    name: str
+    start: int
+    end: int
+    hash: str
+
+
+class BuildState(TypedDict):
+    """How far a run has come in one build. A blend's state lists one for each, under "blend"."""
+
+    version: int
+    windows: int  # of the sequence that the settings define, served or skipped
+    build: str
+    split: str | None
+    source: str | None
+    seq_len: int
+    packed: bool
+    order: str
+    seed: int
+    stages: list[SavedStage]
+    skipped: NotRequired[list[list[int]]]  # [start, end) ranges of those windows, in order
 
 
 def _stages(stream: ServedTokens) -> list[dict[str, Any]]:
@@ -19,8 +45,7 @@ def make_state(stream: ServedTokens, settings: dict[str, Any], windows: int) -> 
     return state | settings | {"stages": _stages(stream)}
 
 
-def read_state(state: Any, stream: ServedTokens, settings: dict[str, Any], allow_new_build: bool) -> int:
-    """The count of windows at which to go on, if this loader would have given the same ones so far."""
+def require_version(state: Any) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise TokenmillError("this is not a loader's state. Pass what Loader.state_dict() returned.")
     if state["version"] != STATE_VERSION:
@@ -28,9 +53,29 @@ def read_state(state: Any, stream: ServedTokens, settings: dict[str, Any], allow
             f"the loader's state has version {state['version']}, and this tokenmill reads version "
             f"{STATE_VERSION}. Upgrade tokenmill."
         )
-    windows = state.get("windows")
-    if not {"build", "stages", *settings} <= state.keys() or type(windows) is not int or windows < 0:
-        raise TokenmillError("the loader's state is damaged. Pass what Loader.state_dict() returned.")
+
+
+def damaged_state(fault: str) -> TokenmillError:
+    return TokenmillError(f"the loader's state is damaged ({fault}). Pass what Loader.state_dict() returned.")
+
+
+def checked_state(state: Any) -> BuildState:
+    require_version(state)
+    if fault := next(misshapen(dict(state), BuildState, {}), None):
+        raise damaged_state(fault)
+    if state["windows"] < 0 or state["seq_len"] < 1 or state["order"] not in ORDERS:
+        raise damaged_state("its windows, seq_len or order cannot be")
+    skipped = state.get("skipped", [])
+    edges = [0, *chain.from_iterable(skipped), state["windows"]]
+    if any(len(each) != 2 for each in skipped) or edges != sorted(edges):
+        raise damaged_state("its skipped windows are not ranges in order")
+    return cast(BuildState, {key: state[key] for key in BuildState.__annotations__ if key in state})
+
+
+def read_state(state: Any, stream: ServedTokens, settings: dict[str, Any], allow_new_build: bool) -> int:
+    """The count of windows at which to go on, if this loader would have given the same ones so far."""
+    state = checked_state(state)
+    windows = state["windows"]
     for name, value in settings.items():
         if state[name] != value:
             raise TokenmillError(

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenmill.loader.shuffle import hashed, permuted
+from tokenmill.loader.windows.shuffle import hashed, permuted
 from tokenmill.storage.pinned.folder import Array
 
-ORDERS = ("curriculum", "sequential", "shuffled", "random")
+ORDERS = ("curriculum", "stages", "sequential", "shuffled", "random")
 
 # A block is a small share of its stage, so that an order inside the stage survives the shuffle.
 _BLOCKS_PER_STAGE = 64
@@ -58,19 +58,32 @@ class WindowOrder:
         most = max(_MAX_BLOCK_TOKENS // seq_len, _MIN_BLOCK_WINDOWS)
         blocks = np.clip(self._shuffled // _BLOCKS_PER_STAGE, _MIN_BLOCK_WINDOWS, most).tolist()
         self._block = np.array([1 << size.bit_length() - 1 for size in blocks])  # quickest to permute
+        if name == "stages":
+            self._block = np.maximum(self._shuffled, 1)
 
     def starts(self, counts: Array) -> Array:
         """The first token of the window that comes after each count of windows."""
         if self.name == "random" and not self._packed:
             return self._locate(self._draw(counts, self._offset_edges[-1]), self._offset_edges, 1)
         epochs, windows = np.divmod(counts, self.windows)
-        if self.name == "random":
-            windows = self._draw(counts, self.windows)
-        elif self.name == "shuffled":
-            windows = permuted(windows, self.windows, hashed(self._seed, 1, epochs))
-        elif self.name == "curriculum":
-            windows = self._shuffle_blocks(windows, epochs)
+        windows = self._draw(counts, self.windows) if self.name == "random" else self._shuffle(windows, epochs)
         return self._locate(windows, self._window_edges, self._seq_len)
+
+    def counts(self, windows: Array, epochs: Array | int) -> Array:
+        """How many windows come before each of these in its epoch, earlier epochs included. Not for "random"."""
+        epochs = np.broadcast_to(epochs, windows.shape)
+        return epochs * self.windows + self._shuffle(windows, epochs, inverse=True)
+
+    def touching(self, starts: Array, ends: Array) -> tuple[Array, Array]:
+        """For each token range, the range of windows that read any of it. There must be one stretch."""
+        starts, ends = starts - self._firsts[0], ends - self._firsts[0]
+        lows = np.clip((starts - self.width) // self._seq_len + 1, 0, self.windows)
+        return lows, np.clip(-(-ends // self._seq_len), lows, self.windows)
+
+    def _shuffle(self, windows: Array, epochs: Array, inverse: bool = False) -> Array:
+        if self.name == "shuffled":
+            return permuted(windows, self.windows, hashed(self._seed, 1, epochs), inverse=inverse)
+        return windows if self.name == "sequential" else self._shuffle_blocks(windows, epochs, inverse)
 
     def _draw(self, counts: Array, choices: int) -> Array:
         return (hashed(self._seed, 2, counts) % np.uint64(choices)).astype(np.int64)
@@ -79,7 +92,7 @@ class WindowOrder:
         stretch = np.searchsorted(edges, choices, side="right") - 1
         return self._firsts[stretch] + (choices - edges[stretch]) * stride
 
-    def _shuffle_blocks(self, windows: Array, epochs: Array) -> Array:
+    def _shuffle_blocks(self, windows: Array, epochs: Array, inverse: bool) -> Array:
         firsts = np.array(self.stage_windows)
         stage = np.searchsorted(firsts, windows, side="right") - 1
         inside = windows - firsts[stage]
@@ -87,7 +100,7 @@ class WindowOrder:
         size = np.minimum(self._block[stage], self._shuffled[stage] - (inside - place))
         moved = np.flatnonzero(place < size)  # all but each stage's last window
         block_first = (windows - place)[moved]
-        keys = hashed(self._seed, 3, epochs[moved], block_first)
+        keys = hashed(self._seed, 4 if self.name == "stages" else 3, epochs[moved], block_first)
         shuffled = windows.copy()
-        shuffled[moved] = block_first + permuted(place[moved], size[moved], keys)
+        shuffled[moved] = block_first + permuted(place[moved], size[moved], keys, inverse=inverse)
         return shuffled

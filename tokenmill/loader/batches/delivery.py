@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.batches import Batch, HostBatch, finish
+from tokenmill.loader.batches.reading import Batch, HostBatch, finish
 
 
 def find_device(device: Any) -> Any:
@@ -68,7 +68,7 @@ class ChosenDevice:
 
 def deliver(batches: Iterable[HostBatch], device: Any, int32: bool) -> Generator[Batch, None, None]:
     if device is not None and device.type == "cuda":
-        from tokenmill.loader.cuda import SideStream, through_ring
+        from tokenmill.loader.batches.cuda import SideStream, through_ring
 
         yield from through_ring(batches, SideStream(device), int32)
         return

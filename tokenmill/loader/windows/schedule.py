@@ -8,8 +8,8 @@ from itertools import count
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.batches import NO_WINDOW
-from tokenmill.loader.order import WindowOrder
+from tokenmill.loader.batches.reading import NO_WINDOW
+from tokenmill.loader.windows.order import WindowOrder
 from tokenmill.storage.pinned.folder import Array
 
 _PLANNED_WINDOWS = 1 << 14  # the order is computed this far ahead, to spread NumPy's overhead

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenmill.loader.batches import Batch, HostBatch, finish
+from tokenmill.loader.batches.reading import Batch, HostBatch, finish
 
 COPIES_AHEAD = 2
 RING_BUFFERS = 4

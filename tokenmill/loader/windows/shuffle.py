@@ -9,6 +9,7 @@ from tokenmill.storage.pinned.folder import Array
 _ROUNDS = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ONE = np.uint64(1)
+_KEY_OFFSETS = np.arange(_ROUNDS // 2, dtype=np.uint64) * _GOLDEN  # one for each pair of rounds
 
 
 def _scramble(values: Array) -> Array:
@@ -30,7 +31,7 @@ def hashed(seed: int, *words: Any) -> Array:
     return state
 
 
-def permuted(indices: Array, sizes: Any, keys: Array) -> Array:
+def permuted(indices: Array, sizes: Any, keys: Array, *, inverse: bool = False) -> Array:
     """Each index's image under the permutation of `range(size)` that its key picks.
 
     A Feistel network permutes the next power of two, and is applied again until the result is in range.
@@ -40,13 +41,17 @@ def permuted(indices: Array, sizes: Any, keys: Array) -> Array:
     bits = np.maximum(np.frexp(limits - _ONE)[1], 2).astype(np.uint64)
     todo = np.arange(len(values))
     while len(todo):
-        low_bits, key = bits[todo] >> _ONE, keys[todo]
+        low_bits, first_key = bits[todo] >> _ONE, keys[todo]
         low_mask, high_mask = (_ONE << low_bits) - _ONE, (_ONE << (bits[todo] - low_bits)) - _ONE
         low, high = values[todo] & low_mask, values[todo] >> low_bits
-        for _ in range(_ROUNDS // 2):
-            high ^= _scramble(low ^ key) & high_mask
-            low ^= _scramble(high ^ ~key) & low_mask
-            key = key + _GOLDEN
+        if inverse:
+            for key in (first_key + offset for offset in _KEY_OFFSETS[::-1]):
+                low ^= _scramble(high ^ ~key) & low_mask
+                high ^= _scramble(low ^ key) & high_mask
+        else:
+            for key in (first_key + offset for offset in _KEY_OFFSETS):
+                high ^= _scramble(low ^ key) & high_mask
+                low ^= _scramble(high ^ ~key) & low_mask
         values[todo] = (high << low_bits) | low
         todo = todo[values[todo] >= limits[todo]]
     return values.astype(np.int64)

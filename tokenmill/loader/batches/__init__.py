@@ -1,0 +1,1 @@
+"""Windows into batches, and batches to a device."""

@@ -1,0 +1,20 @@
+"""Compile a function on first use, and keep the result on disk.
+
+numba renews it when the function's own file changes, and not when a constant that it imports does.
+"""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import numba
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """It runs without Python's lock. It is kept beside the package, or else in the user's cache folder."""
+    try:
+        return numba.njit(nogil=True, cache=True)(function)
+    except RuntimeError:  # neither can be written to
+        return numba.njit(nogil=True)(function)

@@ -1,0 +1,108 @@
+"""Find what a text repeats, from the hashes of its lines, paragraphs or words."""
+
+import numpy as np
+
+from tokenmill.cleaning.compiled import kernel
+from tokenmill.cleaning.kernels.counts import PRIME
+
+LONGEST_TOP = 4
+LONGEST_RUN = 10
+#: A table has fewer slots than this for each key.
+SLOTS = 8
+
+_HALF = np.uint64(32)
+
+
+@kernel
+def _find_firsts(keys: np.ndarray, slots: np.ndarray, firsts: np.ndarray) -> None:
+    """For each key, the place of the first that equals it."""
+    size = 1
+    while size < len(keys) * (SLOTS // 2):
+        size *= 2
+    for slot in range(size):
+        slots[slot] = -1
+    for at in range(len(keys)):
+        key = keys[at]
+        slot = np.int64((key ^ key >> _HALF) * PRIME >> _HALF) & size - 1
+        while slots[slot] >= 0 and keys[slots[slot]] != key:
+            slot = slot + 1 & size - 1
+        first = slots[slot] if slots[slot] >= 0 else at
+        slots[slot] = firsts[at] = first
+
+
+@kernel
+def count_repeated_blocks(
+    hashes: np.ndarray,
+    sizes: np.ndarray,
+    blank: np.ndarray,
+    listed: np.ndarray,
+    slots: np.ndarray,
+    firsts: np.ndarray,
+    repeated: np.ndarray,
+) -> None:
+    """For each text: how many blocks repeat an earlier one, their characters, and those of the ones not blank."""
+    for text in range(len(listed) - 1):
+        start, end = listed[text], listed[text + 1]
+        _find_firsts(hashes[start:end], slots, firsts)
+        for at in range(start, end):
+            if firsts[at - start] != at - start:
+                repeated[text, 0] += 1
+                repeated[text, 1] += sizes[at]
+                repeated[text, 2] += 0 if blank[at] else sizes[at]
+
+
+@kernel
+def count_repeated_runs(
+    hashes: np.ndarray,
+    sizes: np.ndarray,
+    listed: np.ndarray,
+    slots: np.ndarray,
+    firsts: np.ndarray,
+    places: np.ndarray,
+    keys: np.ndarray,
+    times: np.ndarray,
+    chars: np.ndarray,
+) -> None:
+    """`chars[text, n]`: up to LONGEST_TOP, those of the commonest run of n words; above it, those of repeated runs.
+
+    A run can only repeat if the two shorter runs inside it do, so each length looks at few of the places.
+    """
+    for text in range(len(listed) - 1):
+        start, end = listed[text], listed[text + 1]
+        count = max(end - start - 1, 0)
+        for at in range(count):
+            places[at] = start + at
+            keys[at] = (hashes[start + at] ^ hashes[start + at] >> _HALF) * PRIME + hashes[start + at + 1]
+        for n in range(2, min(LONGEST_RUN, end - start) + 1):
+            _find_firsts(keys[:count], slots, firsts)
+            for at in range(count):
+                times[at] = 0
+            if n > LONGEST_TOP:
+                free = 0  # a word is counted once, so the runs that start inside a repeat are passed over
+                for at in range(count):
+                    if places[at] < free:
+                        continue
+                    if times[firsts[at]]:
+                        free = places[at] + n
+                        for word in range(places[at], free):
+                            chars[text, n] += sizes[word]
+                    times[firsts[at]] = 1
+                for at in range(count):
+                    times[at] = 0
+            for at in range(count):
+                times[firsts[at]] += 1
+            if n <= LONGEST_TOP:
+                most, place = 1, start
+                for at in range(count):
+                    if times[at] > most:
+                        most, place = times[at], places[at]
+                chars[text, n] = most * (n - 1)
+                for word in range(place, place + n):
+                    chars[text, n] += most * sizes[word]
+            kept = 0
+            for at in range(count - 1):
+                one, other, place = firsts[at], firsts[at + 1], places[at]
+                again = (times[one] > 1) & (times[other] > 1) & (places[at + 1] == place + 1)
+                places[kept], keys[kept] = place, np.int64(one) << 32 | other
+                kept += again
+            count = kept

@@ -1,0 +1,186 @@
+"""Cut texts into words and punctuation marks, much as a tokenizer for English does, and count them.
+
+The thresholds were tuned on such words: with white space alone as the separator, a fifth of the verdicts change.
+"""
+
+import numpy as np
+
+from tokenmill.cleaning.compiled import kernel
+from tokenmill.cleaning.kernels.characters import (
+    DASH,
+    DIGIT,
+    DOT,
+    EDGE,
+    ELLIPSIS,
+    LETTER,
+    LINK,
+    LOWER,
+    PICTURE,
+    QUOTE,
+    SIGN,
+    SOLID,
+    SPACE,
+    UPPER,
+)
+from tokenmill.cleaning.kernels.counts import PRIME, SEED, hashes_of
+from tokenmill.recipe.quality import STOP_WORDS
+
+#: Set among a character's kinds, where a piece starts with no space before it.
+CUT = 1 << 15
+
+_PLUS, _HYPHEN, _COMMA, _SLASH, _STAR, _CARET, _PERCENT, _BAR, _AT = map(ord, "+-,/*^%|@")
+_APOSTROPHE, _CURLY, _N, _T = map(ord, "'’nt")
+_STOP_WORDS = hashes_of(list(STOP_WORDS))
+_CLITICS = hashes_of(["s", "S", "d", "m", "ll", "re", "ve"])
+_TITLES = "Mr Mrs Ms Dr Prof St Mt Jr Gen Gov Sen Rep Rev Messrs Co Corp Inc Ltd Bros vs e.g i.e a.m p.m"
+_ABBREVIATIONS = hashes_of(f"{_TITLES} Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec".split())
+
+
+@kernel
+def _is_among(points: np.ndarray, start: int, end: int, hashes: np.ndarray) -> bool:
+    value = SEED
+    for at in range(start, end):
+        value = (value ^ points[at]) * PRIME
+    found = False
+    for index in range(len(hashes)):
+        found |= value == hashes[index]
+    return found
+
+
+@kernel
+def _peel(points: np.ndarray, kinds: np.ndarray, start: int, end: int) -> tuple[int, int]:
+    """Cut the marks off both ends of what stands between two spaces. Gives what is left."""
+    while end - start > 1:
+        if points[start] == DOT and points[start + 1] == DOT:
+            while points[start] == DOT:
+                start += 1
+        elif kinds[start] & (EDGE | SIGN) or (points[start] == _PLUS and not kinds[start + 1] & DIGIT):
+            start += 1
+        else:
+            break
+        kinds[start] |= CUT
+    while end - start > 1:
+        last, before = end - 1, kinds[end - 2]
+        if points[last] == DOT:
+            if points[last - 1] == DOT:
+                while last > start and points[last - 1] == DOT:
+                    last -= 1
+            elif before & UPPER:
+                if last - start < 2 or not kinds[last - 2] & UPPER:
+                    break
+            elif before & LOWER:
+                if last - start == 1 or (last - start < 7 and _is_among(points, start, last, _ABBREVIATIONS)):
+                    break
+            elif not before & (DIGIT | EDGE | DASH) and points[last - 1] != _PLUS and points[last - 1] != _PERCENT:
+                break
+        elif not (kinds[last] & EDGE or (before & DIGIT and (kinds[last] & SIGN or points[last] == _PLUS))):
+            mark = last - 1 if before & QUOTE else last - 2
+            if mark <= start or (points[mark] != _APOSTROPHE and points[mark] != _CURLY):
+                break
+            if points[mark + 1] == _T and points[mark - 1] == _N:
+                last = mark - 1
+            elif _is_among(points, mark + 1, end, _CLITICS):
+                last = mark
+            else:
+                break
+        end = last
+        kinds[end] |= CUT
+    return start, end
+
+
+@kernel
+def _is_address(points: np.ndarray, kinds: np.ndarray, start: int, end: int) -> bool:
+    """A URL, an email address or a dotted name: up to its path, it ends in a dot and lower-case letters."""
+    ending = -1
+    for at in range(start, end):
+        point = points[at]
+        if point == _SLASH:
+            if ending >= 2:
+                return True
+            return at > start and kinds[at - 1] & LINK != 0 and points[at + 1] == _SLASH
+        if point == DOT:
+            if at == start or points[at - 1] == DOT:
+                return False
+            ending = 0
+        elif kinds[at] & LOWER:
+            ending += ending >= 0
+        elif kinds[at] & (LETTER | DIGIT | DASH | LINK) or point == _AT or point == 95:
+            ending = -1
+        else:
+            return False
+    return ending >= 2
+
+
+@kernel
+def _cut_inside(points: np.ndarray, kinds: np.ndarray, start: int, end: int) -> None:
+    at = start + 1
+    while at < end:
+        point, kind, before, stop = points[at], kinds[at], kinds[at - 1], at + 1
+        if kind & (LETTER | DIGIT):
+            at = stop
+            continue
+        if point == DOT or kind & DASH:
+            while stop < end and points[stop] == point:
+                stop += 1
+        after = kinds[stop] if stop < end else np.uint16(0)
+        if kind & PICTURE or point == ELLIPSIS:
+            apart = True
+        elif point == DOT:
+            apart = stop - at > 1 or (before & (LOWER | QUOTE) != 0 and after & (UPPER | QUOTE) != 0)
+        elif after & LETTER:
+            joined = kind & (DASH | LINK) != 0 and before & (LETTER | DIGIT) != 0
+            apart = joined or (point == _COMMA and before & LETTER != 0)
+        else:
+            operator = point in (_PLUS, _HYPHEN, _STAR, _CARET)
+            apart = operator and before & DIGIT != 0 and after & DIGIT != 0
+        if apart:
+            kinds[at] |= CUT
+            kinds[stop] |= CUT
+        at = stop
+
+
+@kernel
+def cut_words(points: np.ndarray, kinds: np.ndarray, size: int) -> None:
+    at = 0
+    while at < size:
+        start, shared = at, LETTER
+        while not kinds[at] & SPACE:
+            shared &= kinds[at]
+            at += 1
+        if not shared and at - start > 1:
+            start, end = _peel(points, kinds, start, at)
+            if not _is_address(points, kinds, start, end):
+                _cut_inside(points, kinds, start, end)
+        at += 1
+
+
+@kernel
+def count_words(
+    points: np.ndarray, kinds: np.ndarray, bounds: np.ndarray, hashes: np.ndarray, sizes: np.ndarray, counts: np.ndarray
+) -> None:
+    """Also lists every piece's hash and size, text after text."""
+    listed = 0
+    for text in range(len(counts)):
+        at, end, first = bounds[text], bounds[text + 1], listed
+        words = word_chars = alphabetic = stop_words = 0
+        while at < end:
+            if kinds[at] & SPACE:
+                at += 1
+                continue
+            start, value, held = at, (SEED ^ points[at]) * PRIME, kinds[at]
+            at += 1
+            while not kinds[at] & (SPACE | CUT):
+                value = (value ^ points[at]) * PRIME
+                held |= kinds[at]
+                at += 1
+            hashes[listed], sizes[listed] = value, at - start
+            listed += 1
+            solid = held & SOLID != 0
+            words += solid
+            word_chars += solid * (at - start)
+            alphabetic += held & LETTER != 0
+            for index in range(len(_STOP_WORDS)):
+                stop_words |= (value == _STOP_WORDS[index]) << index
+        own = counts[text]
+        own.pieces, own.words, own.word_chars = listed - first, words, word_chars
+        own.alphabetic, own.stop_words = alphabetic, stop_words

@@ -1,0 +1,59 @@
+"""Name each text's main language with CLD2, whose model is inside its package."""
+
+import re
+from importlib.metadata import version
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.recipe.languages import LANGUAGES
+from tokenmill.tokenizer.utf8 import text_buffer
+
+#: A code of `LANGUAGES`, or b"" where none was found.
+LANGUAGE = np.dtype("S3")
+
+#: A long text is judged by this many excerpts, evenly spread, so that a menu or a licence at one end cannot decide.
+EXCERPTS = 6
+EXCERPT_BYTES = 200
+
+_VERSION = 1
+_CODES = {code: code for code in LANGUAGES} | {"iw": "he", "jw": "jv", "zh-Hant": "zh"}
+_NONCHARACTERS = "".join(chr(plane << 16 | low) for plane in range(17) for low in (0xFFFE, 0xFFFF))
+_REFUSED = re.compile(f"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_NONCHARACTERS}]")
+
+
+def language_key() -> str:
+    """All that changes the answers."""
+    return f"cld2 {version('pycld2')} {_VERSION}"
+
+
+def languages_of(texts: pa.LargeBinaryArray) -> np.ndarray:
+    data, offsets = text_buffer(texts)
+    view = data.data
+    return np.array([_language(view[start:end]) for start, end in pairwise(offsets.tolist())], LANGUAGE)
+
+
+def _language(text: memoryview) -> str:
+    if len(text) <= EXCERPTS * EXCERPT_BYTES:
+        return _detected(text.tobytes(), guess=True)
+    # Excerpts of tables or code may hold too few words, so look again at more.
+    return _detected(_sample(text, EXCERPTS), guess=False) or _detected(_sample(text, 8 * EXCERPTS), guess=True)
+
+
+def _sample(text: memoryview, excerpts: int) -> bytes:
+    if len(text) <= excerpts * EXCERPT_BYTES:
+        return text.tobytes()
+    middles = (len(text) * odd // (2 * excerpts) for odd in range(1, 2 * excerpts, 2))
+    return b" ".join([text[middle - EXCERPT_BYTES // 2 : middle + EXCERPT_BYTES // 2] for middle in middles])
+
+
+def _detected(sample: bytes, *, guess: bool) -> str:
+    import pycld2
+
+    text = sample.decode(errors="ignore")  # an excerpt may end inside a character
+    try:
+        found = pycld2.detect(text, isPlainText=True, bestEffort=guess)
+    except pycld2.error:
+        found = pycld2.detect(_REFUSED.sub(" ", text), isPlainText=True, bestEffort=guess)
+    return _CODES.get(found[2][0][1], "")

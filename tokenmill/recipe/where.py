@@ -21,6 +21,10 @@ _COMPARISON = re.compile(
     rf"(?:(?P<sign>==|!=|<=|>=|=|<|>)\s*(?P<value>{_LITERAL}|{_SPELLED})"
     rf"|\s(?P<word>in|not\s+in)\s*[\[(]\s*(?P<values>{_LITERAL}(?:\s*,\s*{_LITERAL})*)\s*[\])])"
 )
+_SEARCH = re.compile(
+    r"(?P<column>`[^`]+`|[\w.-]+)\s+(?P<word>(?:not\s+)?(?:contains|matches))\s+(?P<text>.+)", re.I | re.DOTALL
+)
+_JOINED = re.compile(r"\s(and|or|&&|\|\|)\s", re.IGNORECASE)
 
 
 class SpelledNumber(str):
@@ -38,8 +42,12 @@ class SpelledNumber(str):
 @dataclass(frozen=True)
 class Comparison:
     column: str
-    operator: str  # <, <=, >, >=, in, or not in; == and != are the last two with one value
+    operator: str  # <, <=, >, >=, or [not] in, contains or matches; == and != are in and not in, with one value
     values: tuple[Value, ...]
+
+    @property
+    def searches(self) -> bool:
+        return self.operator.endswith(("contains", "matches"))
 
 
 def _fraction(text: str) -> float | Decimal:
@@ -65,11 +73,31 @@ def _value(text: str) -> Value:
     return SpelledNumber(text) if len(text) < 60 and re.fullmatch(_SPELLED, text) else text
 
 
+def _search(match: re.Match[str]) -> Comparison:
+    """What follows the operator is one text, to the end of the line. A backslash in it is left for RE2."""
+    operator, typed = " ".join(match["word"].lower().split()), match["text"]
+    quoted = len(typed) > 1 and typed[0] == typed[-1] and typed[0] in "'\""
+    text = typed[1:-1] if quoted else typed
+    if not text:
+        raise ValueError(f'"{match.string}" has nothing to look for.')
+    if not quoted and typed[0] in "'\"" and typed.count(typed[0]) == 1:
+        raise ValueError(f'"{match.string}" has a quote that is never closed. Close it.')
+    is_list = operator.endswith("contains") and re.fullmatch(r"\[.*\]", typed)
+    if is_list or (_JOINED.search(text) and (not quoted or typed[0] in text)):
+        raise ValueError(
+            f'"{match.string}" can look for only one text. If that is all one, put it in quotes. For any of several, '
+            "write matches one|other. For several comparisons, give where a list."
+        )
+    return Comparison(match["column"].strip("`"), operator, (text,))
+
+
 def parse_comparison(text: str) -> Comparison:
     if not (match := _COMPARISON.fullmatch(text.strip())):
+        if search := _SEARCH.fullmatch(text.strip()):
+            return _search(search)
         raise ValueError(
-            f'"{text}" is not a comparison. Write it like score >= 3, language == "en" or '
-            "language in [en, de]. For several, give a list."
+            f'"{text}" is not a comparison. Write it like score >= 3, language == "en", '
+            "language in [en, de], url not contains casino or title matches ^How. For several, give a list."
         )
     values = tuple(map(_value, [match["value"]] if match["value"] else re.findall(_LITERAL, match["values"])))
     kinds = {float if type(value) is int else type(value) for value in values}

@@ -1,9 +1,16 @@
 """Between Arrow and NumPy, through their buffers. `pa.array`, `pa.scalar` and `to_numpy` import pandas, slowly."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+
+from tokenmill.sources.numbers import is_text, plain_column
+
+TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()}
 
 
 def binary_array(values: Sequence[bytes]) -> pa.LargeBinaryArray:
@@ -36,6 +43,49 @@ def stored_numbers(array: pa.Array) -> np.ndarray:
     letter = "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
     width = array.type.byte_width
     return np.frombuffer(array.buffers()[1] or b"", f"{letter}{width}", len(array), array.offset * width)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
+
+
+def item_counts(lists: pa.Array) -> np.ndarray:
+    counts = lists.value_lengths() if hasattr(lists, "value_lengths") else None
+    return np.where(present(lists), lists.type.list_size if counts is None else stored_numbers(counts), 0)
+
+
+def _text_if_valid(value: bytes | None, encoding: str) -> str | bytes | None:
+    try:
+        return value if value is None else value.decode(encoding)
+    except UnicodeError:
+        return value
+
+
+def python_values(column: pa.Array, encoding: str = "utf-8") -> list[Any]:
+    """As JSON would give them. A struct has the fields of all its rows, so those that are null in one are left out.
+
+    `encoding` is that of binary values. Those that are not valid in it, and strings that are not, come as bytes.
+    """
+    if (column := plain_column(column)).null_count == len(column):
+        return [None] * len(column)
+    if pa.types.is_struct(column.type):
+        rows: list[Any] = [{} if each else None for each in present(column).tolist()]
+        for field, inner in zip(column.type, column.flatten(), strict=True):
+            name, values = field.name, python_values(inner, encoding)
+            for index in np.flatnonzero(present(inner)).tolist():
+                rows[index][name] = values[index]
+        return rows
+    if is_list(column.type):
+        items, edges = python_values(column.flatten(), encoding), accumulate(item_counts(column).tolist(), initial=0)
+        spans = zip(present(column).tolist(), pairwise(edges), strict=True)
+        return [items[start:end] if valued else None for valued, (start, end) in spans]
+    if column.type in TEXT_TYPES:
+        with suppress(UnicodeError):
+            if is_text(column):
+                return column.to_pylist()
+        encoding = "utf-8" if is_text(column) else encoding
+        return [_text_if_valid(each, encoding) for each in column.cast(pa.large_binary()).to_pylist()]
+    return column.to_pylist(maps_as_pydicts="lossy")
 
 
 def index_array(indices: np.ndarray) -> pa.Array:

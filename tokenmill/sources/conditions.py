@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from tokenmill.recipe.where import Comparison, Number, SpelledNumber, Value, number_in
 from tokenmill.sources.arrays import binary_array, present, stored_numbers, true_rows
 from tokenmill.sources.numbers import WHOLE_FLOATS, as_typed, floats_of, is_text, nanoseconds_in, plain_column
+from tokenmill.sources.patterns import searched
 from tokenmill.sources.rows import ColumnError
 
 _KERNELS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
@@ -154,6 +155,9 @@ def passes(comparison: Comparison, column: Any, bad: dict[int, str], typed: bool
     """Which rows pass. A row with no value, or NaN, passes no comparison. `typed` is that of `Rows`."""
     if isinstance(column, pa.Array):
         column = plain_column(column)
+    if comparison.searches:
+        return searched(comparison, column, bad)
+    if isinstance(column, pa.Array):
         if column.null_count == len(column):
             return np.zeros(len(column), bool)
         if is_text(column) and type(comparison.values[0]) is not str:

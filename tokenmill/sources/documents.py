@@ -12,13 +12,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.chat.conversation import Conversation
+from tokenmill.chat.shapes import whole_characters
 from tokenmill.sources.arrays import binary_array, mask_array, present, true_rows
+from tokenmill.sources.chats.cells import ChatRows, chat_rows, exchanges, listed_exchanges
+from tokenmill.sources.chats.recognise import is_conversation
 from tokenmill.sources.conditions import passes
 from tokenmill.sources.rows import (
     EMPTY_COLUMN,
+    LISTED_EXCHANGE,
     MAX_DOCUMENT_BYTES,
     NO_TEXT,
     TOO_LARGE,
+    UNREAD_COLUMN,
     WHITE_SPACE,
     Reading,
     Rows,
@@ -202,14 +207,14 @@ def _from_python(values: list[Any], bad: dict[int, str], repaired: set[int]) -> 
     checked = []
     for index, value in enumerate(values):
         if isinstance(value, str):
-            # JSON can spell half a surrogate pair, which UTF-8 cannot hold.
-            checked.append(value.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+            checked.append(whole_characters(value))
             if checked[-1] != value:
                 repaired.add(index)
         else:
             checked.append("")
             if value is not None:
-                bad.setdefault(index, f"its text is not a string: {repr(value)[:40]}. Put it in quotes")
+                fix = LISTED_EXCHANGE if is_conversation(value) else "Put it in quotes"
+                bad.setdefault(index, f"its text is not a string: {repr(value)[:40]}. {fix}")
     return binary_array([text.encode() for text in checked])
 
 
@@ -260,27 +265,41 @@ def _noted(
     if len(columns) > 1:
         empty = np.array([_sizes(column) == 0 for column in columns]) & keep
         if len(lacking := np.flatnonzero(empty.any(axis=0))):
-            yield EMPTY_COLUMN, lacking, reading.text[empty[:, lacking[0]].argmax()]
+            yield EMPTY_COLUMN, lacking, reading.columns[empty[:, lacking[0]].argmax()]
+
+
+def _wanted(rows: Rows, reading: Reading, chats: ChatRows | None, bad: dict[int, str]) -> np.ndarray:
+    wanted = np.ones(len(rows.places), bool)
+    for comparison in reading.where if rows.values else ():
+        if chats and comparison.column.strip().casefold() == str(reading.messages).strip().casefold():
+            met = passes(comparison, chats.texts.view(pa.large_string()), bad)
+            met[list(chats.faults)] = True  # what such a row says is not known
+            wanted &= met
+        else:
+            wanted &= passes(comparison, rows.values[comparison.column], bad, rows.typed)
+    return wanted
 
 
 def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     """`files` is the index in the unit of each row's file."""
-    bad = dict(rows.bad)
+    bad, row_notes = dict(rows.bad), rows.noted
     repaired: set[int] = set()
-    columns = [
-        _from_python(column, bad, repaired) if isinstance(column, list) else _decoded(column, reading.encoding, bad)
-        for column in rows.texts
-    ]
+    if chats := chat_rows(rows, reading) if reading.messages else None:
+        columns, repaired, row_notes = [chats.texts], chats.repaired, row_notes | {UNREAD_COLUMN: chats.unread}
+    else:
+        columns = [
+            _from_python(each, bad, repaired) if isinstance(each, list) else _decoded(each, reading.encoding, bad)
+            for each in rows.texts
+        ]
     texts = _joined_columns(columns)
-    sizes = _sizes(texts)
-    wanted = np.ones(len(texts), bool)
-    for comparison in reading.where if rows.values else ():
-        wanted &= passes(comparison, rows.values[comparison.column], bad, rows.typed)
-    bad |= dict.fromkeys(np.flatnonzero(wanted & (sizes > MAX_DOCUMENT_BYTES)).tolist(), TOO_LARGE)
+    sizes, wanted = _sizes(texts), _wanted(rows, reading, chats, bad)
+    faults = dict.fromkeys(np.flatnonzero(sizes > MAX_DOCUMENT_BYTES).tolist(), TOO_LARGE)
+    faults |= chats.faults if chats else listed_exchanges(columns) if reading.prompt else {}
+    bad = {index: why for index, why in faults.items() if wanted[index]} | bad
 
-    good = np.ones(len(texts), bool)
-    good[list(bad)] = False
-    filled = good & (sizes > 0)
+    good, filled = np.ones(len(texts), bool), sizes > 0
+    good[list(bad)], filled[list(faults)] = False, True
+    filled &= good
     keep = filled & wanted
     dropped = {"empty": np.flatnonzero(good & ~filled), "where": np.flatnonzero(filled & ~wanted)}
     tally = _tally_of(texts, files, rows.places, dropped, bad)
@@ -288,16 +307,19 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     noted = list(_noted(columns, kept, keep, reading))
     if len(textless := np.flatnonzero(good & wanted & ~filled)):
         noted.append((NO_TEXT, textless, ""))
-    for kind, details in rows.noted.items():
+    for kind, details in row_notes.items():
         if indices := [index for index in sorted(details) if good[index] and wanted[index]]:
             noted.append((kind, indices, details[indices[0]]))
     notes = {kind: RowNote(len(at), int(files[at[0]]), int(rows.places[at[0]]), detail) for kind, at, detail in noted}
-    tally = replace(tally, repaired=sum(bool(keep[index]) for index in repaired), notes=notes)
     kept_scores = scores_of(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
+    conversations = list(compress(chats.conversations, keep)) if chats else []
+    if reading.prompt and len(kept):
+        conversations = exchanges(*(column.filter(mask_array(keep)) for column in columns))
     return Documents(
         kept,
         files[keep].astype(np.uint32),
         rows.places[keep],
         np.empty(0, SCORE) if kept_scores is None else kept_scores,
-        tally,
+        replace(tally, repaired=sum(bool(keep[index]) for index in repaired), notes=notes),
+        conversations=conversations,
     )

@@ -11,7 +11,7 @@ from tokenmill.concurrency import Stopped
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.sources.files import OpenMember
 from tokenmill.sources.origins.stored import check_unchanged
-from tokenmill.sources.rows import ColumnError, Reading, undecodable
+from tokenmill.sources.rows import ColumnError, NoTextColumn, Reading, undecodable
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.home import home
 from tokenmill.storage.retry import causes, describe, http_status, is_transient
@@ -22,6 +22,10 @@ _NO_MEMORY = re.compile(r"\b(m|re)alloc of size \d+ failed|std::bad_alloc|Alloca
 
 class FileColumnError(ColumnError):
     """One that names its file already, so that the archive round it adds nothing."""
+
+    def __init__(self, message: str, lacks_text: bool = False) -> None:
+        super().__init__(message)
+        self.lacks_text = lacks_text
 
 
 def _shortage(error: BaseException) -> str | None:
@@ -44,7 +48,8 @@ def blamed_on(file: InputFile, reading: Reading) -> Iterator[None]:
         raise
     except ColumnError as error:
         hint = " To read each file whole, as one document, set format: text." if file.format == "json" else ""
-        raise FileColumnError(f"{file.name} {error}{hint}") from None
+        hint = "" if reading.is_chat else hint
+        raise FileColumnError(f"{file.name} {error}{hint}", isinstance(error, NoTextColumn)) from None
     except (TokenmillError, Stopped):
         raise
     except OverflowError as error:

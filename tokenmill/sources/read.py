@@ -1,7 +1,7 @@
 """Read a unit as batches of documents."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from itertools import accumulate, chain, groupby, islice
@@ -13,19 +13,24 @@ import pyarrow as pa
 from tokenmill.concurrency import Threads, check_stop, ordered_map
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.archives.members import members
+from tokenmill.sources.arrays import python_values
+from tokenmill.sources.chats.recognise import chat_fault, exchange_hint
 from tokenmill.sources.content.signatures import Misnamed
 from tokenmill.sources.documents import BAD_ROWS_LISTED, Documents, Tally, documents_of
+from tokenmill.sources.faults import FileColumnError
 from tokenmill.sources.faults import blamed_on as blamed_on
 from tokenmill.sources.folders.partitions import folder_values
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.origins.labels import by_class_number, with_class_numbers
 from tokenmill.sources.origins.stored import check_unchanged
+from tokenmill.sources.patterns import check_pattern
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, ColumnError, Reading, Rows
 from tokenmill.sources.units import InputFile, Unit
 from tokenmill.storage.location import Location
 
 _MODULES = {"json": "json_array", "csv": "delimited", "tsv": "delimited", "datasets": "streamed"}
 SMALL_FILES_AT_ONCE = 16
+HEAD_ROWS = 1000
 
 
 class PlainRows(NamedTuple):
@@ -83,14 +88,15 @@ def _batches(
         for rows in rows_of(file, unit.start, unit.end, reading):
             check_stop()
             plain = not rows.values and not rows.noted and len(rows.texts) == 1 and isinstance(rows.texts[0], list)
-            if plain and not plain_too:
+            if plain and not plain_too and not reading.is_chat:
                 yield PlainRows(number, rows)
             else:
                 yield documents_of(with_class_numbers(file, rows), np.full(len(rows.places), number), reading)
 
 
 def _file_batches(unit: Unit, index: int, reading: Reading, plain_too: bool) -> Iterator[Documents | PlainRows]:
-    yield from _batches(file := unit.files[index], index, unit, reading, plain_too)
+    with _with_chat_hints(file := unit.files[index], reading):
+        yield from _batches(file, index, unit, reading, plain_too)
     with blamed_on(file, reading):
         check_unchanged(file)
 
@@ -166,10 +172,34 @@ def _archive_documents(unit: Unit, reading: Reading) -> Iterator[Documents]:
         check_unchanged(archive)
 
 
+def head_of(file: InputFile, reading: Reading) -> dict[str, list[Any]]:
+    """Every column of the first rows. Of `reading`, only how the file is written counts."""
+    survey = Reading(encoding=reading.encoding, quotes=reading.quotes, field=reading.field, every_column=True)
+    with blamed_on(file, survey), closing(rows_of(file, 0, None, survey)) as batches:
+        values = next((rows.values for rows in islice(batches, 4) if rows.values), {})
+        heads = {name: column[:HEAD_ROWS] for name, column in values.items()}
+        return {name: each if isinstance(each, list) else python_values(each) for name, each in heads.items()}
+
+
+@contextmanager
+def _with_chat_hints(file: InputFile, reading: Reading) -> Iterator[None]:
+    """A file that lacks the text which a recipe looks for may hold conversations."""
+    try:
+        yield
+    except FileColumnError as error:
+        head = {}
+        with suppress(TokenmillError):
+            head = head_of(file, reading) if error.lacks_text and not reading.prompt else {}
+        if fault := chat_fault(head, reading):
+            raise FileColumnError(f"{file.name} {fault}") from None
+        raise FileColumnError(f"{error}{exchange_hint(head)}") from None
+
+
 def read_unit(unit: Unit, reading: Reading) -> Generator[Documents, None, None]:
     """The unit's documents in file order. Where one batch ends and the next begins is not fixed."""
     if unit.files[0].format in ARCHIVES:
-        yield from _archive_documents(unit, reading)
+        with _with_chat_hints(unit.files[0], reading):
+            yield from _archive_documents(unit, reading)
     elif len(unit.files) == 1:
         yield from cast(Iterator[Documents], _file_batches(unit, 0, reading, plain_too=True))
     else:
@@ -177,9 +207,16 @@ def read_unit(unit: Unit, reading: Reading) -> Generator[Documents, None, None]:
 
 
 def check_columns(file: InputFile, reading: Reading) -> None:
-    """Raise if the file's head lacks a column, or is another kind of file. Other faults are left for the build."""
+    """Raise if the file's head lacks a column, or is another kind of file, or a pattern is bad. Other faults wait."""
+    for comparison in reading.where:
+        if comparison.searches:
+            check_pattern(comparison)
     try:
-        with blamed_on(file, reading), closing(rows_of(file, 0, 0, by_class_number(file, reading))) as batches:
+        with (
+            _with_chat_hints(file, reading),
+            blamed_on(file, reading),
+            closing(rows_of(file, 0, 0, by_class_number(file, reading))) as batches,
+        ):
             next(batches, None)
     except (ColumnError, Misnamed):
         raise

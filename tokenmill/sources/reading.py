@@ -21,6 +21,7 @@ class Reading:
     prompt: str | None = None
     completion: str | None = None
     train_on: str | None = None  # for a message's own `weight` to be checked against
+    every_column: bool = False  # bring all the columns along, to see what the file holds
 
     @staticmethod
     def of(given: Input) -> "Reading":

@@ -1,6 +1,7 @@
 """What every format's reader gives back, and how it picks its columns."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.chat.shapes import MEDIA_KEYS
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.reading import Reading as Reading
 
@@ -16,8 +18,13 @@ BATCH_BYTES = 4 << 20
 BATCH_ROWS = 1 << 15
 MAX_DOCUMENT_BYTES = 64 << 20
 TOO_LARGE = f"it is above the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. Cut it into shorter ones"
+LISTED_EXCHANGE = "If they are lists of messages, join the two into one column, and set messages and train_on: last"
 DEFAULT_TEXT = ("text", "content")
 LIKELY_TEXT = (*DEFAULT_TEXT, "body")
+TOOLS = "tools"
+#: Columns that add to a conversation. Only the first is read; the others are noted.
+BESIDE_MESSAGES = (TOOLS, "system", "system_prompt", "functions", "chat_template_kwargs", *MEDIA_KEYS)
+SURVEYED_COLUMNS = 200
 
 # The kinds of note, and what each one's detail is.
 NO_TEXT = "no_text"  # rows with no text, for whatever reason; nothing
@@ -25,10 +32,15 @@ OTHER_KEY = "other_key"  # rows with no text under the chosen key; the key that 
 REPEATED_HEADER = "repeated_header"  # documents that are a CSV header again; the `where` that drops them
 EMPTY_COLUMN = "empty_column"  # documents that lack one of several text columns; that column
 WHITE_SPACE = "white_space"  # documents of white space alone; nothing
+UNREAD_COLUMN = "unread_column"  # conversations with a system prompt, an image or the like beside them; its column
 
 
 class ColumnError(TokenmillError):
     """The recipe names a column that the file cannot supply."""
+
+
+class NoTextColumn(ColumnError):
+    """The column that it lacks is one for the documents themselves."""
 
 
 def undecodable(encoding: str) -> str:
@@ -45,6 +57,7 @@ class Rows:
     bad: dict[int, str] = dataclasses.field(default_factory=dict)  # why, by index in the batch
     noted: dict[str, dict[int, str]] = dataclasses.field(default_factory=dict)  # by kind of note: details, by index
     typed: bool = False  # whether the values are cells as typed, where every digit of a fraction counts
+    beside: dict[str, Any] = dataclasses.field(default_factory=dict)  # of `BESIDE_MESSAGES`, those that the file has
 
 
 def match_column(wanted: str, names: Collection[str]) -> str | None:
@@ -61,19 +74,45 @@ def listed(names: Collection[str]) -> str:
     return ", ".join(name[:40] for name in list(names)[:30]) or "none"
 
 
+def _lack(reading: Reading, wanted: str, name: str | None, names: Collection[str], text_names: Collection[str]) -> str:
+    lack = f'has no column "{wanted}"' if name is None else f'has no text in its column "{name}"'
+    if reading.messages:
+        return f"{lack}. Its columns: {listed(names)}. Set messages to one of them."
+    if reading.prompt:
+        fix = "Set prompt and completion to two of them." + (f" {LISTED_EXCHANGE}." if name else "")
+    else:
+        likely = next((each for each in text_names if each.lower() in LIKELY_TEXT), None)
+        fix = f"Set text: {likely}." if likely else "Set text to one of them."
+    return f"{lack}. Its text columns: {listed(text_names)}. {fix}"
+
+
+def beside_names(messages: str) -> dict[str, str]:
+    """The names that the columns of `BESIDE_MESSAGES` would have, on the same level as this one."""
+    outer, dot, _ = messages.rpartition(".")
+    return {each: outer + dot + each for each in BESIDE_MESSAGES if outer + dot + each != messages.lower()}
+
+
+def beside_columns(reading: Reading, names: Collection[str]) -> dict[str, str]:
+    """The file's own names for those that it has."""
+    wanted = beside_names(reading.messages) if reading.messages else {}
+    return {each: name for each, full in wanted.items() if (name := match_column(full, names))}
+
+
 def choose_columns(
     reading: Reading, names: Collection[str], text_names: Collection[str]
 ) -> tuple[list[str], dict[str, str]]:
     """The file's own names for the text columns, and for each of `reading.values`."""
-    texts = [match_column(wanted, names) for wanted in reading.text or DEFAULT_TEXT]
-    if not reading.text:
+    if reading.every_column:
+        counts = Counter(iter(names))
+        if not (own := [name for name in counts if counts[name] == 1 and name.strip()][:SURVEYED_COLUMNS]):
+            raise ColumnError("has no named column.")
+        return own[:1], {name: name for name in own}
+    texts = [match_column(wanted, names) for wanted in reading.columns or DEFAULT_TEXT]
+    if not reading.columns:
         texts = [next(filter(None, texts), None)]
-    for wanted, name in zip(reading.text or DEFAULT_TEXT, texts, strict=False):
-        if name is None or name not in text_names:
-            lack = f'has no column "{wanted}"' if name is None else f'has no text in its column "{name}"'
-            likely = next((each for each in text_names if each.lower() in LIKELY_TEXT), None)
-            fix = f"Set text: {likely}." if likely else "Set text to one of them."
-            raise ColumnError(f"{lack}. Its text columns: {listed(text_names)}. {fix}")
+    for wanted, name in zip(reading.columns or DEFAULT_TEXT, texts, strict=False):
+        if name is None or (name not in text_names and not reading.messages):
+            raise NoTextColumn(_lack(reading, wanted, name, names, text_names))
     values = {wanted: match_column(wanted, names) for wanted in reading.values}
     for wanted, name in values.items():
         if name is None:

@@ -1,30 +1,28 @@
 """Pick the needed columns out of Arrow data, nested fields included."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.sources.arrays import present, stored_numbers
-from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows, choose_columns
+from tokenmill.sources.arrays import TEXT_TYPES, is_list, item_counts, present, stored_numbers
+from tokenmill.sources.patterns import check_searchable
+from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows, beside_columns, beside_names, choose_columns
 
-_TEXT_TYPES = {
-    pa.string(),
-    pa.large_string(),
-    pa.string_view(),
-    pa.binary(),
-    pa.large_binary(),
-    pa.binary_view(),
-}
+#: About what Python takes for a struct or a list, apart from its text.
+OBJECT_BYTES = 64
 
 Path = tuple[str, ...]
 
 
-def _leaves(fields: Iterable[pa.Field], prefix: Path = ()) -> Iterator[tuple[Path, pa.DataType]]:
+def _leaves(
+    fields: Iterable[pa.Field], whole: Collection[str], prefix: Path = ()
+) -> Iterator[tuple[Path, pa.DataType]]:
+    """The structs that `whole` names, in lower case, are not opened."""
     for field in fields:
-        if pa.types.is_struct(field.type):
-            yield from _leaves(field.type, (*prefix, field.name))
+        if pa.types.is_struct(field.type) and ".".join((*prefix, field.name)).lower() not in whole:
+            yield from _leaves(field.type, whole, (*prefix, field.name))
         else:
             yield (
                 (*prefix, field.name),
@@ -34,11 +32,17 @@ def _leaves(fields: Iterable[pa.Field], prefix: Path = ()) -> Iterator[tuple[Pat
 
 class Columns:
     def __init__(self, schema: pa.Schema, reading: Reading) -> None:
-        leaves = list(_leaves(schema))
+        whole = [reading.messages, *beside_names(reading.messages).values()] if reading.messages else []
+        leaves = list(_leaves(schema, set(map(str.lower, whole))))
         self._paths = {".".join(path): path for path, _ in leaves}
-        text_names = [".".join(path) for path, kind in leaves if kind in _TEXT_TYPES or kind == pa.null()]
+        text_names = [".".join(path) for path, kind in leaves if kind in TEXT_TYPES or kind == pa.null()]
         self._texts, self._values = choose_columns(reading, [".".join(path) for path, _ in leaves], text_names)
-        self.names = list(dict.fromkeys([*self._texts, *self._values.values()]))
+        self._beside = beside_columns(reading, self._paths)
+        self.names = list(dict.fromkeys([*self._texts, *self._values.values(), *self._beside.values()]))
+        kinds = {".".join(path): kind for path, kind in leaves}
+        for each in reading.where:
+            if each.searches and not (reading.messages and self._values[each.column] in self._texts):
+                check_searchable(each, kinds[self._values[each.column]])
         self.dictionaries = {field.name for field in schema if pa.types.is_dictionary(field.type)}
 
     def _column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
@@ -49,11 +53,13 @@ class Columns:
         """In slices of bounded size: a dictionary column may stand for far more text than it holds."""
         texts = [self._column(batch, name) for name in self._texts]
         values = {wanted: self._column(batch, name) for wanted, name in self._values.items()}
-        for start, end in _slices([*texts, *values.values()], batch.num_rows):
+        beside = {wanted: self._column(batch, name) for wanted, name in self._beside.items()}
+        for start, end in _slices([*texts, *values.values(), *beside.values()], batch.num_rows):
             yield Rows(
                 np.arange(first_row + start, first_row + end),
                 [_plain(text[start:end]) for text in texts],
                 {wanted: _plain(column[start:end]) for wanted, column in values.items()},
+                beside={wanted: column[start:end] for wanted, column in beside.items()},
             )
 
 
@@ -69,12 +75,22 @@ def _slices(columns: list[pa.Array], rows: int) -> Iterator[tuple[int, int]]:
 
 
 def _row_bytes(column: pa.Array) -> np.ndarray | int:
+    if not len(column):
+        return 0
+    if isinstance(column, pa.ExtensionArray):
+        return _row_bytes(column.storage)
+    if pa.types.is_struct(column.type):
+        return sum(map(_row_bytes, column.flatten()), OBJECT_BYTES)
+    if is_list(column.type):
+        items = column.flatten()
+        ends = np.concatenate([[0], np.cumsum(np.broadcast_to(_row_bytes(items), len(items)) + 8)])
+        return np.diff(ends[np.cumsum(item_counts(column))], prepend=0).astype(int) + OBJECT_BYTES
     if pa.types.is_dictionary(column.type):
-        if column.type.value_type not in _TEXT_TYPES:
+        if column.type.value_type not in TEXT_TYPES:
             return 0
         lengths = pc.binary_length(column.dictionary.cast(pa.large_binary())).take(column.indices)
         return np.where(present(lengths), stored_numbers(lengths), 0)
-    if column.type not in _TEXT_TYPES:
+    if column.type not in TEXT_TYPES:
         return 0
     if column.type in (pa.string_view(), pa.binary_view()):  # sixteen bytes a row, of which the length comes first
         return np.frombuffer(column.buffers()[1], np.int32, 4 * len(column), 16 * column.offset)[::4].clip(0)

@@ -25,7 +25,12 @@ def _comparison_corrections(comparison: Comparison, typed_columns: bool) -> Iter
 
 
 def row_corrections(file: InputFile, reading: Reading) -> list[str]:
-    found = [name for each in reading.where for name in _comparison_corrections(each, file.format not in _UNTYPED)]
+    found = [
+        name
+        for each in reading.where
+        if not each.searches
+        for name in _comparison_corrections(each, file.format not in _UNTYPED)
+    ]
     if file.format in ("csv", "tsv"):
         found.append("header and quotes")
     if file.format == "json":

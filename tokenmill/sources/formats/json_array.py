@@ -164,7 +164,7 @@ def _read_values(file: InputFile, end: int | None, reading: Reading) -> Iterator
             yield (fields.rows(records, places, bad) if fields else Rows(places, [[None] * len(places)], bad=bad))
 
 
-def _likely_field(file: InputFile, reading: Reading) -> str | None:
+def likely_field(file: InputFile, reading: Reading) -> str | None:
     """The key of the first array of objects in the file's first object, or else of texts."""
     keys = []
     with open_stream(file, []) as stream, suppress(ValueError, OverflowError):
@@ -182,10 +182,11 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
     try:
         yield from islice(batches, 1)
     except (ColumnError, OverflowError) as error:
-        if reading.field or not (key := _likely_field(file, reading)):
+        if reading.field or not (key := likely_field(file, reading)):
             raise
         fault = error if isinstance(error, ColumnError) else "is one object, too large to be a row."
-        raise ColumnError(f'{fault} If its rows are the array under "{key}", set field: {key}.') from None
+        kind = type(error) if isinstance(error, ColumnError) else ColumnError
+        raise kind(f'{fault} If its rows are the array under "{key}", set field: {key}.') from None
     yield from batches
 
 

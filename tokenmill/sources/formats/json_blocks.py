@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.recipe.where import SpelledNumber
-from tokenmill.sources.arrays import present
+from tokenmill.sources.arrays import binary_array, present
 from tokenmill.sources.formats.json_columns import Irregular, Shape, TableParser, is_exact, object_lines, shape_of
 from tokenmill.sources.formats.records import MAX_NESTING, TOO_DEEP, Fields, Path, is_too_deep
 from tokenmill.sources.rows import OTHER_KEY, ColumnError, Reading, Rows, undecodable
@@ -71,6 +71,11 @@ def _parse(block: bytes, with_care: bool = False) -> tuple[np.ndarray, np.ndarra
     parsed = [_parse_with_care(lines[index]) for index in filled]
     bad = {index: why for index, why in enumerate(parsed) if isinstance(why, str)}
     return numbers[filled], starts[filled], [{} if isinstance(each, str) else each for each in parsed], bad
+
+
+def _may_round(block: bytes) -> bool:
+    """Whether it may hold a whole number past 64 bits, which orjson would round in a tool call's arguments."""
+    return pc.match_substring_regex(binary_array([block]), r"[:,\[]\s*-?[0-9]{19}").true_count > 0
 
 
 def _is_cut_short(block: bytes) -> bool:
@@ -128,7 +133,7 @@ class BlockParser:
         self._reading, self._several_a_line = reading, several_a_line
         self.fields, self.shape = fields, shape
         self._arrow: TableParser | None = None
-        self._credit = PATIENCE
+        self._credit = 0 if reading.messages or reading.every_column else PATIENCE  # these need Python's objects
         if fields and shape:
             self._learn([], fields)
 
@@ -151,12 +156,13 @@ class BlockParser:
         return parsed
 
     def _exactly(self, block: bytes) -> tuple[ParsedBlock, list[Any]]:
-        numbers, starts, records, bad = _parse(block)
+        exact = bool(self._reading.messages) and _may_round(block)
+        numbers, starts, records, bad = _parse(block, exact)
         if bad and self._several_a_line:
             lines = block.split(b"\n")
             for number in numbers[list(bad)].tolist():
                 lines[number] = _one_object_a_line(lines[number])
-            numbers, starts, records, bad = _parse(block := b"\n".join(lines))
+            numbers, starts, records, bad = _parse(block := b"\n".join(lines), exact)
         if len(records) - 1 in bad and _is_cut_short(block):
             raise EOFError("its last line stops in the middle of an object")
         if self.fields is None and any(records):

@@ -108,7 +108,10 @@ def _read(
     reading: Reading,
 ) -> Iterator[Rows]:
     columns = Columns(metadata.schema.to_arrow_schema(), reading)
-    leaves = [index for index in range(metadata.num_columns) if metadata.schema.column(index).path in columns.names]
+    within = tuple(f"{name}." for name in columns.names)
+    stored_columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
+    leaves = [index for index, each in enumerate(stored_columns) if f"{each.path}.".startswith(within)]
+    in_lists = any(stored_columns[leaf].max_repetition_level for leaf in leaves)
     first_rows, wanted, row = {}, [], 0
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)
@@ -125,7 +128,7 @@ def _read(
             step = FIRST_STEP_ROWS
             for group, row in first_rows.items():
                 expected = row + metadata.row_group(group).num_rows
-                most = _longest_step(opened, metadata.row_group(group), group, leaves, columns.dictionaries)
+                most = _longest_step(opened, metadata.row_group(group), group, leaves, columns.dictionaries, in_lists)
                 for batch in _batches(parquet, group, columns.names, min(step, most), most):
                     yield from columns.rows(batch, row)
                     row, step = row + batch.num_rows, _step_after(batch)
@@ -134,7 +137,12 @@ def _read(
 
 
 def _longest_step(
-    opened: Callable[..., pq.ParquetFile], group: pq.RowGroupMetaData, index: int, leaves: list[int], packed: set[str]
+    opened: Callable[..., pq.ParquetFile],
+    group: pq.RowGroupMetaData,
+    index: int,
+    leaves: list[int],
+    packed: set[str],
+    in_lists: bool,
 ) -> int:
     """How many rows are safe to decode at once. The footer does not say how far a dictionary unpacks."""
     chunks = [group.column(leaf) for leaf in leaves]
@@ -143,7 +151,7 @@ def _longest_step(
         # These come as dictionaries, which unpack nothing, and of which every step makes a copy.
         return min(max(SMALL_PAGES_BYTES * group.num_rows // (size + 1), 1), BATCH_ROWS)
     by_prefix = any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks)  # each row may repeat the last
-    if group.num_rows <= MANY_ROWS or size > SMALL_PAGES_BYTES or by_prefix:
+    if group.num_rows <= MANY_ROWS or size > SMALL_PAGES_BYTES or by_prefix or in_lists:
         return min(max(STEP_BYTES * group.num_rows // (size + 1), 1), STEP_ROWS)
     widest = 1
     if names := [c.path_in_schema for c in chunks if c.physical_type == "BYTE_ARRAY" and _has_dictionary(c)]:

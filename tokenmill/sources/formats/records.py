@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.sources.rows import LIKELY_TEXT, OTHER_KEY, Reading, Rows, choose_columns
+from tokenmill.sources.chats.recognise import is_conversation
+from tokenmill.sources.rows import BESIDE_MESSAGES, LIKELY_TEXT, OTHER_KEY, Reading, Rows, choose_columns
 
 MAX_NESTING = 500
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
@@ -57,6 +58,7 @@ class Fields:
                 if value is None or isinstance(value, str):
                     text_names[name] = None
         texts, values = choose_columns(reading, paths, text_names)
+        self._of_messages = bool(reading.messages)
         self.texts = [paths[name] for name in texts]
         self.values = {wanted: paths[name] for wanted, name in values.items()}
 
@@ -74,7 +76,15 @@ class Fields:
         for index in [index for index, text in enumerate(texts[0]) if not text] if not all(texts[0]) else ():
             if not any(column[index] for column in texts) and (key := self.other_key(records[index])):
                 other_keys[index] = key
-        return Rows(places, texts, values, bad, {OTHER_KEY: other_keys} if other_keys else {})
+        beside = self._beside_columns(records) if self._of_messages else {}
+        return Rows(places, texts, values, bad, {OTHER_KEY: other_keys} if other_keys else {}, beside=beside)
+
+    def _beside_columns(self, records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+        """Any row may be the first to have one."""
+        *outer, own = self.texts[0]
+        levels = [each for each in self._column(records, tuple(outer)) if isinstance(each, dict)] if outer else records
+        keys = {key.lower() for key in set().union(*levels)}
+        return {name: self._column(records, (*outer, name)) for name in BESIDE_MESSAGES if name in keys - {own.lower()}}
 
     def other_key(self, record: dict[str, Any]) -> str | None:
         """Where a row with no text seems to keep it. One that has the chosen key is more likely just empty."""
@@ -83,5 +93,9 @@ class Fields:
         likely = [path for path in held if path[-1].lower() in LIKELY_TEXT]
         chosen = {".".join(path).lower() for path in self.texts}
         absent = not any(".".join(path).lower() in chosen for path in leaves)
-        best = max(likely or (held if absent else ()), key=held.__getitem__, default=None)
+        if self._of_messages:
+            others = [path for path, value in leaves.items() if is_conversation(value)] + likely
+            best = others[0] if others and absent else None
+        else:
+            best = max(likely or (held if absent else ()), key=held.__getitem__, default=None)
         return ".".join(best).encode(errors="replace").decode()[:80] if best else None

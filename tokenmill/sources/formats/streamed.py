@@ -71,9 +71,11 @@ def _with_the_cards_settings(reading: Reading, split: HubSplit) -> Reading:
 def _text_rows(file: InputFile, end: int | None, reading: Reading, column: str) -> Iterator[Rows]:
     """On the Hub, text is a table of one column, which `where` may name."""
     texts, values = choose_columns(reading, [column], [column])
-    for rows in rows_of(file, 0, end, replace(reading, text=(), where=(), score=None)):
-        cells = [text.decode() for text in rows.texts[0]] if values else []
-        yield replace(rows, texts=rows.texts * len(texts), values=dict.fromkeys(values, cells))
+    for rows in rows_of(file, 0, end, Reading(encoding=reading.encoding, separator=reading.separator)):
+        cells = [text.decode() for text in rows.texts[0]] if values or reading.messages else []
+        yield replace(
+            rows, texts=[cells] if reading.messages else rows.texts * len(texts), values=dict.fromkeys(values, cells)
+        )
 
 
 def _by_our_readers(files: list[InputFile], split: HubSplit, end: int | None, reading: Reading) -> Iterator[Rows]:

@@ -3,6 +3,9 @@
 import io
 from collections.abc import Iterator
 
+import pyarrow as pa
+
+from tokenmill.sources.arrays import binary_array
 from tokenmill.sources.files import open_stream
 from tokenmill.sources.rows import (
     BATCH_BYTES,
@@ -30,8 +33,10 @@ def _pieces(text: io.TextIOWrapper, separator: str | None) -> Iterator[str]:
 
 
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
-    if reading.values:
-        raise ColumnError(f'is plain text, and has no column "{reading.values[0]}" for where or order_by.')
+    if reading.is_chat:
+        raise ColumnError(f'is plain text, and has no column "{reading.columns[0]}". Set format, as in format: jsonl.')
+    if other := reading.score or next((name for name in reading.values if name.strip().lower() != "text"), None):
+        raise ColumnError(f'is plain text, and has no column "{other}" for where or order_by. where can test "text".')
     if end == 0:
         return
     with open_stream(file) as stream:
@@ -47,4 +52,7 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
                     bad[index] = undecodable(reading.encoding)
                 if "\0" in piece and 3 * piece.count("\0") > len(piece) > 3:  # UTF-16 is valid UTF-8
                     bad[index] = "it is full of NUL bytes. Leave the file out, or set encoding, such as utf-16-le"
-            yield Rows(places, [documents], bad=bad)
+            values = (
+                dict.fromkeys(reading.values, binary_array(documents).view(pa.large_string())) if reading.values else {}
+            )
+            yield Rows(places, [documents], values, bad)

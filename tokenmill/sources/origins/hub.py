@@ -84,7 +84,7 @@ def _classes_named(given: Input, split: HubSplit) -> dict[str, list[str]]:
         each.column: names
         for each in map(parse_comparison, given.where)
         if (names := classes.get(each.column) or classes.get(each.column.casefold()))
-        and any(isinstance(value, str) and number_in(value) is None for value in each.values)
+        and (each.searches or any(isinstance(value, str) and number_in(value) is None for value in each.values))
     }
 
 

@@ -3,17 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.errors import suggest
 from tokenmill.recipe.where import Comparison
+from tokenmill.sources.patterns import searched
 from tokenmill.sources.rows import ColumnError, Reading, Rows
 from tokenmill.sources.units import InputFile
 
 
 def _by_number(comparison: Comparison, names: list[str]) -> Comparison:
-    if comparison.operator not in ("in", "not in", "<", "<=", ">", ">="):
-        return comparison
+    if comparison.searches:  # minus one is no class, and keeps the list from being empty
+        return Comparison(comparison.column, "in", (-1, *np.flatnonzero(searched(comparison, names, {})).tolist()))
     numbers: list[Any] = []
     for value in comparison.values:
         if isinstance(value, str) and value not in names:

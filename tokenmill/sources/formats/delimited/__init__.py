@@ -27,6 +27,7 @@ from tokenmill.sources.rows import (
     Reading,
     Rows,
     batched,
+    beside_columns,
     choose_columns,
     match_column,
     undecodable,
@@ -55,7 +56,10 @@ class _TableColumns:
 
     def __init__(self, header: Header, reading: Reading) -> None:
         texts, values = choose_columns(reading, header.names, header.names)
-        at = {name: header.names.index(str(match_column(name, header.names))) for name in (*texts, *values.values())}
+        beside = beside_columns(reading, header.names)
+        needed = (*texts, *values.values(), *beside.values())
+        at = {name: header.names.index(str(match_column(name, header.names))) for name in needed}
+        self._beside = {wanted: at[name] for wanted, name in beside.items()}
         self._texts, self._values = [at[name] for name in texts], {wanted: at[name] for wanted, name in values.items()}
         self._header, self._encoding, self.needed = header, reading.encoding, list(at.values())
         self._name = header.names[self._texts[0]].strip()
@@ -82,7 +86,8 @@ class _TableColumns:
                 bad |= {n: undecodable(self._encoding) for n, cell in enumerate(column) if _ESCAPED.search(cell)}
         values = {wanted: list(map(_value, columns[at])) for wanted, at in self._values.items()}
         noted = {REPEATED_HEADER: repeats} if (repeats := self._repeated_headers(rows)) else {}
-        return Rows(np.arange(len(rows)), [columns[at] for at in self._texts], values, bad, noted, typed=True)
+        texts, beside = [columns[at] for at in self._texts], {name: columns[at] for name, at in self._beside.items()}
+        return Rows(np.arange(len(rows)), texts, values, bad, noted, typed=True, beside=beside)
 
     def exactly(self, lines: RecordLines, check: QuoteCheck | None = None) -> Iterator[Rows]:
         return (self._rows(found) for _, found in batched(records(lines, self._header, check)))
@@ -97,8 +102,8 @@ class _TableColumns:
         if columns is None or self._may_repeat_header(columns[self._texts[0]]):
             return list(self.exactly(RecordLines(io.BytesIO(block), "utf-8", self._header.delimiter, before)))
         values = {wanted: list(map(_value, columns[at].to_pylist())) for wanted, at in self._values.items()}
-        texts = [columns[at] for at in self._texts]
-        return [Rows(np.arange(len(texts[0])), texts, values, typed=True)]
+        texts, beside = [columns[at] for at in self._texts], {name: columns[at] for name, at in self._beside.items()}
+        return [Rows(np.arange(len(texts[0])), texts, values, typed=True, beside=beside)]
 
 
 def _header(file: InputFile, head: list[str], reading: Reading) -> Header:

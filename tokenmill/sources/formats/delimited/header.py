@@ -12,6 +12,7 @@ from tokenmill.sources.rows import DEFAULT_TEXT, ColumnError, Reading, choose_co
 HEADER_LINES = 30
 DELIMITERS = ",;\t|"
 _NUMBER = re.compile(r"\s*[+-]?\d[\d.,:/-]*\s*")
+_NAME = re.compile(r'[^{"\t]{0,60}(?<![.!])')
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,18 @@ def _is_row_of(above: Header, split: Header, lines: list[str]) -> bool:
     return numeric or several_lines or double_spaced or not filled or filled[-1]
 
 
+def _likeliest(splits: list[Header], lines: list[str]) -> Header:
+    """The first whose cells read as names, with a row of its own width below. Failing that, an early wide one."""
+    filled = [split for split in splits if split.named] or splits
+    names = [split for split in filled if all(_NAME.fullmatch(name) for name in split.names)]
+    for split in names:
+        below = next((row for row in split.reader(lines[split.line + 1 :], strict=False) if any(row)), [])
+        if split.named > 1 and len(below) == len(split.names):
+            return split
+    early = [split for split in names if split.line < filled[0].line + 3] or filled
+    return max((split for split in early if split.line < early[0].line + 3), key=lambda split: split.named)
+
+
 def find_header(lines: list[str], delimiters: str, reading: Reading) -> Header:
     """The first line that names the text column and is no row. Failing that, the likeliest, for the error to list."""
     if hint := re.fullmatch(r"sep=(.)\s*", lines[0], re.IGNORECASE):  # Excel's own
@@ -73,11 +86,10 @@ def find_header(lines: list[str], delimiters: str, reading: Reading) -> Header:
         for index, line in enumerate(lines)
         for delimiter in delimiters
     ]
-    wanted = {name.strip().casefold() for name in reading.text or DEFAULT_TEXT}
+    wanted = {name.strip().casefold() for name in reading.columns or DEFAULT_TEXT}
     naming = [split for split in splits if wanted & {name.strip().casefold() for name in split.names}]
     if not naming:
-        filled = [split for split in splits if split.named] or splits
-        return max((split for split in filled if split.line < filled[0].line + 3), key=lambda split: split.named)
+        return _likeliest(splits, lines)
     found = naming[0]
     if found.named == 1 and len(found.names) > 1:  # a title that happens to be "Text", padded with empty cells
         found = next((split for split in naming if split.named > 1), found)

@@ -1,0 +1,1 @@
+"""Rows that hold conversations: reading them, and telling them from plain text."""

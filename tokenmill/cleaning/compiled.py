@@ -7,14 +7,18 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import numba
+import numpy as np
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+#: An index of this type is not checked for being negative, which halves the time of a tight loop.
+unsigned = np.uint64
 
 
 def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """It runs without Python's lock. It is kept beside the package, or else in the user's cache folder."""
     try:
-        return numba.njit(nogil=True, cache=True)(function)
+        return numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)(function)
     except RuntimeError:  # neither can be written to
-        return numba.njit(nogil=True)(function)
+        return numba.njit(nogil=True, no_cfunc_wrapper=True)(function)

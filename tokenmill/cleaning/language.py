@@ -14,10 +14,13 @@ from tokenmill.tokenizer.utf8 import text_buffer
 LANGUAGE = np.dtype("S3")
 
 #: A long text is judged by this many excerpts, evenly spread, so that a menu or a licence at one end cannot decide.
-EXCERPTS = 6
-EXCERPT_BYTES = 200
+_EXCERPTS = 8
+_EXCERPT_BYTES = 150
+#: A text that is mixed, or mostly tables or code, gets a longer look.
+_EXCERPTS_IN_DOUBT = 48
+_CLEAR_PERCENT = 70
 
-_VERSION = 1
+_VERSION = 2
 _CODES = {code: code for code in LANGUAGES} | {"iw": "he", "jw": "jv", "zh-Hant": "zh"}
 _NONCHARACTERS = "".join(chr(plane << 16 | low) for plane in range(17) for low in (0xFFFE, 0xFFFF))
 _REFUSED = re.compile(f"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_NONCHARACTERS}]")
@@ -35,25 +38,27 @@ def languages_of(texts: pa.LargeBinaryArray) -> np.ndarray:
 
 
 def _language(text: memoryview) -> str:
-    if len(text) <= EXCERPTS * EXCERPT_BYTES:
-        return _detected(text.tobytes(), guess=True)
-    # Excerpts of tables or code may hold too few words, so look again at more.
-    return _detected(_sample(text, EXCERPTS), guess=False) or _detected(_sample(text, 8 * EXCERPTS), guess=True)
+    code, percent = _detected(_sample(text, _EXCERPTS))
+    if (not code or percent < _CLEAR_PERCENT) and len(text) > _EXCERPTS * _EXCERPT_BYTES:
+        code, _ = _detected(_sample(text, _EXCERPTS_IN_DOUBT))
+    return code
 
 
 def _sample(text: memoryview, excerpts: int) -> bytes:
-    if len(text) <= excerpts * EXCERPT_BYTES:
+    if len(text) <= excerpts * _EXCERPT_BYTES:
         return text.tobytes()
     middles = (len(text) * odd // (2 * excerpts) for odd in range(1, 2 * excerpts, 2))
-    return b" ".join([text[middle - EXCERPT_BYTES // 2 : middle + EXCERPT_BYTES // 2] for middle in middles])
+    return b" ".join([text[middle - _EXCERPT_BYTES // 2 : middle + _EXCERPT_BYTES // 2] for middle in middles])
 
 
-def _detected(sample: bytes, *, guess: bool) -> str:
+def _detected(sample: bytes) -> tuple[str, int]:
+    """The language of the largest part, and that part's size. CLD2's best effort would name one for base64 too."""
     import pycld2
 
     text = sample.decode(errors="ignore")  # an excerpt may end inside a character
     try:
-        found = pycld2.detect(text, isPlainText=True, bestEffort=guess)
+        found = pycld2.detect(text, isPlainText=True)
     except pycld2.error:
-        found = pycld2.detect(_REFUSED.sub(" ", text), isPlainText=True, bestEffort=guess)
-    return _CODES.get(found[2][0][1], "")
+        found = pycld2.detect(_REFUSED.sub(" ", text), isPlainText=True)
+    _, code, percent, _ = found[2][0]
+    return _CODES.get(code, ""), percent

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 #: Raise it when any text would come out otherwise.
-REDACT_VERSION = 1
+REDACT_VERSION = 2
 EMAIL, IPV4, IPV6 = "email@example.com", "192.0.2.1", "2001:db8::1"
 
 Spans = Iterator[tuple[int, int]]
@@ -38,8 +38,8 @@ _NO_DOMAIN = re.compile(
 _QUAD = re.compile(r"\.(?<=[0-9]\.)[0-9]{1,3}\.[0-9]{1,3}\.[0-9]{1,3}(?![0-9A-Za-z]|\.[0-9])")
 _FIRST_OCTET = re.compile(r"(?<![0-9A-Za-z])(?<![0-9a-z]\.)[0-9]{1,3}\Z")
 _BEFORE_VERSION = re.compile(
-    r"(?:(?i:version(?:s|en|e)?(?: number| is)?|versión|versão"
-    r"|\b(?:v|ver|rev|revision|release|build|firmware|section|chapter|clause))[ \t\n_.:=>(\"'*`]{0,8}"
+    r"(?:(?i:(?<!con)version(?:s|en|e)?(?: number| is)?|versión|versão"
+    r"|\b(?:v|ver|rev|revision|release|build|firmware|sections?|chapter|clause))[ \xa0\t\n_.:=>(\"'*`-]{0,8}"
     r"|§ ?|(?<![\w./])[A-Z][a-z]\w*/"  # Chrome/120.0.0.0
     r"|\w(?<!\bip)(?<!addr)(?<!src)(?<!dst)(?<!host)[=<>~!]=)\Z",
     re.ASCII,
@@ -48,11 +48,11 @@ _AFTER_VERSION = re.compile(
     r"[-.+](?:alpha|beta|rc|dev|post|pre|snapshot|final|release|tar|tgz|zip|whl|jar|gem|exe|msi|dmg)(?![a-z])",
     re.IGNORECASE | re.ASCII,
 )
+_HEADING = re.compile(r"\.[ \xa0][^0-9]")  # 6.1.2.3. Title
 
 _HEX = "0-9A-Fa-f"
-_COLONS = re.compile(
-    rf"(?<![0-9A-Za-z_])(?<!::)(?:[{_HEX}]{{1,4}}+:[{_HEX}]{{0,4}}+:|::)[{_HEX}:]*+(?:(?:\.[0-9]{{1,3}}){{3}})?"
-)
+_COLONS = re.compile(rf":[{_HEX}]{{0,4}}+:[{_HEX}:]*+(?:(?:\.[0-9]{{1,3}}){{3}})?")
+_FIRST_GROUP = re.compile(rf"(?<![0-9A-Za-z_])[{_HEX}]{{1,4}}\Z")
 _GLUED = re.compile(r"[0-9A-Za-z_]")
 _SUBSCRIPT = re.compile(r"[\w)\]]\[(?:[^\[\]]*[,(-] ?)?\Z", re.ASCII)
 _NETWORK = re.compile(rf"2[0-9][{_HEX}]{{2}}|2[Aa][0-9][{_HEX}]|[Ff][C-Fc-f](?:[0-9][{_HEX}]|[{_HEX}][0-9])")
@@ -85,17 +85,29 @@ def _ipv4s(text: str) -> Spans:
         octets = text[start:end].split(".")
         if max(map(int, octets)) > 255 or octets[3] == "000":  # 1.200.000.000 is a number
             continue
+        if max(map(int, octets)) < 40 and _HEADING.match(text, end) and _starts_line(text, start):
+            continue
         if not (_BEFORE_VERSION.search(text, max(start - _CONTEXT, 0), start) or _AFTER_VERSION.match(text, end)):
             yield start, end
+
+
+def _starts_line(text: str, at: int) -> bool:
+    return not text[max(at - _CONTEXT, 0) : at].rpartition("\n")[2].strip(" \t#")
 
 
 def _ipv6s(text: str) -> Spans:
     for run in _COLONS.finditer(text):
         start, end = run.span()
-        if end - start > _LONGEST_IPV6:
+        if first := _FIRST_GROUP.search(text, max(start - 4, 0), start):
+            start = first.start()
+        elif not run[0].startswith("::") or run[0].startswith(":::"):
+            start += 1  # the colon ends a label, as in IPv6:2001:db8::1
+        elif start and _GLUED.match(text, start - 1):
+            continue
+        if not len("::1") <= end - start <= _LONGEST_IPV6:
             continue
         # The last colon may start a port, or the rest of the sentence.
-        for found in (run[0], run[0].rpartition(":")[0]):
+        for found in (text[start:end], text[start:end].rpartition(":")[0]):
             if not _GLUED.match(text, start + len(found)) and _is_ipv6(found):
                 code = _SUBSCRIPT.search(text, max(start - _CONTEXT, 0), start) and found.count(":") == 2
                 if not (code and found.replace(":", "").isdigit()):
@@ -104,10 +116,12 @@ def _ipv6s(text: str) -> Spans:
 
 
 def _is_ipv6(found: str) -> bool:
-    """Valid, and unlike a name in C++, a slice or a fingerprint."""
+    """Valid, and unlike a name in C++, a slice, a proportion or a fingerprint."""
     groups = [group for group in found.split(":") if group]
     if len(groups) > 2:
-        likely = not "".join(groups).isalpha() and ("::" in found or any(len(group) != 2 for group in groups))
+        spelled, sizes = "".join(groups), {*map(len, groups)}
+        plain = (spelled.isdigit() and max(sizes) < 3) if "::" in found else sizes == {2}
+        likely = not (plain or spelled.isalpha())
     else:
         likely = found == "::1" or "." in found or bool(_NETWORK.fullmatch(found.partition(":")[0]))
     try:
@@ -119,7 +133,7 @@ def _is_ipv6(found: str) -> bool:
 #: In the order of use: the kind, RE2's test, the search and the stand-in. An IPv6 address may end in an IPv4 one.
 _ADDRESSES: tuple[tuple[str, str, Callable[[str], Spans], str], ...] = (
     ("email", r"[^\s@]@[^\s@]+\.", _emails, EMAIL),
-    ("ip", rf"[{_HEX}]::|::[{_HEX}]|(:[{_HEX}]{{1,4}}){{6}}", _ipv6s, IPV6),
+    ("ip", rf"[{_HEX}]{{4}}::|:[{_HEX}]+::|::[{_HEX}]+:|::[0-9]|(:[{_HEX}]{{1,4}}){{6}}", _ipv6s, IPV6),
     ("ip", r"[0-9](\.[0-9]{1,3}){3}", _ipv4s, IPV4),
 )
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokenmill.cleaning.kernels.characters import character_kinds, decode
 from tokenmill.cleaning.kernels.counts import COUNTS
-from tokenmill.cleaning.kernels.lines import count_lines, list_blocks
+from tokenmill.cleaning.kernels.lines import count_lines, count_marks
 from tokenmill.cleaning.kernels.repeats import (
     LONGEST_RUN,
     LONGEST_TOP,
@@ -67,23 +67,23 @@ def _count_long(data: np.ndarray) -> dict[str, np.ndarray]:
 def _count(data: np.ndarray, offsets: np.ndarray) -> dict[str, np.ndarray]:
     texts = len(offsets) - 1
     room, largest = offsets[-1] - offsets[0] + texts, np.diff(offsets).max() + 1
-    points, kinds, bounds = np.empty(room, np.uint32), np.empty(room, np.uint16), np.empty(texts + 1, np.int64)
-    hashes, sizes, blank = np.empty(room, np.uint64), np.empty(room, np.int32), np.empty(room, np.uint8)
-    slots, (firsts, places, times) = np.empty(SLOTS * largest, np.int32), np.empty((3, largest), np.int32)
+    points, (kinds, held) = np.empty(room, np.uint32), np.empty((2, room), np.uint16)
+    hashes, sizes = np.empty((2, room), np.uint64), np.empty((2, room), np.uint32)
+    slots, (firsts, places, times) = np.empty(SLOTS * largest, np.uint32), np.empty((3, largest), np.uint32)
+    bounds, listed = np.empty(texts + 1, np.int64), np.empty((2, texts + 1), np.int64)
     counts, runs = np.zeros(texts, COUNTS), np.zeros((texts, LONGEST_RUN + 1), np.int64)
+    found = {name: counts[name] for name in COUNTS.names or ()} | {"runs": runs}
 
     decode(data, offsets, character_kinds(), points, kinds, bounds)
-    count_lines(points, kinds, bounds, counts)
-    cut_words(points, kinds, bounds[-1])
-    count_words(points, kinds, bounds, hashes, sizes, counts)
-    listed = np.r_[0, np.cumsum(counts["pieces"])]
-    count_repeated_runs(hashes, sizes, listed, slots, firsts, places, np.empty(largest, np.uint64), times, runs)
-    found = {name: counts[name] for name in COUNTS.names or ()} | {"runs": runs}
-    for breaks, block in enumerate(("line", "paragraph"), 1):
-        found[f"repeated_{block}s"] = np.zeros((texts, 3), np.int64)
-        list_blocks(points, kinds, bounds, breaks, hashes, sizes, blank, listed)
-        count_repeated_blocks(hashes, sizes, blank, listed, slots, firsts, found[f"repeated_{block}s"])
-        found[f"listed_{block}s"] = np.diff(listed)
+    count_marks(points, bounds, counts)
+    count_lines(points, kinds, bounds, hashes, sizes, held, listed, counts)
+    for row, block in enumerate(("lines", "paragraphs")):
+        found[f"listed_{block}"], found[f"repeated_{block}"] = np.diff(listed[row]), np.zeros((texts, 3), np.int64)
+        count_repeated_blocks(hashes[row], sizes[row], held, listed[row], slots, firsts, found[f"repeated_{block}"])
+    cut_words(points, kinds[: bounds[-1]], sizes[0])
+    count_words(points, kinds, bounds, hashes[0], sizes[0], held, counts)
+    listed[0, 1:] = np.cumsum(counts["pieces"])
+    count_repeated_runs(hashes[0], sizes[0], listed[0], slots, firsts, places, hashes[1], times, runs)
     return found
 
 

@@ -138,8 +138,6 @@ def _limits(rule_set: str, given: Any) -> dict[str, float | None]:
         raise ValueError(f"{rule_set} should hold thresholds, as in {{{first.name}: {first.limit}}}, or {{}}.")
     limits = {}
     for name, value in _named(given):
-        if ":" in name:
-            raise ValueError(f'"{name}" needs a space after the colon.')
         if name not in defaults:
             raise ValueError(f'{rule_set} has no threshold "{name}". {_placed(name) or suggest(name, defaults)}')
         try:

@@ -5,7 +5,7 @@ from unicodedata import ucd_3_2_0  # frozen, where `str.isalpha` and its kin cha
 
 import numpy as np
 
-from tokenmill.cleaning.compiled import kernel
+from tokenmill.cleaning.compiled import kernel, unsigned
 
 SPACE = 1 << 0
 LETTER = 1 << 1
@@ -23,6 +23,7 @@ STOP = 1 << 12  # ends a sentence
 
 NEWLINE, RETURN, DOT, ELLIPSIS = map(ord, "\n\r.…")
 
+_POINTS = 1 << 21
 _CATEGORIES = {
     "Lu": LETTER | UPPER | SOLID,
     "Lt": LETTER | UPPER | SOLID,
@@ -48,7 +49,7 @@ _MEMBERS = {
 @cache
 def character_kinds() -> np.ndarray:
     """By code point. It is the same on every machine."""
-    kinds = np.full(0x110000, _CATEGORIES["Lo"], np.uint16)
+    kinds = np.full(_POINTS, _CATEGORIES["Lo"], np.uint16)
     kinds[:0x10000] = [_CATEGORIES.get(ucd_3_2_0.category(chr(point)), SOLID) for point in range(0x10000)]
     for first, last in ((0x2600, 0x2767), (0x2B00, 0x2BFF), (0x1F000, 0x1FAFF)):
         kinds[first : last + 1] = _CATEGORIES["So"]
@@ -68,23 +69,25 @@ def decode(
     size = 0
     for text in range(len(offsets) - 1):
         bounds[text] = size
-        at, end = offsets[text], offsets[text + 1]
-        while at < end:
-            point = np.int64(data[at])
-            at += 1
-            if point >= 0xC0:
-                more = 1 + (point >= 0xE0) + (point >= 0xF0)
-                point &= 0x3F >> more
-                while more and at < end:
-                    point = point << 6 | data[at] & 0x3F
-                    at += 1
-                    more -= 1
-                point = point if point < len(table) else 0
-            elif point == RETURN:
+        point = more = 0
+        for byte in data[offsets[text] : offsets[text + 1]]:
+            if RETURN < byte < 0x80:
+                point = byte
+            elif byte >= 0xC0:
+                more = 1 + (byte >= 0xE0) + (byte >= 0xF0)
+                point = byte & 0x3F >> more
+                continue
+            elif byte >= 0x80:
+                point, more = (point << 6 | byte & 0x3F) & _POINTS - 1, more - 1
+                if more:
+                    continue
+            elif byte == NEWLINE and point == RETURN:
                 point = NEWLINE
-                if at < end and data[at] == NEWLINE:
-                    at += 1
-            points[size], kinds[size] = point, table[point]
+                continue
+            else:
+                point = byte
+            points[unsigned(size)] = NEWLINE if point == RETURN else point
+            kinds[unsigned(size)] = table[unsigned(point)]
             size += 1
         points[size], kinds[size] = NEWLINE, SPACE
         size += 1

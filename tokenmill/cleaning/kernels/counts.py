@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tokenmill.cleaning.compiled import kernel
+
 COUNTS = np.dtype(
     [
         (name, np.int64)
@@ -28,6 +30,12 @@ COUNTS = np.dtype(
 #: A hash starts at SEED, and takes in a character as `(hash ^ point) * PRIME`.
 SEED = np.uint64(0xCBF29CE484222325)
 PRIME = np.uint64(0x9E3779B97F4A7C15)
+
+
+@kernel
+def chained(first: np.uint64, second: np.uint64) -> np.uint64:
+    """The hash of one thing after another."""
+    return (first ^ first >> np.uint64(32)) * PRIME + second
 
 
 def hashes_of(words: list[str]) -> np.ndarray:

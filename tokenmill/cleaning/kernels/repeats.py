@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from tokenmill.cleaning.compiled import kernel
-from tokenmill.cleaning.kernels.counts import PRIME
+from tokenmill.cleaning.compiled import kernel, unsigned
+from tokenmill.cleaning.kernels.counts import PRIME, chained
 
 LONGEST_TOP = 4
 LONGEST_RUN = 10
 #: A table has fewer slots than this for each key.
 SLOTS = 8
 
-_HALF = np.uint64(32)
+_HALF = unsigned(32)
+_EMPTY = 0xFFFFFFFF
 
 
 @kernel
@@ -20,13 +21,16 @@ def _find_firsts(keys: np.ndarray, slots: np.ndarray, firsts: np.ndarray) -> Non
     while size < len(keys) * (SLOTS // 2):
         size *= 2
     for slot in range(size):
-        slots[slot] = -1
+        slots[slot] = _EMPTY
+    last = unsigned(size - 1)
     for at in range(len(keys)):
         key = keys[at]
-        slot = np.int64((key ^ key >> _HALF) * PRIME >> _HALF) & size - 1
-        while slots[slot] >= 0 and keys[slots[slot]] != key:
-            slot = slot + 1 & size - 1
-        first = slots[slot] if slots[slot] >= 0 else at
+        slot = (key ^ key >> _HALF) * PRIME >> _HALF & last
+        # An empty slot reads as this key's own place, so that only a collision takes a branch.
+        first = min(slots[slot], unsigned(at))
+        while keys[first] != key:
+            slot = slot + unsigned(1) & last
+            first = min(slots[slot], unsigned(at))
         slots[slot] = firsts[at] = first
 
 
@@ -72,7 +76,7 @@ def count_repeated_runs(
         count = max(end - start - 1, 0)
         for at in range(count):
             places[at] = start + at
-            keys[at] = (hashes[start + at] ^ hashes[start + at] >> _HALF) * PRIME + hashes[start + at + 1]
+            keys[at] = chained(hashes[unsigned(start + at)], hashes[unsigned(start + at + 1)])
         for n in range(2, min(LONGEST_RUN, end - start) + 1):
             _find_firsts(keys[:count], slots, firsts)
             for at in range(count):
@@ -83,8 +87,8 @@ def count_repeated_runs(
                     if places[at] < free:
                         continue
                     if times[firsts[at]]:
-                        free = places[at] + n
-                        for word in range(places[at], free):
+                        free = np.int64(places[at]) + n
+                        for word in range(free - n, free):
                             chars[text, n] += sizes[word]
                     times[firsts[at]] = 1
                 for at in range(count):
@@ -95,14 +99,14 @@ def count_repeated_runs(
                 most, place = 1, start
                 for at in range(count):
                     if times[at] > most:
-                        most, place = times[at], places[at]
+                        most, place = np.int64(times[at]), np.int64(places[at])
                 chars[text, n] = most * (n - 1)
                 for word in range(place, place + n):
                     chars[text, n] += most * sizes[word]
             kept = 0
             for at in range(count - 1):
-                one, other, place = firsts[at], firsts[at + 1], places[at]
+                one, other, place = firsts[at], firsts[at + 1], np.int64(places[at])
                 again = (times[one] > 1) & (times[other] > 1) & (places[at + 1] == place + 1)
-                places[kept], keys[kept] = place, np.int64(one) << 32 | other
+                places[unsigned(kept)], keys[unsigned(kept)] = place, unsigned(one) << _HALF | other
                 kept += again
             count = kept

@@ -5,7 +5,7 @@ The thresholds were tuned on such words: with white space alone as the separator
 
 import numpy as np
 
-from tokenmill.cleaning.compiled import kernel
+from tokenmill.cleaning.compiled import kernel, unsigned
 from tokenmill.cleaning.kernels.characters import (
     DASH,
     DIGIT,
@@ -140,47 +140,62 @@ def _cut_inside(points: np.ndarray, kinds: np.ndarray, start: int, end: int) -> 
 
 
 @kernel
-def cut_words(points: np.ndarray, kinds: np.ndarray, size: int) -> None:
-    at = 0
-    while at < size:
-        start, shared = at, LETTER
-        while not kinds[at] & SPACE:
-            shared &= kinds[at]
-            at += 1
-        if not shared and at - start > 1:
-            start, end = _peel(points, kinds, start, at)
-            if not _is_address(points, kinds, start, end):
-                _cut_inside(points, kinds, start, end)
-        at += 1
+def cut_words(points: np.ndarray, kinds: np.ndarray, starts: np.ndarray) -> None:
+    """Most words are letters alone. The others are listed first, with no branch for the processor to mispredict."""
+    count = start = 0
+    letters = True
+    for at in range(len(kinds)):
+        space = kinds[at] & SPACE != 0
+        starts[unsigned(count)] = start
+        count += space & (not letters) & (at - start > 1)
+        start += space * (at + 1 - start)
+        letters = space | (letters & (kinds[at] & LETTER != 0))
+    for first in starts[:count]:
+        end = start = np.int64(first)
+        while not kinds[unsigned(end)] & SPACE:
+            end += 1
+        start, end = _peel(points, kinds, start, end)
+        shared = LETTER
+        for at in range(start, end):
+            shared &= kinds[unsigned(at)]
+        if not shared and end - start > 1 and not _is_address(points, kinds, start, end):
+            _cut_inside(points, kinds, start, end)
 
 
 @kernel
 def count_words(
-    points: np.ndarray, kinds: np.ndarray, bounds: np.ndarray, hashes: np.ndarray, sizes: np.ndarray, counts: np.ndarray
+    points: np.ndarray,
+    kinds: np.ndarray,
+    bounds: np.ndarray,
+    hashes: np.ndarray,
+    sizes: np.ndarray,
+    held: np.ndarray,
+    counts: np.ndarray,
 ) -> None:
-    """Also lists every piece's hash and size, text after text."""
+    """Also lists every piece's hash, size and kinds of character, text after text."""
     listed = 0
     for text in range(len(counts)):
-        at, end, first = bounds[text], bounds[text + 1], listed
+        first, value, size, seen = listed, SEED, 0, 0
+        for at in range(unsigned(bounds[text]), unsigned(bounds[text + 1] - 1)):
+            kind, place = kinds[at], unsigned(listed)
+            value, size, seen = (value ^ points[at]) * PRIME, size + 1, seen | kind
+            hashes[place], sizes[place], held[place] = value, size, seen
+            inside, goes_on = kind & SPACE == 0, kinds[at + unsigned(1)] & (SPACE | CUT) == 0
+            listed += inside & (not goes_on)
+            kept = -np.int64(inside & goes_on)
+            value, size, seen = value & unsigned(kept), size & kept, seen & kept
+            value |= SEED & ~unsigned(kept)
         words = word_chars = alphabetic = stop_words = 0
-        while at < end:
-            if kinds[at] & SPACE:
-                at += 1
-                continue
-            start, value, held = at, (SEED ^ points[at]) * PRIME, kinds[at]
-            at += 1
-            while not kinds[at] & (SPACE | CUT):
-                value = (value ^ points[at]) * PRIME
-                held |= kinds[at]
-                at += 1
-            hashes[listed], sizes[listed] = value, at - start
-            listed += 1
-            solid = held & SOLID != 0
+        for place in range(unsigned(first), unsigned(listed)):
+            solid = held[place] & SOLID != 0
             words += solid
-            word_chars += solid * (at - start)
-            alphabetic += held & LETTER != 0
-            for index in range(len(_STOP_WORDS)):
-                stop_words |= (value == _STOP_WORDS[index]) << index
+            word_chars += solid * sizes[place]
+            alphabetic += held[place] & LETTER != 0
+        for index in range(len(_STOP_WORDS)):
+            for place in range(unsigned(first), unsigned(listed)):
+                if hashes[place] == _STOP_WORDS[index]:
+                    stop_words |= 1 << index
+                    break
         own = counts[text]
         own.pieces, own.words, own.word_chars = listed - first, words, word_chars
         own.alphabetic, own.stop_words = alphabetic, stop_words

@@ -34,7 +34,7 @@ CAUGHT = [
 KEPT = [
     "a@b, user@localhost, @decorator, +@app.route('/'), @ann.lee, me @ home.example, 3@4.50",
     "pkg@1.2.3 @scope/pkg@1.0.0-beta.rc lib@v2.1.x logo@2x.png getty@tty1.service git@host.example:own/repo",
-    "y = x@self.weight + a@b.transpose() + a@b.T",
+    "y = x@self.weight + a@b.transpose() + a@b.T + q@k.mT + x@layer.weight",
     "version 1.2.3.4, Version: 1.2.3.4, v1.2.3.4, v. 1.2.3.4, __version__ = '1.2.3.4', AssemblyVersion(\"1.0.0.0\")",
     "1.2.3.4.5 1.3.6.1.4.1 1.2.3 256.1.1.1 1.2.3.4567 10.0.19041.1 1.2.3.4a 1.200.000.000",
     "pkg==1.2.3.4 pkg>=1.2.3.4 Chrome/120.0.0.0 lib.so.1.2.3.4 pkg-1.2.3.4.tar.gz 1.2.3.4-rc1",

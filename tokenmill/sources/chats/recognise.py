@@ -62,6 +62,12 @@ def conversation_columns(head: Mapping[str, list[Any]]) -> list[str]:
     return sorted(found, key=lambda name: name.lower() not in _USUAL)
 
 
+def split_conversations(names: Collection[str]) -> bool:
+    """Of columns of messages: whether they hold only the halves of each conversation."""
+    lowered = set(map(str.lower, names))
+    return lowered >= {"prompt", "completion"} and lowered.isdisjoint(_USUAL)
+
+
 def text_columns(head: Mapping[str, list[Any]]) -> dict[str, int]:
     """With the characters that each holds."""
     sizes = {}
@@ -81,7 +87,7 @@ def chat_fault(head: Mapping[str, list[Any]], reading: Reading) -> str | None:
     """What to say, after a file's name, to a recipe that looks for text where there are conversations."""
     if not (found := conversation_columns(head)):
         return None
-    if {"prompt", "completion"} <= set(map(str.lower, found)):
+    if split_conversations(found):
         return f"has no text, and messages in both prompt and completion. {LISTED_EXCHANGE}."
     lack = f'has no column "{reading.messages}", and ' if reading.messages else ""
     fix = "Change the source's line to" if reading.messages or reading.text else "Add this line to the source"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from posixpath import commonpath, dirname
 from threading import Lock
@@ -29,6 +29,12 @@ class HubSplit:
     columns: list[str]  # those that the card declares
     classes: dict[str, list[str]]  # by column
     left_out: list[str]  # the split's files of other formats, which `datasets` passes over
+
+
+class SeveralConfigs(TokenmillError):
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
 
 
 def check_online(what: str, fix: str = "") -> None:
@@ -68,10 +74,21 @@ def _open(repo: str, commit: str, config: str | None) -> Any:
             raise TokenmillError(f"the splits of {repo} are in different formats. {by_path}.") from None
         names = datasets.get_dataset_config_names(name, revision=commit)
         if config is None and len(names) > 1:
-            raise TokenmillError(f"{repo} has several configs. Set config to one of: {', '.join(names)}.") from None
+            message = f"{repo} has several configs. Set config to one of: {', '.join(names)}."
+            raise SeveralConfigs(message, names) from None
         if config is not None and config not in names:
             raise TokenmillError(f'{repo} has no config "{config}". {suggest(config, names)}') from None
         raise TokenmillError(f"the card of {repo} cannot be used: {describe(error)}. {by_path}.") from None
+
+
+def offered(repo: str, commit: str) -> tuple[list[str], list[str]]:
+    """The configs, of which the default or the likeliest comes first; and that one's splits."""
+    try:
+        builder = _open(repo, commit, None)
+    except SeveralConfigs as several:
+        builder = _open(repo, commit, "en" if "en" in several.names else several.names[0])
+    configs = dict.fromkeys([builder.config.name, *builder.builder_configs])
+    return list(configs), list(map(str, builder.config.data_files))
 
 
 def _settings(config: Any) -> dict[str, Any]:

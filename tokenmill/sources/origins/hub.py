@@ -49,7 +49,7 @@ def fetch(url: str, start: int, end: int) -> bytes:
     return reply.content if reply.status_code == 206 else reply.content[start:end]
 
 
-def _commit(repo: str, revision: str | None) -> str:
+def commit_of(repo: str, revision: str | None) -> str:
     check_online(f"looking up {repo}", ", or set revision to the commit of a build that has used this cache")
     from huggingface_hub import HfApi
 
@@ -147,7 +147,7 @@ def list_hub(given: Input, splits: list[str], cache: Location) -> Listing:
     ):
         if listing := _first_listing(given, splits, cache):
             return listing
-        commit = _commit(repo, given.revision)
+        commit = commit_of(repo, given.revision)
     described = [_split(repo, commit, config, split, cache) for config, split in wanted]
     files = {file.url: file for split in described for file in _inputs(given, commit, split)}
     left_out = dict.fromkeys(f"{repo}/{path}" for split in described for path in split.left_out)

@@ -1,0 +1,142 @@
+"""The sources for a file, a folder or a glob: one for each way in which its files are read."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tokenmill.concurrency import in_parallel
+from tokenmill.drafting.columns import Guess, guess_of
+from tokenmill.drafting.draft import DraftSource, some
+from tokenmill.drafting.paths import ending, numbered_paths, paths_for
+from tokenmill.errors import TokenmillError
+from tokenmill.format.output import BUILD_FILE
+from tokenmill.plan.warnings.files import LARGE_TEXT_BYTES
+from tokenmill.recipe.model import Input
+from tokenmill.sources.faults import blamed_on
+from tokenmill.sources.files import open_stream
+from tokenmill.sources.folders.choosing import is_note
+from tokenmill.sources.folders.strays import is_data, stray_files
+from tokenmill.sources.listing import Listing, list_paths
+from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES, Reading
+from tokenmill.sources.units import InputFile
+from tokenmill.storage.home import home
+from tokenmill.storage.location import Location
+
+#: Of more files than this, those with like names are taken to be alike.
+OPENED_LOCAL, OPENED_REMOTE = 200, 16
+END_OF_TEXT = "<|endoftext|>"
+#: What a compressed text is taken to unpack to, for each byte.
+UNPACKED = 4
+_TOKENIZER_FILE = re.compile(r"(tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt")
+
+
+def _listed(paths: Sequence[str]) -> Listing:
+    return list_paths(paths, Input(), os.getcwd(), [home()])
+
+
+def family(name: str) -> str:
+    return re.sub(r"\d+", "#", name)
+
+
+def _guesses(files: Sequence[InputFile]) -> dict[InputFile, Guess]:
+    most = OPENED_LOCAL if Location(files[0].url).is_local else OPENED_REMOTE
+    likenesses: list[Callable[[str], Any]] = [str, family, lambda name: (posixpath.dirname(name), ending(name))]
+    like = next((each for each in likenesses if len({each(file.name) for file in files}) <= most), ending)
+    largest = {like(file.name): file for file in sorted(files, key=lambda file: file.size)}
+    guesses = dict(zip(largest, in_parallel(guess_of, list(largest.values()), 4), strict=True))
+    return {file: guesses[like(file.name)] for file in files}
+
+
+def _separator(files: Sequence[InputFile], encoding: str) -> tuple[dict[str, str], list[str]]:
+    """For plain text, where a file seems to hold many documents."""
+    if not all(file.format == "text" for file in files):
+        return {}, []
+    largest, reading = max(files, key=lambda file: file.size), Reading(encoding=encoding)
+    with blamed_on(largest, reading), open_stream(largest, []) as stream:
+        start = stream.read(LARGE_TEXT_BYTES)
+    text = start.decode(reading.codec, "replace").replace("\r\n", "\n")
+    if END_OF_TEXT in text and all(map(is_data, files)):
+        return {"separator": END_OF_TEXT}, []
+    too_large = largest.size * (UNPACKED if largest.compression else 1) > MAX_DOCUMENT_BYTES
+    if len(start) < LARGE_TEXT_BYTES or (len(files) > 1 and not too_large):
+        return {}, []
+    separator = next((each for each in ("\n\n\n", "\n\n") if text.count(each) >= 10), "\n")
+    return {"separator": separator}, ["A guess: set separator to what lies between its documents."]
+
+
+def _is_ours(file: InputFile, names: set[str]) -> bool:
+    """A recipe, or a file of a build or of a tokenizer."""
+    folder, leaf = posixpath.split(file.name)
+    if leaf.endswith((".yaml", ".yml")) and Location(file.url).is_local:
+        return len({*re.findall(rb"(?m)^(tokenizer|sources):", Location(file.url).read(0, 1 << 16))}) == 2
+    if posixpath.join(folder, "tokenizer.json") not in names:
+        return False
+    return bool(BUILD_FILE.fullmatch(leaf) or _TOKENIZER_FILE.fullmatch(leaf))
+
+
+def _chosen(listing: Listing) -> tuple[dict[InputFile, Guess], list[str]]:
+    """The files to train on, and comments on the rest."""
+    names = {*listing.left_out, *(file.name for file in listing.files)}
+    if not (files := [file for file in listing.files if not _is_ours(file, names)]):
+        raise TokenmillError(
+            f"{listing.files[0].name} is a recipe, or part of a build. Name the files that hold your text."
+        )
+    guesses = _guesses(files)
+    has_documents = any(guess.sure and not guess.fault for guess in guesses.values())
+    usable = [file for file, each in guesses.items() if not each.fault and (each.is_prose or not has_documents)]
+    strays = stray_files(usable)
+    if not usable:
+        raise TokenmillError(guesses[max(files, key=lambda file: file.size)].fault)
+    stray = {file for own in strays.values() for file in own}
+    kept = {file: guesses[file] for file in usable if file not in stray or len(stray) == len(usable)}
+    left = {f"{noun}s": [file for file in own if file not in kept] for noun, own in strays.items()}
+    left["files in which no text was found"] = [file for file in files if file not in kept and file not in stray]
+    return kept, [f"Left out, as {why}: {some([file.name for file in own])}." for why, own in left.items() if own]
+
+
+def _by_keys(guesses: dict[InputFile, Guess]) -> list[list[InputFile]]:
+    """With no `text` key, one source reads plain text and the usual columns together."""
+    groups: dict[str, list[InputFile]] = defaultdict(list)
+    for file, guess in guesses.items():
+        keys = {key: value for key, value in guess.keys.items() if key != "text" or value not in DEFAULT_TEXT}
+        groups[repr(keys).lower()].append(file)
+    return list(groups.values())
+
+
+def _paths(typed: Sequence[str], listing: Listing, files: list[InputFile], recipe: Location) -> list[str]:
+    first = listing.files[0]
+    if typed[1:]:
+        return numbered_paths([file.name for file in files])
+    if first.url == Location.of(typed[0]).url:
+        return [*typed]
+    root, root_url = first.name.removesuffix(first.order_name), first.url.removesuffix(first.order_name)
+    # The recipe is not there yet, and a folder that holds it would then read it.
+    inside = [recipe.url.removeprefix(root_url)] if recipe.url.startswith(root_url) else []
+    notes = [name.removeprefix(root) for name in listing.left_out if is_note(name)]
+
+    def read_by(paths: list[str]) -> set[str]:
+        takes_recipe = any(recipe.url.startswith(Location.of(path).url + "/") for path in paths)
+        return {file.url.removeprefix(root_url) for file in _listed(paths).files} | {*inside * takes_recipe}
+
+    every = [*(file.order_name for file in listing.files), *inside, *notes]
+    return paths_for(typed[0], root.removesuffix("/") or ".", [file.order_name for file in files], every, read_by)
+
+
+def file_sources(typed: Sequence[str], name: str, recipe: Location) -> list[DraftSource]:
+    """`typed` is one path, or some numbered files. `recipe` is where the recipe will be, which may be among them."""
+    listing = _listed(typed)
+    guesses, comments = _chosen(listing)
+    sources = []
+    for files in (groups := _by_keys(guesses)):
+        guess = next((guesses[file] for file in files if guesses[file].keys), Guess())
+        if len({repr(guesses[file].keys).lower() for file in files if guesses[file].keys}) > 1:
+            guess = replace(guess, keys={key: value for key, value in guess.keys.items() if key != "text"})
+        cut, doubts = _separator(files, guess.keys.get("encoding", "utf-8"))
+        own = name if len(groups) == 1 else f"{name}_{re.split(r'[./0-9]', files[0].order_name)[0]}"
+        said = [*filter(None, [guess.comment]), *doubts, *(comments if files is groups[0] else [])]
+        sources.append(DraftSource(own, {"path": _paths(typed, listing, files, recipe)} | guess.keys | cut, said))
+    return sources

@@ -1,0 +1,34 @@
+"""The files of a folder whose names say that they are not for training."""
+
+import re
+from collections.abc import Sequence
+
+from tokenmill.sources.kinds import COMPRESSIONS
+from tokenmill.sources.units import InputFile
+
+HELD_OUT = re.compile(r"(?<![a-z])(test(ing|set)?|val|valid(ation)?|dev|eval(uation)?|h[eo]ld[-_]?out)(?![a-z])")
+TRAINING = re.compile(r"(?<![a-z])train(ing|set)?(?![a-z])")
+_SCRIPT = re.compile(r"\.(py|sh|bash|zsh|bat|ps1|r|jl|js|pl|rb|sql|ya?ml|toml|cfg|ini|log)$")
+_PROSE = re.compile(rf"\.(txt|text)(\.({'|'.join(COMPRESSIONS)}))?$")
+
+
+def is_held_out(name: str) -> bool:
+    return bool(HELD_OUT.search(name.lower())) and not TRAINING.search(name.lower())
+
+
+def is_data(file: InputFile) -> bool:
+    return file.format != "text" or bool(_PROSE.search(file.order_name.lower()))
+
+
+def stray_files(files: Sequence[InputFile]) -> dict[str, list[InputFile]]:
+    """By what they are. In a folder of code, scripts and tests are the data."""
+    data = list(filter(is_data, files))
+    held = [file for file in data if is_held_out(file.order_name)]
+    tables = [file for file in data if file.format != "text"]
+    has_training = any(TRAINING.search(file.order_name.lower()) for file in data)
+    scripts = [file for file in files if file.format == "text" and _SCRIPT.search(file.order_name.lower())]
+    if sum(file.size for file in scripts) > sum(file.size for file in data) and len(scripts) > len(data):
+        return {}
+    found = {"held-out file": held if has_training or (tables and len(held) < len(data)) else []}
+    found["script"] = scripts if tables or has_training else []
+    return {noun: own for noun, own in found.items() if own}

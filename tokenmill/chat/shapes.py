@@ -28,8 +28,8 @@ MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "video
 #: Fields by which other trainers choose a message's loss, and the value that leaves it trained.
 _TRAINED_WHEN = dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable"), 1)
 _TRAINED_WHEN |= {"mask": 0, "masked": 0}
-_TRAINED_SPANS = ("train_detail", "train_details", "training_detail")
-_KNOWN_KEYS = {*ROLE_KEYS, *_CONTENT_KEYS, *REASONING_KEYS, *MEDIA_KEYS, *_TRAINED_WHEN, *_TRAINED_SPANS}
+_LOSS_KEYS = {*_TRAINED_WHEN, "train_detail", "train_details", "training_detail"}
+_KNOWN_KEYS = {*ROLE_KEYS, *_CONTENT_KEYS, *REASONING_KEYS, *MEDIA_KEYS, *_LOSS_KEYS}
 _KNOWN_KEYS |= {"tool_calls", "function_call", "tool_call_id", "name"}
 #: Within what orjson writes, and what Python's stack holds.
 _MAX_LEVELS = 250
@@ -144,7 +144,10 @@ def _tool_call(call: dict[str, Any], what: str) -> dict[str, Any]:
 
 
 def _taken(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((fields.pop(key) for key in keys if key in fields), None)
+    for key in keys:
+        if key in fields:
+            return fields.pop(key)
+    return None
 
 
 def _message(given: dict[str, Any], what: str) -> dict[str, Any]:
@@ -156,8 +159,8 @@ def _message(given: dict[str, Any], what: str) -> dict[str, Any]:
         raise BadShape(f"{what} has no role. Its keys: {keys}. Write it as {_LIKE_A_MESSAGE}")
     if (role := _ROLES.get(name := str(name).strip().lower())) is None:
         raise BadShape(f"{what} has the unknown role {_shown(name)}. Rename it to system, user, assistant or tool")
-    for key in MEDIA_KEYS:
-        if not is_blank(fields.pop(key, None)):
+    for key in sorted(fields.keys() & MEDIA_KEYS):
+        if not is_blank(fields.pop(key)):
             raise BadShape(f'{what} has "{key}", and only text can be encoded. Remove it')
 
     content = _taken(fields, _CONTENT_KEYS)
@@ -184,7 +187,7 @@ def _check_loss_fields(messages: list[dict[str, Any]], train_on: str) -> None:
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     trained = set(replies[-1:] if train_on == "last" else replies)
     for index, message in enumerate(messages):
-        for key in sorted(message.keys() & {*_TRAINED_WHEN, *_TRAINED_SPANS}) if len(message) > 2 else ():
+        for key in sorted(message.keys() & _LOSS_KEYS) if len(message) > 2 else ():
             if is_blank(value := message[key]):
                 continue
             if key not in _TRAINED_WHEN or value not in (0, 1):
@@ -200,20 +203,31 @@ def _check_loss_fields(messages: list[dict[str, Any]], train_on: str) -> None:
                 )
 
 
+def _plain_messages(messages: Any) -> list[dict[str, Any]] | None:
+    """Nearly all conversations are a list of usual roles and strings, and need no closer look."""
+    try:
+        if type(messages) is not list:
+            return None
+        role, content = ("role", "content") if "role" in messages[0] else ("from", "value")
+        plain = [
+            {"role": _PLAIN_ROLES[each[role]], "content": each[content]}
+            for each in messages
+            if type(each[content]) is str and (len(each) == 2 or [*each.values()].count(None) == len(each) - 2)
+        ]
+    except (LookupError, TypeError):
+        return None
+    return plain if len(plain) == len(messages) else None
+
+
 def conversation_of(messages: Any, tools: Any = None, train_on: str | None = None) -> Conversation:
     """Raises BadShape. The result may still hold half a surrogate pair: see `mended`."""
-    if type(messages) is not list or not all(type(each) is dict for each in messages):
-        messages = _objects(messages, "its conversation")
-    shaped, all_plain = [], True
-    for index, given in enumerate(messages):
-        name, content = given.get("role") or given.get("from"), given.get("content") or given.get("value")
-        if len(given) == 2 and type(content) is str and type(name) is str and (role := _PLAIN_ROLES.get(name)):
-            shaped.append({"role": role, "content": content})
-        else:
-            shaped.append(_message(given, f"message {index}"))
-            all_plain = False
-    if train_on and not all_plain:
-        _check_loss_fields(shaped, train_on)
+    if type(messages) is str:
+        messages = _parsed(messages, "its conversation")
+    if (shaped := _plain_messages(messages)) is None:
+        given = _objects(messages, "its conversation")
+        shaped = [_message(message, f"message {index}") for index, message in enumerate(given)]
+        if train_on:
+            _check_loss_fields(shaped, train_on)
     return Conversation(shaped, None if tools is None else _objects(tools, "its tools column") or None)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill.format.text import count, one_line
+from tokenmill.recipe.amounts import parse_count
 from tokenmill.recipe.model import Source
 from tokenmill.sources.chats.recognise import spelled
 from tokenmill.storage.location import is_url
@@ -53,6 +54,8 @@ def _value(value: Any) -> str:
         return "{" + ", ".join(f"{spelled(key)}: {_value(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_value, value)) + "]"
+    if type(value) is int and parse_count(count(value)) == value:
+        return count(value)
     return spelled(value) if isinstance(value, str) else str(value).lower()
 
 

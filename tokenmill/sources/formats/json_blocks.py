@@ -65,7 +65,8 @@ def _parse(block: bytes, with_care: bool = False) -> tuple[np.ndarray, np.ndarra
     with suppress(orjson.JSONDecodeError):
         records = [] if with_care else list(map(orjson.loads, lines))
         long = np.flatnonzero(sizes > 2 * MAX_NESTING).tolist()
-        if set(map(type, records)) == {dict} and not any(is_too_deep(records[index]) for index in long):
+        nested = (index for index in long if lines[index].count(b"{") + lines[index].count(b"[") > MAX_NESTING)
+        if set(map(type, records)) == {dict} and not any(is_too_deep(records[index]) for index in nested):
             return numbers, starts, records, {}
     filled = [index for index, line in enumerate(lines) if line.removeprefix(codecs.BOM_UTF8).strip()]
     parsed = [_parse_with_care(lines[index]) for index in filled]

@@ -1,0 +1,1 @@
+"""Find near-duplicates among MinHash signatures: bands propose, and signatures confirm."""

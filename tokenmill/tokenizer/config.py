@@ -20,6 +20,13 @@ class TokenizerConfig:
     def named(self, role: str) -> str | None:
         return _content(self.settings.get(f"{role}_token"))
 
+    def by_role(self) -> dict[str, str]:
+        """Under the names by which a chat template knows them, such as `eos_token`."""
+        extra = self.settings.get("extra_special_tokens")
+        given = {key: token for key, token in self.settings.items() if key.endswith("_token")}
+        given |= extra if isinstance(extra, dict) else {}
+        return {key: content for key, token in given.items() if (content := _content(token))}
+
 
 def _content(token: Any) -> str | None:
     content = token.get("content") if isinstance(token, dict) else token

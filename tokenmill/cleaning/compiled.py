@@ -4,7 +4,7 @@ numba renews it when the function's own file changes, and not when a constant th
 """
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numba
 import numpy as np
@@ -13,12 +13,15 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 #: An index of this type is not checked for being negative, which halves the time of a tight loop.
-unsigned = np.uint64
+unsigned: Callable[[Any], Any] = np.uint64
+#: What `int` is in a kernel. numba makes a float of a signed and an unsigned number together.
+signed: Callable[[Any], Any] = np.int64
 
 
 def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """It runs without Python's lock. It is kept beside the package, or else in the user's cache folder."""
+    options: dict[str, Any] = {"nogil": True, "no_cfunc_wrapper": True}
     try:
-        return numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)(function)
+        return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither can be written to
-        return numba.njit(nogil=True, no_cfunc_wrapper=True)(function)
+        return numba.njit(**options)(function)

@@ -30,7 +30,8 @@ _DOMAIN = re.compile(
 _COMMON_TOPS = "com|org|net|edu|gov"
 _NEXT_SENTENCE = re.compile(rf"(@.+\.(?:{_COMMON_TOPS}))\.[A-Z][a-z]+")
 _NO_DOMAIN = re.compile(
-    r"@(?:v?[0-9]+\.[0-9x]+[.-].*|(?:self|np|torch)\..*|.*\.(?-i:mT|weight|values)"  # a package's version; a product of matrices
+    r"@(?:v?[0-9]+\.[0-9x]+[.-].*"  # a package's version
+    r"|(?:self|np|torch)\..*|.*\.(?-i:mT|weight|values)"  # a product of matrices
     r"|.*\.(?:png|jpe?g|gif|svg|webp|avif|bmp|tiff?|heic|ico|pdf|js|ts|css|json|html?|txt|conf|service|socket|timer|target))",
     re.IGNORECASE | re.ASCII,
 )

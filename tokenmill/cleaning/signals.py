@@ -19,10 +19,8 @@ from tokenmill.cleaning.kernels.repeats import (
     count_repeated_runs,
 )
 from tokenmill.cleaning.kernels.words import count_words, cut_words
-from tokenmill.cleaning.quality import SIGNALS, SIGNALS_VERSION
+from tokenmill.cleaning.quality import SIGNALS
 from tokenmill.tokenizer.utf8 import text_buffer
-
-__all__ = ["SIGNALS", "SIGNALS_VERSION", "signals_of"]
 
 #: A longer text is counted in stretches of at most this many bytes, which bounds the memory.
 STRETCH = 1 << 20

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.cleaning.compiled import kernel, unsigned
+from tokenmill.cleaning.compiled import kernel, signed, unsigned
 from tokenmill.cleaning.kernels.counts import PRIME, chained
 
 LONGEST_TOP = 4
@@ -87,7 +87,7 @@ def count_repeated_runs(
                     if places[at] < free:
                         continue
                     if times[firsts[at]]:
-                        free = np.int64(places[at]) + n
+                        free = signed(places[at]) + n
                         for word in range(free - n, free):
                             chars[text, n] += sizes[word]
                     times[firsts[at]] = 1
@@ -99,13 +99,13 @@ def count_repeated_runs(
                 most, place = 1, start
                 for at in range(count):
                     if times[at] > most:
-                        most, place = np.int64(times[at]), np.int64(places[at])
+                        most, place = signed(times[at]), signed(places[at])
                 chars[text, n] = most * (n - 1)
                 for word in range(place, place + n):
                     chars[text, n] += most * sizes[word]
             kept = 0
             for at in range(count - 1):
-                one, other, place = firsts[at], firsts[at + 1], np.int64(places[at])
+                one, other, place = firsts[at], firsts[at + 1], signed(places[at])
                 again = (times[one] > 1) & (times[other] > 1) & (places[at + 1] == place + 1)
                 places[unsigned(kept)], keys[unsigned(kept)] = place, unsigned(one) << _HALF | other
                 kept += again

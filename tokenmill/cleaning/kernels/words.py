@@ -5,7 +5,7 @@ The thresholds were tuned on such words: with white space alone as the separator
 
 import numpy as np
 
-from tokenmill.cleaning.compiled import kernel, unsigned
+from tokenmill.cleaning.compiled import kernel, signed, unsigned
 from tokenmill.cleaning.kernels.characters import (
     DASH,
     DIGIT,
@@ -28,7 +28,7 @@ from tokenmill.recipe.quality import STOP_WORDS
 #: Set among a character's kinds, where a piece starts with no space before it.
 CUT = 1 << 15
 
-_PLUS, _HYPHEN, _COMMA, _SLASH, _STAR, _CARET, _PERCENT, _BAR, _AT = map(ord, "+-,/*^%|@")
+_PLUS, _HYPHEN, _COMMA, _SLASH, _STAR, _CARET, _PERCENT, _UNDERSCORE, _AT = map(ord, "+-,/*^%_@")
 _APOSTROPHE, _CURLY, _N, _T = map(ord, "'’nt")
 _STOP_WORDS = hashes_of(list(STOP_WORDS))
 _CLITICS = hashes_of(["s", "S", "d", "m", "ll", "re", "ve"])
@@ -104,7 +104,7 @@ def _is_address(points: np.ndarray, kinds: np.ndarray, start: int, end: int) -> 
             ending = 0
         elif kinds[at] & LOWER:
             ending += ending >= 0
-        elif kinds[at] & (LETTER | DIGIT | DASH | LINK) or point == _AT or point == 95:
+        elif kinds[at] & (LETTER | DIGIT | DASH | LINK) or point in (_AT, _UNDERSCORE):
             ending = -1
         else:
             return False
@@ -151,7 +151,7 @@ def cut_words(points: np.ndarray, kinds: np.ndarray, starts: np.ndarray) -> None
         start += space * (at + 1 - start)
         letters = space | (letters & (kinds[at] & LETTER != 0))
     for first in starts[:count]:
-        end = start = np.int64(first)
+        end = start = signed(first)
         while not kinds[unsigned(end)] & SPACE:
             end += 1
         start, end = _peel(points, kinds, start, end)
@@ -182,7 +182,7 @@ def count_words(
             hashes[place], sizes[place], held[place] = value, size, seen
             inside, goes_on = kind & SPACE == 0, kinds[at + unsigned(1)] & (SPACE | CUT) == 0
             listed += inside & (not goes_on)
-            kept = -np.int64(inside & goes_on)
+            kept = -signed(inside & goes_on)
             value, size, seen = value & unsigned(kept), size & kept, seen & kept
             value |= SEED & ~unsigned(kept)
         words = word_chars = alphabetic = stop_words = 0

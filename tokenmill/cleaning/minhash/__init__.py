@@ -13,11 +13,11 @@ SIGNATURE = np.dtype([("slots", "<u2", SLOTS)])
 
 
 def signatures_of(texts: pa.LargeBinaryArray) -> np.ndarray:
-    from tokenmill.cleaning.minhash import kernel  # numba loads slowly, and a cached column needs none
+    from tokenmill.cleaning.minhash import signing  # numba loads slowly, and a cached column needs none
 
     data, offsets = text_buffer(texts)
     data = data.view()
     data.flags.writeable = False  # or numba would compile once for each kind of buffer
     signatures = np.empty(len(texts), SIGNATURE)
-    kernel.sign(data, offsets, table_for(kernel.characters_in(data)), signatures["slots"])
+    signing.sign(data, offsets, table_for(signing.characters_in(data)), signatures["slots"])
     return signatures

@@ -52,9 +52,8 @@ class NearIndex:
         The verdicts are those of asking for one at a time, and adding each new one.
         """
         found = np.full(len(signatures), NO_MATCH)
-        ahead = (
-            NearIndex(Spill(), self._similarity) if len(signatures) > BLOCK else None
-        )  # the earlier blocks' new ones
+        # It holds the new ones of the blocks so far.
+        ahead = NearIndex(Spill(), self._similarity) if len(signatures) > BLOCK else None
         for start, slots in _blocks(signatures):
             keys, earliest = band_keys(slots, self._width), found[start : start + BLOCK]
             room = np.full(keys.shape, BUCKET, np.uint8)

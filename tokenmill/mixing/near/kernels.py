@@ -1,10 +1,9 @@
 """The index's loops over single documents."""
 
 import numpy as np
-from numba import njit
 from numpy import uint64
 
-compiled = njit(nogil=True, cache=True)
+from tokenmill.cleaning.compiled import kernel, signed
 
 #: An entry is a band's key, and below it the number of a document. Sorted, a key's documents are in the order of claim.
 NUMBER_BITS = 26
@@ -14,7 +13,7 @@ BUCKET = 8
 NO_MATCH = np.iinfo(np.int64).max
 
 
-@compiled
+@kernel
 def band_keys(slots: np.ndarray, width: int) -> np.ndarray:
     """For each document, a key for each `width` slots, with room for a number below it."""
     keys = np.empty((len(slots), slots.shape[1] // width), uint64)
@@ -27,7 +26,7 @@ def band_keys(slots: np.ndarray, width: int) -> np.ndarray:
     return keys
 
 
-@compiled
+@kernel
 def _bits(entry: uint64, words: int) -> tuple[uint64, uint64]:
     """Two in one word, which the top of the key picks, so that sorted entries walk the filter in order."""
     key, last = entry >> uint64(NUMBER_BITS), uint64(63)
@@ -35,14 +34,14 @@ def _bits(entry: uint64, words: int) -> tuple[uint64, uint64]:
     return word, uint64(1) << (key & last) | uint64(1) << (key >> uint64(6) & last)
 
 
-@compiled
+@kernel
 def mark(filter_words: np.ndarray, entries: np.ndarray) -> None:
     for entry in entries:
         word, bits = _bits(entry, len(filter_words))
         filter_words[word] |= bits
 
 
-@compiled
+@kernel
 def marked(filter_words: np.ndarray, entries: np.ndarray) -> np.ndarray:
     found = np.empty(len(entries), np.bool_)
     for at in range(len(entries)):
@@ -51,7 +50,7 @@ def marked(filter_words: np.ndarray, entries: np.ndarray) -> np.ndarray:
     return found
 
 
-@compiled
+@kernel
 def _agreeing(some: np.ndarray, one: int, others: np.ndarray, other: int) -> int:
     count = 0
     for slot in range(some.shape[1]):
@@ -59,7 +58,7 @@ def _agreeing(some: np.ndarray, one: int, others: np.ndarray, other: int) -> int
     return count
 
 
-@compiled
+@kernel
 def confirm(
     slots: np.ndarray, claimed: np.ndarray, first: int, pairs: np.ndarray, needed: int, earliest: np.ndarray
 ) -> None:
@@ -70,7 +69,7 @@ def confirm(
             earliest[row] = number
 
 
-@compiled
+@kernel
 def match_within(
     slots: np.ndarray, keys: np.ndarray, room: np.ndarray, first: int, needed: int, earliest: np.ndarray
 ) -> None:
@@ -90,11 +89,11 @@ def match_within(
             continue
         for claiming in (False, True):
             for band in range(keys.shape[1]):
-                key, left = keys[row, band], np.int64(room[row, band])
-                at = np.int64(key >> uint64(NUMBER_BITS)) & size - 1
+                key, left = keys[row, band], signed(room[row, band])
+                at = signed(key >> uint64(NUMBER_BITS)) & size - 1
                 while left and table[at]:
                     if table[at] & ~uint64(NUMBER) == key:
-                        left, other = left - 1, np.int64(table[at] & uint64(NUMBER)) - 1
+                        left, other = left - 1, signed(table[at] & uint64(NUMBER)) - 1
                         if (
                             not claiming
                             and first + other < earliest[row]

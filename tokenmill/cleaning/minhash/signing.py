@@ -1,12 +1,10 @@
 """Cut words, hash each five in a row, and keep the least value under each slot's function, in one pass."""
 
 import numpy as np
-from numba import njit
 from numpy import uint32, uint64
 
+from tokenmill.cleaning.compiled import kernel, signed
 from tokenmill.cleaning.minhash.characters import ALONE, CODE_POINTS, KIND_BITS, LEFT_OUT, LETTER, SPACE
-
-compiled = njit(nogil=True, cache=True)
 
 GRAM = 5
 #: Past this many characters a word is cut into pieces, at places that its content picks, so an edit moves few.
@@ -14,17 +12,17 @@ LONG_WORD = 32
 _ODD = uint64(0x9E3779B97F4A7C15)
 
 
-@compiled
+@kernel
 def _scrambled(value: uint64) -> uint64:
     value = (value ^ value >> uint64(30)) * uint64(0xBF58476D1CE4E5B9)
     value = (value ^ value >> uint64(27)) * uint64(0x94D049BB133111EB)
     return value ^ value >> uint64(31)
 
 
-@compiled
+@kernel
 def _decoded(data: np.ndarray, at: int) -> tuple[int, int]:
     """A code point beyond ASCII, and its size."""
-    lead = np.int64(data[at])
+    lead = signed(data[at])
     size = 2 + (lead >= 0xE0) + (lead >= 0xF0)
     point = lead & 0x7F >> size
     for more in range(at + 1, min(at + size, len(data))):
@@ -32,7 +30,7 @@ def _decoded(data: np.ndarray, at: int) -> tuple[int, int]:
     return min(point, CODE_POINTS - 1), size
 
 
-@compiled
+@kernel
 def characters_in(data: np.ndarray) -> np.ndarray:
     present = np.empty(CODE_POINTS, np.bool_)
     for point in range(CODE_POINTS):
@@ -43,7 +41,7 @@ def characters_in(data: np.ndarray) -> np.ndarray:
     return present
 
 
-@compiled
+@kernel
 def _lower(least: np.ndarray, factors: np.ndarray, gram: uint64) -> None:
     """Both halves of the hash enter every slot: with one, short texts would collide by the thousand."""
     low, high = uint32(gram), uint32(gram >> uint64(32))
@@ -51,12 +49,12 @@ def _lower(least: np.ndarray, factors: np.ndarray, gram: uint64) -> None:
         least[slot] = min(least[slot], uint32(low * factors[slot] + high))
 
 
-@compiled
+@kernel
 def _spelling(data: np.ndarray, start: int, end: int, table: np.ndarray) -> uint64:
     """All that a text says, signs too, with its case and spacing folded."""
     spelling, gap, at = uint64(0), False, start
     while at < end:
-        point, size = (np.int64(data[at]), 1) if data[at] < 0x80 else _decoded(data, at)
+        point, size = (signed(data[at]), 1) if data[at] < 0x80 else _decoded(data, at)
         at += size
         if table[point] & (1 << KIND_BITS) - 1 == SPACE:
             gap = spelling != 0
@@ -65,7 +63,7 @@ def _spelling(data: np.ndarray, start: int, end: int, table: np.ndarray) -> uint
     return spelling
 
 
-@compiled
+@kernel
 def sign(data: np.ndarray, offsets: np.ndarray, table: np.ndarray, slots: np.ndarray) -> None:
     factors, least = np.empty(slots.shape[1], uint32), np.empty(slots.shape[1], uint32)
     for slot in range(len(factors)):

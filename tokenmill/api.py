@@ -1,8 +1,10 @@
 """`tokenmill.build`, and the run behind it that the command shares."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
 
 from tokenmill.concurrency import LISTENER, setting
 from tokenmill.flows.launch import run_with_prefect
@@ -50,10 +52,16 @@ def build(
     overwrite: bool = False,
     accelerator: bool = True,
     strict: bool = False,
+    allow_code: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    inputs: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] = (),
 ) -> Manifest:
     """Build a recipe, given as a path, a dict or a `Recipe`, and return the manifest as a dict.
 
-    The keywords are those of `tokenmill build`. A mistake raises `TokenmillError`.
+    The keywords are those of `tokenmill build`, and `overrides` is a dict of what `--set` sets.
+    A mistake raises `TokenmillError`.
     """
     output, cache = (None if place is None else os.fspath(place) for place in (output, cache))
-    return run(recipe, Options(output, cache, workers, dask, smoke, overwrite, accelerator, strict), direct).manifest
+    folders = list(map(os.fspath, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    options = Options(output, cache, workers, dask, smoke, overwrite, accelerator, strict, allow_code)
+    return run(recipe, replace(options, overrides=dict(overrides or {}), inputs=folders), direct).manifest

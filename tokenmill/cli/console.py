@@ -1,6 +1,8 @@
 """The terminal. Names and paths are printed as text, never as markup or control codes."""
 
 import logging
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -19,6 +21,11 @@ def console(stderr: bool = False) -> "Console":
 
 def say(text: str, stderr: bool = False) -> None:
     console(stderr=stderr).print(printable(text), soft_wrap=True)
+
+
+def busy(doing: str) -> AbstractContextManager[object]:
+    """A spinner, on a terminal alone."""
+    return console(stderr=True).status(doing) if sys.stderr.isatty() else nullcontext()
 
 
 class WarningsToTerminal(logging.Handler):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli.console import console, say
+from tokenmill.cli.console import busy, console, say
 
 if TYPE_CHECKING:
     from tokenmill.plan.plan import Options
@@ -21,6 +21,11 @@ Direct = Annotated[bool, typer.Option("--direct", help="Run the same steps witho
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that no tokenmill build wrote.")]
 NoAccelerator = Annotated[bool, typer.Option("--no-accelerator", help="Encode with `tokenizers` alone.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Fail on any warning, before publishing.")]
+AllowCode = Annotated[bool, typer.Option("--allow-code", help="Run the map of a manifest, or of a recipe at a URL.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe. The value is YAML. Repeatable."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 
 
@@ -43,6 +48,8 @@ def _build(recipe: str, options: "Options", direct: bool, as_json: bool) -> None
         f"Published {result.output}. Units: {result.tokenized} tokenized, {result.cached} cached.",
         stderr=as_json,
     )
+    if result.replaced:
+        say(result.replaced, stderr=as_json)
 
 
 def demo(
@@ -50,7 +57,10 @@ def demo(
     tokenizer: Annotated[str | None, typer.Option(help="Default: GPT-2's. `bytes` works offline.")] = None,
     direct: Direct = False,
 ) -> None:
-    """Write a recipe to edit, and build it from Python's own library and help topics."""
+    """Write a recipe to edit, and build it from Python's own library and help topics.
+
+    Example: tokenmill demo my-first-build
+    """
     from tokenmill.cli.demo import write_demo
     from tokenmill.plan.plan import Options
 
@@ -70,25 +80,48 @@ def build(
     overwrite: Overwrite = False,
     no_accelerator: NoAccelerator = False,
     strict: Strict = False,
+    allow_code: AllowCode = False,
+    settings: Settings = None,
+    inputs: Annotated[
+        list[str] | None, typer.Option(metavar="FOLDER", help="Where a manifest's inputs are now. Repeatable.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Build train.bin and val.bin from a recipe."""
+    """Build train.bin and val.bin from a recipe.
+
+    Example: tokenmill build recipe.yaml --set seed=1 --output out/seed-1
+    """
     from tokenmill.plan.plan import Options
+    from tokenmill.recipe.overrides import parse_settings
 
-    _build(recipe, Options(output, cache, workers, dask, smoke, overwrite, not no_accelerator, strict), direct, as_json)
+    switches = smoke, overwrite, not no_accelerator, strict, allow_code
+    options = Options(output, cache, workers, dask, *switches, parse_settings(settings or ()), inputs)
+    _build(recipe, options, direct, as_json)
 
 
-def plan(recipe: RecipePath, cache: Cache = None, as_json: AsJson = False) -> None:
-    """Show the mix and estimate its cost, without building."""
+def plan(
+    recipe: RecipePath,
+    cache: Cache = None,
+    allow_code: AllowCode = False,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the mix, and estimate its yield and its cost, without building.
+
+    Example: tokenmill plan recipe.yaml --set 'stages.main.mix={web: 80%, code: 20%}'
+    """
     from dataclasses import asdict
 
     from tokenmill.cli.plan_tree import plan_tree
     from tokenmill.plan.make import make_plan
     from tokenmill.plan.plan import Options
+    from tokenmill.recipe.overrides import parse_settings
     from tokenmill.run.estimate import estimate
 
-    planned = make_plan(recipe, Options(cache=cache), for_writing=False)
-    figures, current = estimate(planned), planned.current
+    options = Options(cache=cache, allow_code=allow_code, overrides=parse_settings(settings or ()))
+    with busy("Listing and sampling the inputs"):
+        planned = make_plan(recipe, options, for_writing=False)
+        figures, current = estimate(planned), planned.current
     if as_json:
         print(json.dumps(asdict(figures) | {"up_to_date": bool(current)}))
         return
@@ -108,24 +141,30 @@ def serve(
     overwrite: Overwrite = False,
     no_accelerator: NoAccelerator = False,
     strict: Strict = False,
+    allow_code: AllowCode = False,
+    settings: Settings = None,
 ) -> None:
-    """Build a recipe on a schedule, for as long as this runs."""
+    """Build a recipe on a schedule, for as long as this runs.
+
+    Example: tokenmill serve recipe.yaml --cron "0 2 * * *"
+    """
     from tokenmill.flows import serve as serving
     from tokenmill.plan.plan import Options
+    from tokenmill.recipe.overrides import parse_settings
 
+    switches = False, overwrite, not no_accelerator, strict, allow_code
     serving.serve(
-        recipe,
-        cron,
-        timezone,
-        Options(output, cache, workers, dask, False, overwrite, not no_accelerator, strict),
-        say,
+        recipe, cron, timezone, Options(output, cache, workers, dask, *switches, parse_settings(settings or ())), say
     )
 
 
 def dashboard(
     port: Annotated[int | None, typer.Option(metavar="N", help="Default: 4200 if it is free.")] = None,
 ) -> None:
-    """Start Prefect's server and UI on loopback. Builds on this machine find it."""
+    """Start Prefect's server and UI on loopback. Builds on this machine find it.
+
+    Example: tokenmill dashboard --port 4200
+    """
     from tokenmill.flows.serve import run_dashboard
 
     run_dashboard(port, say)

@@ -1,6 +1,6 @@
 """The Prefect flow. Its steps and their order are in `dag`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -45,13 +45,26 @@ def build_flow(
     overwrite: bool = False,
     accelerator: bool = True,
     strict: bool = False,
+    allow_code: bool = False,
+    overrides: dict[str, Any] | None = None,
+    inputs: list[str] | None = None,
 ) -> dict[str, Any]:
     """Build a recipe, given as an absolute path or a URL. Returns what `tokenmill build --json` prints."""
-    options = Options(output, cache, workers, dask, smoke, overwrite, accelerator, strict)
+    options = Options(
+        output, cache, workers, dask, smoke, overwrite, accelerator, strict, allow_code, overrides, inputs
+    )
     try:
         return _as_tasks(partial(make_plan, recipe, options), Dashboard()).as_json()
     except Stopped:
         return Cancelled(message="The run was cancelled.")  # type: ignore[return-value]
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _redacted(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_redacted, value))
+    return value if isinstance(value, int | float | None) else redact(str(value))
 
 
 def run_planned(plan: Plan, earlier_log: Sequence[str]) -> Result:
@@ -71,7 +84,7 @@ def run_planned(plan: Plan, earlier_log: Sequence[str]) -> Result:
             raise
         return result.as_json()
 
-    options = {name: redact(each) if isinstance(each, str) else each for name, each in vars(plan.options).items()}
+    options = _redacted(vars(plan.options))
     try:
         flow(flow_run_name=lambda: plan.loaded.name, **_FLOW)(build_flow)(
             redact(plan.loaded.label), **options, return_state=True

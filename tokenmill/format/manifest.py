@@ -1,7 +1,7 @@
 """The shape of `manifest.json`, shared by the builder and every reader. docs/format.md describes it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from tokenmill.errors import TokenmillError
@@ -156,6 +156,7 @@ class SourceRecord(TypedDict):
     served: NotRequired[ServedRecord]
     unread: NotRequired[list[str]]  # the names of the files that it has and did not read, up to a thousand
     files: NotRequired[int]  # how many it has, read or not
+    bytes: NotRequired[int]  # of them all, as stored
     read_whole: NotRequired[bool]
     code: NotRequired[str]  # the SHA-256 of the file that `map` names
 
@@ -225,6 +226,10 @@ class Manifest(TypedDict):
     after: NotRequired[AfterRecord]
 
 
+def version_for(splits: Iterable[Split]) -> int:
+    return MASKED_VERSION if any("trained" in split for split in splits) else FORMAT_VERSION
+
+
 def sources_of(manifest: Manifest, split: str) -> dict[str, SourceRecord]:
     """The sources that a split's documents came from. Those of a carried split are another build's."""
     carried = manifest.get("splits_from")
@@ -242,9 +247,7 @@ _FOR_TOKENS: dict[Any, set[str]] = {
 def _inconsistent(manifest: Manifest, tokens_only: bool) -> Iterator[str]:
     if manifest["special_ids"].keys() != {"eos", "bos"} or "train" not in manifest["splits"]:
         yield "it lacks a special id or the train split"
-    if any("trained" in split for split in manifest["splits"].values()) != (
-        manifest["format_version"] == MASKED_VERSION
-    ):
+    if manifest["format_version"] != version_for(manifest["splits"].values()):
         yield "its format version and its splits disagree on whether it has masks"
     width = 2 if manifest["dtype"] == "uint16" else 4
     for name, split in manifest["splits"].items():

@@ -2,25 +2,32 @@
 
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
 from tokenmill.concurrency import check_stop
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
+from tokenmill.mixing.claims import Claims
+from tokenmill.mixing.epochs import allowed_tokens, later_epochs
 from tokenmill.mixing.hashing import permutation
+from tokenmill.mixing.history.recall import History
 from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.layout import ChosenDocuments, tokens_of
 from tokenmill.mixing.ledger import Ledger, OverlapTally
-from tokenmill.mixing.records import DOCUMENT, reaching, token_count
+from tokenmill.mixing.records import DOCUMENT, Destination, reaching, token_count
 from tokenmill.mixing.rules.contamination import CONTAMINATED
-from tokenmill.mixing.rules.rule import Claims, Destination
+from tokenmill.mixing.rules.held_out import CARRIED
+from tokenmill.mixing.rules.served import PASSES_MADE, SERVED
 from tokenmill.mixing.sieve import FATES, Sieve, columns_for
 from tokenmill.mixing.supply import SourceParts
 from tokenmill.mixing.untaken import Table, Untaken, rows_of
 from tokenmill.parts.ahead import columns_in_turn
 from tokenmill.parts.cache import DamagedPart, PartCache
+from tokenmill.parts.columns.cleaning import SignatureColumn
 from tokenmill.parts.columns.column import NamedColumns
+from tokenmill.parts.columns.identity import IdentityColumn
 from tokenmill.parts.columns.overlap import OverlapColumn
 from tokenmill.parts.columns.score import ScoreColumn
 from tokenmill.parts.job import Part
@@ -44,6 +51,7 @@ class Selection:
     overlaps: OverlapTally
     lookups: Executor
     files: InputTable
+    history: History | None
     parts: list[Part] = field(default_factory=list)
 
 
@@ -57,12 +65,14 @@ class SourceCursor:
         self._units = inputs.validation_units if own_validation else inputs.units
         self._parts = supply.validation_parts if own_validation else supply.parts
         self._exhausted = own_validation or supply.exhausted
-        columns = () if own_validation else columns_for(plan, self._name)
+        self._needed = columns = columns_for(plan, self._name, own_validation)
         self._columns = columns_in_turn(PartCache(plan.cache), self._parts, columns, selection.lookups)
         self._opened = 0
         self._untaken = Untaken({}, selection.spill)
-        self._first_epoch: list[ChosenDocuments] = []
-        self._repeated = 0  # how many of those have been taken up again
+        self._first_epoch: list[ChosenDocuments] = []  # and the served documents that have passes left
+        self._later = later_epochs(self._first_epoch, selection.spill, self._seed)
+        self._epoch, self._unmet = 0, False  # of the untaken
+        self._allowed = 0  # tokens, over all epochs
         self.by_share: dict[Destination, list[ChosenDocuments]] = {Destination.val: [], Destination.test: []}
         self.lacks = 0  # tokens that were asked of parts which have not been made
 
@@ -74,10 +84,25 @@ class SourceCursor:
             raise DamagedPart(part.receipt.key)
         return table.number_members(self._name, unit.files[0], PartNotes.of(notes).members, indices)
 
+    def _with_history(self, columns: NamedColumns, history: History) -> NamedColumns:
+        identities, lengths = columns[IdentityColumn.name], columns["length"]
+        added = {CARRIED: history.held_out.of(identities) > 0}
+        if history.served:
+            served = (passes := history.served.of(identities)) > 0
+            added[PASSES_MADE] = passes
+            self._ledger.served.update(
+                documents=int(served.sum()),
+                tokens=int(lengths.sum(where=served, dtype=np.int64)),
+                passes=int((lengths * passes).sum()),
+                left=self._sieve.usable({**columns, **added}),
+            )
+        return {name: each for name, each in columns.items() if name != IdentityColumn.name} | added
+
     def _open_next(self) -> NamedColumns | None:
         if (columns := next(self._columns, None)) is None:
             return None
         selection, part = self._selection, self._parts[self._opened]
+        columns = self._with_history(columns, selection.history) if selection.history else columns
         unit, lengths = self._units[part.unit], columns["length"]
         documents = np.empty(len(lengths), DOCUMENT)
         documents["part"], documents["length"] = len(selection.parts), lengths
@@ -94,8 +119,11 @@ class SourceCursor:
         return columns
 
     def _choose(self, table: Table, split: Destination, epoch: int = 0) -> ChosenDocuments:
+        self._ledger.deliver(split, table["document"]["length"])
+        return self._stored(table, split, epoch)
+
+    def _stored(self, table: Table, split: Destination, epoch: int) -> ChosenDocuments:
         spill, documents = self._selection.spill, table["document"]
-        self._ledger.deliver(split, documents["length"])
         scores = (
             spill.put(table[ScoreColumn.name]) if ScoreColumn.name in table and split == Destination.train else None
         )
@@ -117,12 +145,15 @@ class SourceCursor:
     def _take_fresh(self, split: Destination, need: int | None) -> list[ChosenDocuments]:
         taken, fates, counted = self._judge(split, need)
         claims = self._selection.claims
-        self._ledger.settle(fates)
+        self._ledger.settle(taken, fates)
         if OverlapColumn.name in taken:
             dropped = np.flatnonzero(fates == FATES.index(CONTAMINATED.reason))
             self._selection.overlaps.add(taken["document"]["file"][dropped], taken[OverlapColumn.name][dropped])
+        served = fates == FATES.index(SERVED.reason)
         if claims.chosen is not None:
-            claims.chosen.add(taken["hash"][fates < len(Destination)])
+            claims.claim(rows_of(taken, np.flatnonzero((fates < len(Destination)) | served)))
+        if served.any():
+            self._keep_for_later(rows_of(taken, np.flatnonzero(served)))
         for held, chosen in self.by_share.items():
             if len(which := np.flatnonzero((fates == held) & ~counted)):
                 chosen.append(self._choose(rows_of(taken, which), held))
@@ -140,6 +171,12 @@ class SourceCursor:
             claims.held[split].add(table["hash"])
         return chosen
 
+    def _keep_for_later(self, served: Table) -> None:
+        for passes in np.unique(served[PASSES_MADE]).tolist():
+            if passes < self._sieve.source.max_epochs:
+                self._refuse_missing_scores(table := rows_of(served, np.flatnonzero(served[PASSES_MADE] == passes)))
+                self._first_epoch.append(self._stored(table, Destination.train, passes))
+
     def _refuse_missing_scores(self, table: Table) -> None:
         if ScoreColumn.name not in table or not len(
             lacking := table["document"][has_no_score(table[ScoreColumn.name])]
@@ -152,21 +189,14 @@ class SourceCursor:
         )
 
     def _take_repeat(self, need: int) -> ChosenDocuments:
-        """Later epochs hold the first one's documents, in another order."""
-        spill, seed, count = self._selection.spill, self._seed, len(self._first_epoch)
-        epoch = 1 + (self._repeated - bool(self._untaken)) // count
         if not self._untaken:
-            number = self._repeated % count
-            again = self._first_epoch[number if seed is None else permutation(count, salt(seed, epoch))[number]]
-            table = {"document": spill.get(again.documents)}
-            table |= {ScoreColumn.name: spill.get(again.scores)} if again.scores else {}
-            if seed is not None:
-                table = rows_of(table, permutation(again.documents.count, salt(seed, epoch, number)))
-            self._untaken = Untaken(table, spill)
-            self._repeated += 1
+            self._epoch, self._unmet, table = next(self._later)
+            self._untaken = Untaken(table, self._selection.spill)
         table = self._untaken.head(min(need, len(self._untaken)))  # a document has more than one token
         self._untaken.advance(count := reaching(table["document"]["length"], need))
-        return self._choose(rows_of(table, slice(count)), Destination.train, epoch)
+        if self._unmet:
+            self._ledger.take_back(SERVED.reason, table["document"]["length"][:count])
+        return self._choose(rows_of(table, slice(count)), Destination.train, self._epoch)
 
     def take(self, split: Destination, ask: Ask, *, last: bool = False) -> list[ChosenDocuments]:
         """Whole documents, up to the first that reaches the ask. Fewer when the source runs dry, or `lacks` parts."""
@@ -174,7 +204,7 @@ class SourceCursor:
         need = ask.tokens
         while need is None or need > 0:
             check_stop()
-            if not self._repeated and (self._untaken or self._open_next()):
+            if not self._epoch and (self._untaken or self._open_next()):
                 new = self._take_fresh(split, need)
             elif not self._exhausted:
                 self.lacks += need or 0
@@ -192,13 +222,15 @@ class SourceCursor:
 
     def repeats_left(self) -> int:
         """In tokens, once the first epoch is over."""
-        allowed = int(self._ledger.first_epoch_tokens * self._sieve.source.max_epochs)
-        return max(allowed - self._ledger.delivered["train"], 0)
+        if not self._epoch:
+            self._allowed = allowed_tokens(self._first_epoch, self._sieve.source.max_epochs)
+        return max(self._allowed - self._ledger.delivered["train"], 0)
 
     def hold_out_everything(self) -> None:
         """For a dataset's own validation split: also the texts that `val` has no room for."""
-        held = self._selection.claims.held[Destination.val]
-        for part in self._parts[: self._opened]:
-            held.add(PartCache(self._selection.plan.cache).index(part.receipt).hashes)
-        while columns := self._open_next():
-            held.add(columns["hash"])
+        claims, cache = self._selection.claims, PartCache(self._selection.plan.cache)
+        again = columns_in_turn(cache, self._parts[: self._opened], self._needed, self._selection.lookups)
+        for columns in chain(again, iter(self._open_next, None)):
+            claims.held[Destination.val].add(columns["hash"])
+            if claims.near is not None:
+                claims.keep_away_from(columns[SignatureColumn.name])

@@ -1,5 +1,7 @@
 """An exact set of 128-bit text hashes, in bounded memory at any size."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tokenmill.storage.spill import Spill, Stored
@@ -12,15 +14,21 @@ FILTER_BYTES = 1 << 27
 Run = tuple[np.ndarray, np.ndarray]  # high and low halves, sorted by the high
 
 
-def _found(run: Run, high: np.ndarray, low: np.ndarray) -> np.ndarray:
-    found = np.zeros(len(high), bool)
+def found_at(run: Run, high: np.ndarray, low: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Which of the hashes the run holds, and where. A second round needs two entries that share 64 bits."""
     asking, at = np.arange(len(high)), np.searchsorted(run[0], high)
-    while len(asking):  # a second round needs two texts that share 64 bits
+    while len(asking):
         level = (at < len(run[0])) & (run[0].take(at, mode="clip") == high[asking])
         asking, at = asking[level], at[level]
         same = run[1][at] == low[asking]
-        found[asking[same]] = True
+        yield asking[same], at[same]
         asking, at = asking[~same], at[~same] + 1
+
+
+def _found(run: Run, high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    found = np.zeros(len(high), bool)
+    for which, _ in found_at(run, high, low):
+        found[which] = True
     return found
 
 
@@ -69,11 +77,7 @@ class HashSet:
             byte, bit = self._bits(high)
             maybe = np.flatnonzero(self._filter[byte] & bit)
             for highs, lows in self._on_disk if len(maybe) else ():
-                found[maybe] |= _found((self._mapped(highs), self._mapped(lows)), high[maybe], low[maybe])
+                found[maybe] |= _found((self._spill.mapped(highs), self._spill.mapped(lows)), high[maybe], low[maybe])
         result = np.empty_like(found)
         result[order] = found
         return result
-
-    def _mapped(self, stored: Stored) -> np.ndarray:
-        """Mapped for one question only, so that its pages do not stay resident."""
-        return np.memmap(self._spill.file, stored.dtype, "r", stored.offset, stored.count)

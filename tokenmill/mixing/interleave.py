@@ -18,10 +18,16 @@ class Strand(NamedTuple):
     tables: Iterator[np.ndarray]
     tokens: int
     documents: int
+    ramp: tuple[float, float] | None = None  # its share at the start and at the end
+
+
+def _along_ramp(passed: np.ndarray, first: float, last: float) -> np.ndarray:
+    """When a share that moves evenly from `first` to `last` has given this much of its tokens."""
+    return passed * (first + last) / (first + np.sqrt(first * first + (last * last - first * first) * passed))
 
 
 class _Timed:
-    """A document's time is how far its middle lies through its own source, from 0 to 1."""
+    """A document's time is how far its middle lies through its own source, from 0 to 1, unless it has a ramp."""
 
     def __init__(self, strand: Strand) -> None:
         self._strand, self._passed = strand, 0
@@ -36,6 +42,8 @@ class _Timed:
                 return
             stops = self._passed + ends(table)
             self._documents, self._times = table, (stops - table["length"] / 2) / self._strand.tokens
+            if self._strand.ramp:
+                self._times = _along_ramp(self._times, *self._strand.ramp)
             self._passed = int(stops[-1]) if len(table) else self._passed
 
 

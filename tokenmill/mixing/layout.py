@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tokenmill.mixing.history.recall import History
 from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.ledger import Ledger, OverlapTally
 from tokenmill.mixing.supply import SourceParts
@@ -28,6 +29,7 @@ class SpanDocuments(NamedTuple):
     name: str
     asked: dict[str, int | None]
     chosen: dict[str, list[ChosenDocuments]]  # by source
+    ramp: dict[str, tuple[float, float]]  # each source's first and last share, if any moves
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,4 @@ class Layout:
     ledgers: dict[str, Ledger]
     overlaps: OverlapTally
     sources: dict[str, SourceParts]
+    history: History | None

@@ -6,22 +6,27 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tokenmill.mixing.hashing import DistinctCounter
-from tokenmill.mixing.rules.rule import Destination
+from tokenmill.mixing.losses import Losses
+from tokenmill.mixing.records import Destination
 from tokenmill.mixing.sieve import FATES
+from tokenmill.mixing.untaken import Table
 from tokenmill.parts.job import Part
-from tokenmill.sources.documents import BAD_ROWS_LISTED
+from tokenmill.sources.documents import BAD_ROWS_LISTED, EXAMPLES_KEPT
 from tokenmill.sources.units import InputFile, Unit
-
-EXAMPLES = 5
 
 
 @dataclass
 class Ledger:
+    losses: Losses
     opened: list[tuple[Unit, Part]] = field(default_factory=list)
     opened_for_validation: list[tuple[Unit, Part]] = field(default_factory=list)
     rows_read: int = 0
     kept: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
+    dropped_tokens: Counter[str] = field(default_factory=Counter)
+    dropped_bytes: Counter[str] = field(default_factory=Counter)  # of rows that were never encoded
+    examples: dict[str, list[tuple[InputFile, int, str]]] = field(default_factory=dict)  # of those
+    served: Counter[str] = field(default_factory=Counter)  # documents, tokens, tokens times passes, and tokens left
     delivered: Counter[str] = field(default_factory=Counter)
     repaired: int = 0
     bad_rows: list[tuple[InputFile, int, str]] = field(default_factory=list)
@@ -39,6 +44,11 @@ class Ledger:
         receipt = part.receipt
         self.rows_read += receipt.documents + sum(receipt.dropped.values())
         self.dropped.update(receipt.dropped, unused=receipt.documents)
+        self.dropped_tokens["unused"] += receipt.tokens
+        self.dropped_bytes.update(part.notes.dropped_bytes)
+        for reason, rows in part.notes.examples.items():
+            own = self.examples.setdefault(reason, [])
+            own += [(unit.file(file, part.notes.members), *rest) for file, *rest in rows[: EXAMPLES_KEPT - len(own)]]
         self.repaired += receipt.repaired
         self.text_bytes += receipt.text_bytes
         self.text_tokens += receipt.tokens - receipt.documents * specials
@@ -49,10 +59,21 @@ class Ledger:
             first = self.notes.get(kind) or (0, unit.file(note.file, part.notes.members), note.place, note.detail)
             self.notes[kind] = first[0] + note.rows, *first[1:]
 
-    def settle(self, fates: np.ndarray) -> None:
+    def settle(self, table: Table, fates: np.ndarray) -> None:
+        self.losses.add(table, fates)
+        tokens = np.bincount(fates, table["document"]["length"]).astype(np.int64).tolist()
+        self.dropped_tokens["unused"] -= sum(tokens)
+        self.dropped_tokens.update(dict(list(zip(FATES, tokens, strict=False))[len(Destination) :]))
         self.dropped["unused"] -= len(fates)
         for fate, count in enumerate(np.bincount(fates).tolist()):
             (self.kept if fate < len(Destination) else self.dropped)[FATES[fate]] += count
+
+    def take_back(self, reason: str, lengths: np.ndarray) -> None:
+        """Of documents that were dropped from the first epoch, and come in a later one."""
+        self.dropped[reason] -= len(lengths)
+        self.dropped_tokens[reason] -= (tokens := int(lengths.sum(dtype=np.int64)))
+        self.kept[Destination.train.name] += len(lengths)
+        self.first_epoch_tokens += tokens
 
     def deliver(self, split: Destination, lengths: np.ndarray) -> None:
         self.delivered[split.name] += int(lengths.sum(dtype=np.int64))
@@ -74,5 +95,5 @@ class OverlapTally:
             own = np.flatnonzero(sets == number)
             self.dropped[number] += len(own)
             examples = self.examples.setdefault(number, [])
-            first = own[: EXAMPLES - len(examples)]
+            first = own[: EXAMPLES_KEPT - len(examples)]
             examples += zip(files[first].tolist(), needles[first].tolist(), strict=True)

@@ -83,5 +83,5 @@ def in_order(span: SpanDocuments, split: str, number: int, recipe: Recipe, spill
                 documents, rows = sum(each.documents.count for each in chosen), WINDOW_DOCUMENTS // len(span.chosen)
                 if len(span.chosen) > SOURCES_IN_MEMORY and documents > rows:
                     tables = _from_disk(tables, scratch, max(rows, 1))
-                strands.append(Strand(tables, tokens, documents))
+                strands.append(Strand(tables, tokens, documents, span.ramp.get(name)))
         yield from interleave(strands)

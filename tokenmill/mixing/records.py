@@ -1,6 +1,7 @@
 """The layout's tables. A record says where a run of tokens lies in the cache, and no token is in it."""
 
 from collections.abc import Iterable, Iterator
+from enum import IntEnum
 
 import numpy as np
 
@@ -10,6 +11,14 @@ COPY = np.dtype([("part", "<u4"), ("start", "<u4"), ("length", "<u4")])
 DOCUMENT = np.dtype([*COPY.descr, ("file", "<u4"), ("place", "<i8")])
 #: The part from which padding is copied.
 PADDING = 0xFFFFFFFF
+
+
+class Destination(IntEnum):
+    """A split. A document's fate is one of these, or the number of the rule that dropped it, counted on from them."""
+
+    train = 0
+    val = 1
+    test = 2
 
 
 def token_count(records: np.ndarray) -> int:

@@ -1,7 +1,7 @@
 """Choose each split's documents: held-out texts first, then stage by stage, source by source."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 
@@ -9,17 +9,20 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.format.text import count
+from tokenmill.mixing.claims import Claims
 from tokenmill.mixing.cursor import Selection, SourceCursor
-from tokenmill.mixing.hash_set import HashSet
+from tokenmill.mixing.history.recall import History
 from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.layout import ChosenDocuments, Layout, SpanDocuments, tokens_of
 from tokenmill.mixing.ledger import Ledger, OverlapTally
+from tokenmill.mixing.losses import Losses
+from tokenmill.mixing.records import Destination
 from tokenmill.mixing.rules import RULES
-from tokenmill.mixing.rules.rule import Claims, Destination
 from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
 from tokenmill.parts.columns.overlap import needles_of
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import Ask
+from tokenmill.recipe.quality import RULE_SETS, thresholds
 from tokenmill.storage.spill import Spill
 
 _HELD = Destination.val, Destination.test
@@ -29,19 +32,24 @@ def _refuse_unusable(name: str, ledger: Ledger) -> None:
     usable = ["unused", *(rule.reason for rule in RULES if rule.outranks)]
     if not +ledger.kept and not any(ledger.dropped[reason] for reason in usable):
         counts = ", ".join(f"{rows:,} {reason}" for reason, rows in (+ledger.dropped).items())
+        own = {"map": "map", "language": "language", "no_reply": "messages"} | dict.fromkeys(RULE_SETS, "quality")
+        keys = [*dict.fromkeys(key for reason, key in own.items() if ledger.dropped[reason])]
+        keys += ["text", "where", "length limits"]
         raise TokenmillError(
             f'source "{name}" has no usable row ({counts or "its files are empty"}). '
-            "Check its text, where and length limits."
+            f"Check its {', '.join(keys[:-1])} and {keys[-1]}."
         )
 
 
 def _ran_dry(name: str, asked: int, lack: int, repeats_left: int, ledger: Ledger) -> str:
     _refuse_unusable(name, ledger)
-    has = ledger.first_epoch_tokens
-    fix = f", or allow repeats with max_epochs: {math.ceil((ledger.delivered['train'] + lack) / has)}" if has else ""
+    has, served = ledger.first_epoch_tokens, ledger.served
+    whole, wanted = has + ledger.dropped_tokens["served"], ledger.delivered["train"] + lack + served["passes"]
+    fix = f", or allow repeats with max_epochs: {math.ceil(wanted / whole)}" if whole else ""
+    lost = ", ".join(f"{tokens:,} {reason}" for reason, tokens in (+ledger.dropped_tokens).most_common())
     return (
         f'source "{name}" runs dry: it has {has:,} training tokens, and of the {asked:,} asked it is '
-        f"{lack - repeats_left:,} short. Ask for fewer{fix}."
+        f"{lack - repeats_left:,} short. Ask for fewer{fix}.{f' Tokens dropped: {lost}.' if lost else ''}"
     )
 
 
@@ -57,10 +65,12 @@ def _too_few_to_hold(name: str, split: Destination, asked: int, has: int, ledger
 def _weights(plan: Plan, sources: Mapping[str, SourceParts]) -> dict[str, int]:
     """What a single held-out count is divided by: each source's budget, or its size."""
     budgets = {name: plan.curriculum.budget(name) for name in sources}
-    return {
-        name: sum(part.usable for part in sources[name].parts) if budget is None else budget
-        for name, budget in budgets.items()
-    }
+
+    def size(name: str) -> int:
+        cleaned = plan.recipe.sources[name].quality or plan.recipe.sources[name].language
+        return sum(part.trainable if cleaned else part.usable for part in sources[name].parts)
+
+    return {name: size(name) if budget is None else budget for name, budget in budgets.items()}
 
 
 def _asking_more(supply: SourceParts, lacks: int, ledger: Ledger, certain: bool) -> SourceParts:
@@ -76,7 +86,8 @@ class _Chooser:
 
     def __init__(self, selection: Selection, sources: Mapping[str, SourceParts]) -> None:
         self._selection, self._sources, self._curriculum = selection, sources, selection.plan.curriculum
-        self.ledgers = {name: Ledger() for name in sources}
+        given = selection.plan.recipe.sources
+        self.ledgers = {name: Ledger(Losses(thresholds(given[name].quality))) for name in sources}
         self.cursors = {name: SourceCursor(selection, each, self.ledgers[name]) for name, each in sources.items()}
         self.lacking: dict[str, None] = {}  # in the order in which they fell short
         self.dry: dict[str, str] = {}
@@ -105,7 +116,7 @@ class _Chooser:
                     raise TokenmillError(_too_few_to_hold(name, split, asked, has, self.ledgers[name]))
         return {
             split: [
-                SpanDocuments(name, {name: counts[split].get(name)}, {name: held[split][name]})
+                SpanDocuments(name, {name: counts[split].get(name)}, {name: held[split][name]}, {})
                 for name in self._sources
             ]
             for split in _HELD
@@ -123,7 +134,9 @@ class _Chooser:
                 if lack > 0 and not self.lacking and name not in self.dry:
                     lack, repeats = lack + curriculum.counted(name, number + 1), self.cursors[name].repeats_left()
                     self.dry[name] = _ran_dry(name, curriculum.counted(name), lack, repeats, self.ledgers[name])
-            spans.append(SpanDocuments(stage.name, {name: ask.tokens for name, ask in stage.asks.items()}, chosen))
+            spans.append(
+                SpanDocuments(stage.name, {name: ask.tokens for name, ask in stage.asks.items()}, chosen, stage.ramp)
+            )
         return spans
 
     def shortfall(self) -> Shortfall:
@@ -136,21 +149,42 @@ class _Chooser:
         return Shortfall(sources, {name: f"it fell {count(tokens)} tokens short" for name, tokens in lacks.items()})
 
 
-def choose(plan: Plan, sources: Mapping[str, SourceParts], lookups: Executor) -> Layout | Shortfall:
+def _name_matches(ledgers: Iterable[Ledger], claims: Claims) -> None:
+    lists = [examples for ledger in ledgers for examples in ledger.losses.examples.values()]
+    exact = claims.exact_matches([each.high for examples in lists for each in examples if each.high is not None])
+    for examples in lists:
+        for index, each in enumerate(examples):
+            if each.high in exact:
+                examples[index] = each._replace(match=exact[each.high])
+            elif each.signature is not None:
+                examples[index] = each._replace(match=claims.near_match(each.signature))
+
+
+def choose(
+    plan: Plan, sources: Mapping[str, SourceParts], history: History | None, lookups: Executor
+) -> Layout | Shortfall:
     """It reads indexes and columns, and makes no part. Raises DamagedPart."""
     spill = Spill()
-    claims = Claims({split: HashSet(spill) for split in _HELD}, HashSet(spill) if plan.recipe.dedup else None)
+    claims = Claims(plan.recipe, spill)
+    if history:
+        for stored in history.signatures:
+            claims.keep_away_from(history.spill.get(stored))
     overlaps = OverlapTally(needles_of(plan.evaluation_sets).sets if plan.evaluation_sets else np.empty(0, np.int64))
-    selection = Selection(plan, spill, claims, overlaps, lookups, InputTable(spill))
+    selection = Selection(plan, spill, claims, overlaps, lookups, InputTable(spill), history)
     chooser = _Chooser(selection, sources)
     held, splits = chooser.held_out(), {"train": chooser.training()}
+    if chooser.lacking:  # even if one has run dry: the error is to name all that do
+        return chooser.shortfall()
     if chooser.dry:
         raise TokenmillError("\n".join(chooser.dry.values()))
-    if chooser.lacking:
-        return chooser.shortfall()
     for name, ledger in chooser.ledgers.items():
         _refuse_unusable(name, ledger)
     if not any(ledger.delivered["train"] for ledger in chooser.ledgers.values()):
+        if any(ledger.served["documents"] for ledger in chooser.ledgers.values()):
+            raise TokenmillError(
+                "no document is left to train on: the earlier runs were served them all. Give after the run's state, "
+                "add a source, or ask for a count of tokens with max_epochs above 1."
+            )
         raise TokenmillError(
             "no document is left to train on. Lower validation and test, or check decontaminate. "
             "A text file is one document, unless separator cuts it."
@@ -159,4 +193,5 @@ def choose(plan: Plan, sources: Mapping[str, SourceParts], lookups: Executor) ->
         for span in spans:
             span.chosen[span.name] += chooser.cursors[span.name].by_share[split]
         splits[split.name] = spans
-    return Layout(splits, spill, selection.parts, selection.files, chooser.ledgers, overlaps, dict(sources))
+    _name_matches(chooser.ledgers.values(), claims)
+    return Layout(splits, spill, selection.parts, selection.files, chooser.ledgers, overlaps, dict(sources), history)

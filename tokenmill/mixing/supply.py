@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tokenmill.mixing.history.recall import History, likely_served
 from tokenmill.parts.job import Part
 from tokenmill.plan.plan import Plan
 
@@ -47,11 +48,13 @@ class Shortfall:
     damaged: frozenset[str] = field(default_factory=frozenset)  # keys of parts
 
 
-def first_demand(plan: Plan, source: str) -> Demand:
+def first_demand(plan: Plan, source: str, history: History | None) -> Demand:
     """The source's budget, and the counts that are held out from its head."""
     curriculum = plan.curriculum
     if (budget := curriculum.budget(source)) is None:
         return Demand(None)
+    if history and (earlier := plan.after or plan.splits_from):
+        return Demand(budget, budget + likely_served(earlier, history.by_source, source))
     budgets = {name: curriculum.budget(name) for name in plan.sources}
     weights = {} if None in budgets.values() else {name: each or 0 for name, each in budgets.items()}
     splits = ("test",) if plan.sources[source].validation_units else ("val", "test")

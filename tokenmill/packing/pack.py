@@ -10,18 +10,19 @@ import numpy as np
 import xxhash
 
 from tokenmill.concurrency import Submissions, Workers
-from tokenmill.format.manifest import Packing, Shard, Span, Split
+from tokenmill.format.manifest import SERVED, Packing, Shard, Span, Split
 from tokenmill.mixing.best_fit import pack_rows, windows
 from tokenmill.mixing.layout import Layout, SpanDocuments, tokens_of
 from tokenmill.mixing.order import in_order
 from tokenmill.mixing.records import PADDING, blocks, copies_of, ends, token_count
+from tokenmill.packing.masks import MaskWriter
 from tokenmill.packing.shards import BLOCK_TOKENS, Block, ShardJob, WrittenShards, write_shards
 from tokenmill.packing.tables import SplitTables
 from tokenmill.parts.cache import PartCache
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
 from tokenmill.storage.spill import Spill, Stored
-from tokenmill.storage.writer import StoredFile
+from tokenmill.storage.writer import StoredFile, staged
 
 #: A job writes whole shards, and at least this many tokens.
 JOB_TOKENS = 32 << 20
@@ -44,6 +45,7 @@ class _Spans:
     layout: Layout
     split: str
     tables: SplitTables
+    masks: MaskWriter | None
     spans: list[Span] = field(default_factory=list)
     position: int = 0
     cut: int = 0
@@ -75,9 +77,14 @@ class _Spans:
     def blocks(self) -> Iterator[Block]:
         for span in self.layout.splits[self.split]:
             start, first_document, boundaries = self.position, self.tables.documents, xxhash.xxh3_128()
+            trained, of_masks = Counter[str](), xxhash.xxh3_128()
             for copies in blocks(self._copies(span, boundaries), BLOCK_TOKENS):
+                if self.masks:
+                    of_masks.update(self.masks.add(copies, trained).view(np.uint8).data)
                 yield Block(len(self.spans), self.position, copies)
                 self.position += token_count(copies)
+            if self.masks and self.masks.has_masked(span):  # a stage of plain text has one hash in any build
+                boundaries.update(of_masks.digest())
             delivered = {name: tokens_of(chosen) for name, chosen in span.chosen.items()}
             self.spans.append(
                 Span(
@@ -92,6 +99,10 @@ class _Spans:
                     delivered=delivered,
                 )
             )
+            if self.masks:
+                self.spans[-1]["trained"] = {name: trained[name] for name in delivered}
+            if span.ramp:
+                self.spans[-1]["ramp"] = {name: list(shares) for name, shares in span.ramp.items()}
 
 
 @dataclass(frozen=True)
@@ -164,10 +175,13 @@ def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, worker
     job = ShardJob(split, staging, cache, tokenizer.dtype, plan.dtype, tokenizer.eos, shard_tokens, wanted.total())
 
     with ExitStack() as stack:
-        spans = _Spans(plan, layout, split, SplitTables(staging, split, layout.files, bool(row), stack))
+        masks = MaskWriter(plan, layout, split, staging, stack) if plan.masked else None
+        spans = _Spans(plan, layout, split, SplitTables(staging, split, layout.files, bool(row), stack), masks)
         jobs = _cut_at_shards(job, spans.blocks()) if cut else [(job, spans.blocks(), wanted)]
         written = _write(jobs, layout, workers)
-        tables = spans.tables.close()
+        tables = spans.tables.close() | (masks.close() if masks else {})
+    if split == "train" and layout.history and layout.history.served:
+        tables[SERVED] = staged(staging / SERVED, (each.view(np.uint8) for each in layout.history.served.records()))
 
     hashes = [xxhash.xxh3_128(span["hash"].encode()) for span in spans.spans]
     for number, block_hash in written.block_hashes:
@@ -185,6 +199,8 @@ def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, worker
         ],
         spans=spans.spans,
     )
+    if masks:
+        record["trained"] = sum(sum(span["trained"].values()) for span in spans.spans)
     packing = (
         Packing(row_tokens=row, cut_documents=spans.cut, cut_by_concatenation=spans.cut_by_concatenation)
         if row

@@ -112,9 +112,8 @@ def _swap(output: Output, staging: Location, journal: Journal, check_lock: Calla
     _fence(staging, [name for name in held if name.startswith(_ATTEMPT)], check_lock)
 
     present = folder.children()
-    replaced = owned_files(folder) | (
-        set(filter(BUILD_FILE.fullmatch, present)) - OPTIONAL_FILES if output.overwrite else set()
-    )
+    foreign = set(filter(BUILD_FILE.fullmatch, present)) - OPTIONAL_FILES if output.overwrite else set()
+    replaced = owned_files(folder) | foreign
     stale = (replaced - {MANIFEST, *journal["staged"]}) | set(filter(is_abandoned, present))
     mark = {"format": FORMAT, "format_version": FORMAT_VERSION, "status": "publishing"}
     attempt = f"{_ATTEMPT}{uuid.uuid4().hex[:12]}."

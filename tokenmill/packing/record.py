@@ -1,8 +1,10 @@
 """Write down what a build is: its manifest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
+from heapq import nsmallest
 from itertools import groupby
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,18 +12,25 @@ from tokenmill.digest import digest
 from tokenmill.errors import redact, without_credentials
 from tokenmill.format.manifest import (
     FORMAT,
-    FORMAT_VERSION,
+    AfterRecord,
     Contamination,
+    DroppedExample,
     EvaluationRecord,
     InputRecord,
     Manifest,
     NoteRecord,
     SourceRecord,
+    Split,
+    SplitsFromRecord,
+    TemplateRecord,
     UnitRecord,
+    sources_of,
+    version_for,
 )
 from tokenmill.mixing.hashing import DistinctCounter
 from tokenmill.mixing.layout import Layout
 from tokenmill.mixing.ledger import Ledger
+from tokenmill.packing.excerpts import dropped_examples
 from tokenmill.packing.pack import PackedSplit
 from tokenmill.parts.columns.overlap import needles_of
 from tokenmill.parts.job import Part
@@ -32,6 +41,8 @@ from tokenmill.recipe.stored import stored_recipe
 from tokenmill.sources.bad_rows import describe_places
 from tokenmill.sources.units import InputFile, Unit
 from tokenmill.version import VERSION
+
+UNREAD_LISTED = 1000
 
 
 def _units(opened: list[tuple[Unit, Part]], numbers: dict[InputFile, int]) -> list[UnitRecord]:
@@ -68,12 +79,46 @@ def _notes(ledger: Ledger) -> dict[str, NoteRecord]:
     }
 
 
-def _source(plan: Plan, layout: Layout, name: str) -> SourceRecord:
+def _extent(plan: Plan, name: str, read: Collection[InputFile], read_whole: bool) -> dict[str, Any]:
+    """How much of the source there is. A manifest that is built again pins only the files that were read."""
+    if pinned := plan.loaded.pinned:
+        return {
+            key: each
+            for key, each in pinned["sources"][name].items()
+            if key in ("files", "bytes", "unread", "read_whole")
+        }
+    inputs = plan.sources[name]
+    files = {file for unit in inputs.units + inputs.validation_units for file in unit.files}
+    unread = nsmallest(UNREAD_LISTED, (file.name for file in files if file not in read))
+    return {"files": len(files), "bytes": sum(file.size for file in files), "unread": unread, "read_whole": read_whole}
+
+
+def _by_its_keys(
+    plan: Plan, name: str, ledger: Ledger, splits: Mapping[str, Split], read_whole: bool
+) -> dict[str, Any]:
+    """What only some sources have."""
+    given, losses = plan.recipe.sources[name], ledger.losses
+    own = {split: each for split, each in splits.items() if "trained" in each}
+    optional = {
+        "thresholds": list(losses.records.values()),
+        "languages": dict(losses.languages.most_common()),
+        "trained": {split: sum(span["trained"].get(name, 0) for span in each["spans"]) for split, each in own.items()},
+        "masked": given.masked,
+        "served": plan.after
+        and {key: ledger.served[key] for key in ("documents", "tokens", "left")} | {"read_whole": read_whole},
+        "code": given.map and plan.code[name].sha256,
+    }
+    return {key: value for key, value in optional.items() if value}
+
+
+def _source(
+    plan: Plan, layout: Layout, name: str, splits: Mapping[str, Split], examples: dict[str, list[DroppedExample]]
+) -> SourceRecord:
     ledger, numbers = layout.ledgers[name], dict[InputFile, int]()
     units = _units(ledger.opened, numbers)
     validation_units = _units(ledger.opened_for_validation, numbers)
     places = describe_places([(file, place) for file, place, _ in ledger.bad_rows])
-    return SourceRecord(
+    record = SourceRecord(
         asked=plan.curriculum.budget(name),
         delivered={split: ledger.delivered[split] for split in layout.splits},
         kept={split: ledger.kept[split] for split in layout.splits},
@@ -91,7 +136,33 @@ def _source(plan: Plan, layout: Layout, name: str) -> SourceRecord:
         units=units,
         validation_units=validation_units,
         notes=_notes(ledger),
+        dropped_tokens=dict(sorted((+ledger.dropped_tokens).items())),
+        dropped_bytes=dict(sorted((+ledger.dropped_bytes).items())),
+        examples=examples,
     )
+    supply = layout.sources[name]
+    extent = _extent(plan, name, numbers, supply.exhausted and len(ledger.opened) == len(supply.parts))
+    return cast(
+        SourceRecord, record | extent | _by_its_keys(plan, name, ledger, splits, extent.get("read_whole", False))
+    )
+
+
+def _lineage(plan: Plan, layout: Layout) -> dict[str, Any]:
+    """The template and the earlier builds that this one needs."""
+    found: dict[str, Any] = {}
+    if template := plan.template:
+        found["chat_template"] = TemplateRecord(
+            name=template.name, sha256=template.sha256, variables=template.variables
+        )
+    if earlier := plan.splits_from:
+        sources = {name: each | {"examples": {}} for name, each in sources_of(earlier.manifest, "val").items()}
+        found["splits_from"] = SplitsFromRecord(build=redact(earlier.url), id=earlier.manifest["id"], sources=sources)
+    if (earlier := plan.after) and layout.history:
+        served = layout.history.by_source
+        found["after"] = AfterRecord(
+            build=redact(earlier.url), id=earlier.manifest["id"], state=earlier.state, served=served
+        )
+    return found
 
 
 def _evaluations(layout: Layout, sets: EvaluationSets) -> Iterator[EvaluationRecord]:
@@ -116,9 +187,10 @@ def make_manifest(
     everything = DistinctCounter()
     for ledger in layout.ledgers.values():
         everything.merge(ledger.distinct)
+    own, examples = {name: packed[name].record for name in layout.splits}, dropped_examples(plan, layout)
     manifest = Manifest(
         format=FORMAT,
-        format_version=FORMAT_VERSION,
+        format_version=version_for(split.record for split in packed.values()),
         status="complete",
         id=digest(plan.dtype, special_ids, spans),
         fingerprint=plan.fingerprint,
@@ -140,10 +212,11 @@ def make_manifest(
         recipe=stored_recipe(plan.recipe),
         recipe_folder=redact(plan.loaded.folder),
         smoke=plan.smoke,
-        sources={name: _source(plan, layout, name) for name in layout.ledgers},
+        sources={name: _source(plan, layout, name, own, examples[name]) for name in layout.ledgers},
         duplicate_rate=everything.duplicate_rate(),
         evaluations=list(_evaluations(layout, plan.evaluation_sets)) if plan.evaluation_sets else [],
         warnings=[],
     )
+    manifest = cast(Manifest, manifest | _lineage(plan, layout))
     disagreed = any(source.disagreed for source in layout.sources.values())
     return manifest | {"warnings": build_warnings(plan, manifest, disagreed)}

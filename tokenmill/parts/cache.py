@@ -24,6 +24,9 @@ HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
 _COLUMNS: tuple[np.dtype[Any], ...] = (HASH, np.dtype("<i8"), np.dtype("<u4"), np.dtype("<u4"))
 INDEX_BYTES = sum(column.itemsize for column in _COLUMNS)
 READ_BYTES = 8 << 20
+#: Ends the key of a column that depends on the very ids, which the index does not vouch for.
+OF_TOKENS = " of tokens"
+_MASK = "mask" + OF_TOKENS
 
 
 class DamagedPart(Exception):
@@ -134,6 +137,13 @@ class PartCache:
         if state.hexdigest() != receipt.tokens_checksum:
             raise DamagedPart(receipt.key)
 
+    def tokens(self, receipt: Receipt, dtype: str) -> np.ndarray:
+        with reading_part(receipt):
+            data = self.data(receipt.key).read(0, receipt.token_bytes) if receipt.tokens else b""
+        if checksum([data]) != receipt.tokens_checksum:
+            raise DamagedPart(receipt.key)
+        return np.frombuffer(data, dtype)
+
     def is_whole(self, receipt: Receipt) -> bool:
         with suppress(DamagedPart):
             self.index(receipt)
@@ -152,13 +162,23 @@ class PartCache:
         self._write_sealed(self._at(key, ".notes"), data)
 
     def _column_at(self, receipt: Receipt, column_key: str) -> Location:
-        return self._at(digest(receipt.key, receipt.index_checksum, column_key), ".sidecar")
+        tokens = [receipt.tokens_checksum] if column_key.endswith(OF_TOKENS) else []
+        return self._at(digest(receipt.key, receipt.index_checksum, column_key, *tokens), ".sidecar")
 
     def column(self, receipt: Receipt, column_key: str) -> bytes | None:
         return self._read_sealed(self._column_at(receipt, column_key))
 
     def write_column(self, receipt: Receipt, column_key: str, data: bytes) -> None:
         self._write_sealed(self._column_at(receipt, column_key), data)
+
+    def mask(self, receipt: Receipt) -> np.ndarray:
+        """A bit for each token of a masked source's part, lowest first."""
+        if (data := self.column(receipt, _MASK)) is None:
+            raise DamagedPart(receipt.key)
+        return np.frombuffer(data, np.uint8)
+
+    def write_mask(self, receipt: Receipt, trained: np.ndarray) -> None:
+        self.write_column(receipt, _MASK, np.packbits(trained, bitorder="little").tobytes())
 
     def distrust_mark(self, tokenizer_sha256: str) -> Location:
         """Exists once the accelerator has failed a spot check on this tokenizer."""

@@ -11,8 +11,9 @@ from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError
 from tokenmill.parts import slices
 from tokenmill.parts.cache import PartCache, Receipt
-from tokenmill.parts.columns.column import Column, NamedColumns
+from tokenmill.parts.columns.column import AnyColumn, NamedColumns
 from tokenmill.parts.notes import PartNotes
+from tokenmill.parts.transforms.apply import Transform
 from tokenmill.sources.keys import file_key, reading_key
 from tokenmill.sources.rows import Reading
 from tokenmill.sources.units import Unit
@@ -31,7 +32,9 @@ class UnitJob:
     cache: PartCache
     accelerate: bool
     parse_specials: bool
-    columns: tuple[Column, ...]
+    transforms: tuple[Transform, ...]
+    masked: bool
+    columns: tuple[AnyColumn, ...]
     usable: Callable[[NamedColumns], int]  # says when the unit has given enough; it does not change the parts
 
     @cached_property
@@ -45,6 +48,8 @@ class UnitJob:
             (PART_VERSION, slices.PART_TEXT_BYTES, slices.PART_DOCUMENTS, files, unit.start, unit.end),
             reading_key(unit.files, self.reading),
             (tokenizer.sha256, tokenizer.eos, tokenizer.bos, library, *(["parse"] if self.parse_specials else [])),
+            *(transform.key for transform in self.transforms),
+            *([slices.PART_CONVERSATIONS] if self.masked else []),
         )
 
     def part_key(self, number: int) -> str:

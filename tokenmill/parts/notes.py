@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,18 +28,23 @@ class PartNotes:
     rows: dict[str, RowNote] = field(default_factory=dict)  # by kind
     left_out: list[str] = field(default_factory=list)
     members: dict[int, str] = field(default_factory=dict)
+    examples: dict[str, list[Any]] = field(default_factory=dict)  # of rows that gave no document: file, place, text
+    dropped_bytes: dict[str, int] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        return json.dumps([self.rows, self.left_out, list(self.members.items())]).encode()
+        return json.dumps(
+            [self.rows, self.left_out, list(self.members.items()), self.examples, self.dropped_bytes]
+        ).encode()
 
     @staticmethod
     def of(data: bytes) -> "PartNotes":
-        rows, left_out, members = json.loads(data)
-        return PartNotes({kind: RowNote(*note) for kind, note in rows.items()}, left_out, dict(members))
+        rows, left_out, members, *dropped = json.loads(data)
+        return PartNotes({kind: RowNote(*note) for kind, note in rows.items()}, left_out, dict(members), *dropped)
 
     def brief(self, also_files: Iterable[int]) -> "PartNotes":
         """With only the members that its examples, and those files, name."""
         named = {*also_files, *(note.file for note in self.rows.values())}
+        named |= {file for rows in self.examples.values() for file, _, _ in rows}
         return replace(self, members={number: self.members[number] for number in named & self.members.keys()})
 
 

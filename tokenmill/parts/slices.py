@@ -1,22 +1,24 @@
 """Read a unit in slices that end where its parts do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import IO, NamedTuple
 
 import numpy as np
 
+from tokenmill.parts.transforms.apply import Transform, transformed
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.formats.parquet import row_count
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.origins.stored import check_unchanged
-from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import Reading
 from tokenmill.sources.units import Unit
 
 #: A part ends with the document that reaches either limit.
 PART_TEXT_BYTES = 64 << 20
 PART_DOCUMENTS = 1 << 20
+#: A template may add thousands of tokens to each, which the limit on text does not see.
+PART_CONVERSATIONS = 1 << 14
 
 
 class Slice(NamedTuple):
@@ -27,12 +29,13 @@ class Slice(NamedTuple):
     ends_unit: bool = False
 
 
-def unit_slices(unit: Unit, reading: Reading) -> Iterator[Slice]:
+def unit_slices(unit: Unit, reading: Reading, transforms: Sequence[Transform]) -> Iterator[Slice]:
     """Cut at exact documents, so that parts do not depend on how a reader happens to batch."""
     part = order = size = count = 0
-    for batch in read_unit(unit, reading):
+    for batch in transformed(unit, reading, transforms):
+        most = PART_CONVERSATIONS if batch.conversations else PART_DOCUMENTS
         while True:
-            fit = min(int(np.searchsorted(batch.offsets, PART_TEXT_BYTES - size)), PART_DOCUMENTS - count)
+            fit = min(int(np.searchsorted(batch.offsets, PART_TEXT_BYTES - size)), most - count)
             if fit > len(batch):
                 yield Slice(part, order, batch, False)
                 order, size, count = order + bool(len(batch)), size + batch.text_bytes, count + len(batch)

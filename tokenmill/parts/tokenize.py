@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from tokenmill.concurrency import tell, with_spare_cores
 from tokenmill.errors import TokenmillError
 from tokenmill.parts.cache import HASH, DamagedPart, Index, Receipt
 from tokenmill.parts.columns.column import NamedColumns, cached_columns, named
+from tokenmill.parts.columns.identity import IdentityColumn, identities
 from tokenmill.parts.job import Advance, Goal, Part, UnitJob, UnitParts
 from tokenmill.parts.notes import PartNotes, text_notes, unknown_tokens
 from tokenmill.parts.slices import Slice, stored_bytes_read, unit_slices
@@ -33,22 +34,38 @@ def _part(job: UnitJob, number: int, receipt: Receipt, notes: PartNotes, columns
 
 def _trusted_receipt(job: UnitJob, number: int) -> Receipt | None:
     receipt = job.cache.receipt(job.part_key(number))
+    if receipt and job.masked:
+        job.cache.mask(receipt)
     return receipt if receipt and (job.accelerate or not is_accelerated(receipt.encoder)) else None
 
 
-def _cached_part(job: UnitJob, number: int) -> Part | None:
+def _with_identities(job: UnitJob, receipt: Receipt, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    if IdentityColumn() in job.columns and IdentityColumn.name not in columns:
+        columns[IdentityColumn.name] = identities(job.cache.tokens(receipt, job.tokenizer.dtype), columns["length"])
+        job.cache.write_column(receipt, IdentityColumn.key, columns[IdentityColumn.name].tobytes())
+    return columns
+
+
+def _cached_part(job: UnitJob, number: int, measured: bool) -> Part | None:
     with suppress(DamagedPart):
         if (receipt := _trusted_receipt(job, number)) and (notes := job.cache.notes(receipt)):
             columns = cached_columns(job.cache, receipt, job.columns)
+            columns = _with_identities(job, receipt, columns) if measured else columns
             return _part(job, number, receipt, PartNotes.of(notes), columns, False)
     return None
 
 
-def _encoded_before(job: UnitJob, number: int) -> Receipt | None:
+class _Known(NamedTuple):
+    """A part that is read again for what it lacks."""
+
+    receipt: Receipt
+    columns: dict[str, np.ndarray]
+
+
+def _encoded_before(job: UnitJob, number: int) -> _Known | None:
     with suppress(DamagedPart):
         if receipt := _trusted_receipt(job, number):
-            job.cache.index(receipt)
-            return receipt
+            return _Known(receipt, cached_columns(job.cache, receipt, job.columns))
     return None
 
 
@@ -56,18 +73,35 @@ def cached_parts(job: UnitJob, goal: Goal) -> list[Part]:
     """As far towards the goal as the cache goes."""
     parts: list[Part] = []
     while not goal.reached and not (parts and parts[-1].receipt.last):
-        if (part := _cached_part(job, len(parts))) is None or (goal.measured and not part.measured):
+        if (part := _cached_part(job, len(parts), goal.measured)) is None or (goal.measured and not part.measured):
             break
         parts.append(part)
         goal = goal.after(part)
     return parts
 
 
+class _Encoded(NamedTuple):
+    batch: EncodedBatch
+    mask: np.ndarray | None
+    encoder: str
+
+
+def _encode(job: UnitJob, piece: Slice) -> _Encoded:
+    documents, spot_check = piece.documents, piece.order % SPOT_CHECK_EVERY == 0
+    if job.masked:
+        from tokenmill.chat.encode import encode_rendered
+
+        return _Encoded(*encode_rendered(documents.rendered, job.tokenizer, job.accelerate, spot_check))
+    encoder = encoder_for(job.tokenizer, job.accelerate, job.parse_specials)
+    return _Encoded(encoder.encode(documents.texts, spot_check), None, encoder.name)
+
+
 class _Worked(NamedTuple):
     piece: Slice
+    known: _Known | None
     stored_bytes: int
-    batch: EncodedBatch | None  # None where the part is cached
-    values: list[np.ndarray]  # of each column
+    encoded: _Encoded | None  # None where the part is cached
+    values: dict[str, np.ndarray]  # of each column that the part lacks
     noted: Tally
 
 
@@ -77,15 +111,19 @@ class _Growing:
 
     tokens: list[np.ndarray] = field(default_factory=list)
     indexes: list[Index] = field(default_factory=list)
-    values: list[list[np.ndarray]] = field(default_factory=list)  # by slice, then by column
+    masks: list[np.ndarray] = field(default_factory=list)
+    values: list[dict[str, np.ndarray]] = field(default_factory=list)
+    encoder: str = ""
     tally: Tally = field(default_factory=Tally)
     members: dict[int, str] = field(default_factory=dict)
     documents: int = 0
     text_bytes: int = 0
 
     def add(self, worked: _Worked) -> None:
-        documents, batch = worked.piece.documents, worked.batch
-        if batch:
+        documents = worked.piece.documents
+        if worked.encoded:
+            batch, mask, self.encoder = worked.encoded
+            self.masks += [] if mask is None else [mask]
             self.tokens.append(batch.tokens)
             hashes = np.frombuffer(batch.hashes, HASH)
             self.indexes.append(Index(hashes, documents.places, batch.lengths, documents.files))
@@ -105,7 +143,8 @@ class _Growing:
             raise TokenmillError(f"{name} no longer has the rows that were tokenized. Run the build again.")
         return job.cache.index(cached)
 
-    def store(self, job: UnitJob, last: Slice, cached: Receipt | None, encoder: str) -> Part:
+    def store(self, job: UnitJob, last: Slice, known: _Known | None) -> Part:
+        cached = known.receipt if known else None
         key, index, tally = job.part_key(last.part), self._index(job, cached), self.tally
         if (unknown := job.tokenizer.unknown) not in (None, job.tokenizer.eos, job.tokenizer.bos):
             stored = (
@@ -114,7 +153,7 @@ class _Growing:
                 else None
             )
             tally.add(unknown_tokens(stored or self.tokens, unknown or 0, index))
-        notes = PartNotes(tally.notes, tally.left_out, self.members)
+        notes = PartNotes(tally.notes, tally.left_out, self.members, tally.examples, tally.dropped_bytes)
         job.cache.write_notes(key, notes.to_bytes())
         receipt = cached or job.cache.write(
             key,
@@ -122,53 +161,59 @@ class _Growing:
             index,
             text_bytes=self.text_bytes,
             last=last.ends_unit,
-            encoder=encoder,
+            encoder=self.encoder,
             dropped=dict(tally.dropped),
             bad_rows=tally.bad_rows,
             repaired=tally.repaired,
         )
-        columns = named(index)
-        for column, values in zip(job.columns, zip(*self.values, strict=True), strict=True):
-            columns[column.name] = np.concatenate(values)
+        if self.masks:
+            job.cache.write_mask(receipt, np.concatenate(self.masks))
+        columns = dict(known.columns) if known else named(index)
+        for column in (column for column in job.columns if column.name in self.values[0]):
+            columns[column.name] = np.concatenate([each[column.name] for each in self.values])
             job.cache.write_column(receipt, column.key, columns[column.name].tobytes())
-        return _part(job, last.part, receipt, notes, columns, cached is None)
+        return _part(job, last.part, receipt, notes, _with_identities(job, receipt, columns), cached is None)
 
 
 def _read_parts(job: UnitJob, first: int) -> Generator[Part, None, None]:
     """A stream cannot be entered in the middle, so its cached parts are read again, but not encoded."""
     tokenizer, reading = job.tokenizer, job.reading
     encoder = cache(partial(encoder_for, tokenizer, job.accelerate, job.parse_specials))
-    cached = cache(partial(_encoded_before, job))
-    spellings = () if job.parse_specials else tokenizer.special_spellings
-    for column in job.columns:
+    cached = lru_cache(4)(partial(_encoded_before, job))
+    spellings = () if job.parse_specials or job.masked else tokenizer.special_spellings
+    of_rows = [column for column in job.columns if not isinstance(column, IdentityColumn)]
+    for column in of_rows:
         reading = column.reading(reading)
 
-    def pieces() -> Iterator[tuple[Slice, Receipt | None, int]]:
+    def pieces() -> Iterator[tuple[Slice, _Known | None, int]]:
         opened: list[IO[bytes]] = []
         OPENED.set(opened)
         rows = 0
-        for piece in unit_slices(job.unit, reading):
+        for piece in unit_slices(job.unit, reading, job.transforms):
             rows += len(piece.documents) + piece.documents.tally.dropped.total()
             if piece.part >= first:
                 yield piece, cached(piece.part), stored_bytes_read(job.unit, piece.documents, rows, opened)
 
-    def work(item: tuple[Slice, Receipt | None, int]) -> _Worked:
+    def work(item: tuple[Slice, _Known | None, int]) -> _Worked:
         piece, known, stored_bytes = item
         documents = piece.documents
-        batch = None if known else encoder().encode(documents.texts, piece.order % SPOT_CHECK_EVERY == 0)
-        values = [each.values(documents).astype(each.dtype) for each in job.columns]
+        lacking = [each for each in of_rows if not known or each.name not in known.columns]
+        values = {each.name: each.values(documents).astype(each.dtype, copy=False) for each in lacking}
         noted = text_notes(documents, spellings, encoder().lost_among if tokenizer.loses_text else None)
-        return _Worked(piece, stored_bytes, batch, values, noted)
+        return _Worked(piece, known, stored_bytes, None if known else _encode(job, piece), values, noted)
 
     growing, tokens = _Growing(), 0
     with closing(with_spare_cores(work, pieces())) as results:
         for worked in results:
             growing.add(worked)
-            piece, known = worked.piece, cached(worked.piece.part)
-            tokens += len(worked.batch.tokens) if worked.batch else known.tokens * piece.ends_part if known else 0
+            piece, known = worked.piece, worked.known
+            if worked.encoded:
+                tokens += len(worked.encoded.batch.tokens)
+            elif known and piece.ends_part:
+                tokens += known.receipt.tokens
             tell(Advance(tokens, worked.stored_bytes))
             if piece.ends_part:
-                yield growing.store(job, piece, known, "" if known else encoder().name)
+                yield growing.store(job, piece, known)
                 growing = _Growing()
 
 

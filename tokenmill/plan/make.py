@@ -3,33 +3,35 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
+from tokenmill.chat.template import ChatTemplate, resolve_template
 from tokenmill.concurrency import in_parallel
-from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError, raise_together, redact, suggest
-from tokenmill.format.manifest import FORMAT_VERSION, Manifest
+from tokenmill.format.manifest import Manifest
 from tokenmill.format.output import Output
 from tokenmill.plan import pinned
-from tokenmill.plan.plan import Inputs, Options, Plan, score_column
+from tokenmill.plan.code import UserCode, find_code
+from tokenmill.plan.fingerprint import fingerprint
+from tokenmill.plan.moved import Moved
+from tokenmill.plan.plan import Inputs, Options, Plan
 from tokenmill.plan.problems import attempt
 from tokenmill.plan.warnings import build_warnings, has_notes, plan_warnings, refuse_if_strict
 from tokenmill.plan.warnings.warning import CODES
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
 from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
-from tokenmill.recipe.model import Evaluation, Input, Recipe
-from tokenmill.sources.keys import corrections
+from tokenmill.recipe.model import Input, Recipe
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.listing import Listing, list_paths
-from tokenmill.sources.origins.corrections import stable_url
 from tokenmill.sources.origins.hub import list_hub
-from tokenmill.sources.reading import Reading
 from tokenmill.sources.units import Unit, cut_units, shuffled
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import Tokenizer, is_accelerated, resolve_tokenizer
 
-#: Raise it when the same recipe and inputs would give other bytes, so that older builds count as stale.
-LAYOUT_VERSION = 1
+if TYPE_CHECKING:
+    from tokenmill.plan.earlier import EarlierBuild
 
 
 def _list(given: Input, splits: Sequence[str], loaded: Loaded, cache: Location, output: Output | None) -> Inputs:
@@ -72,34 +74,39 @@ def _tokenizer(loaded: Loaded) -> Tokenizer:
     return tokenizer
 
 
-def _corrections(given: Input, inputs: Inputs) -> list[str]:
-    """The ways in which an earlier release may have made a wrong build of these inputs."""
-    files = (file for unit in inputs.units + inputs.validation_units for file in unit.files)
-    scored = ["exact scores"] if score_column(given) else []
-    evaluation = ["scripts without spaces"] if isinstance(given, Evaluation) else []
-    return corrections(files, Reading.of(given)) + scored + evaluation
+def _template(loaded: Loaded, tokenizer: Tokenizer) -> ChatTemplate:
+    if loaded.pinned:
+        return pinned.template(loaded, tokenizer)
+    return resolve_template(loaded.recipe.tokenizer, loaded.folder, tokenizer)
 
 
-def _fingerprint(recipe: Recipe, smoke: bool, tokenizer: Tokenizer, listed: Sequence[tuple[Input, Inputs]]) -> str:
-    settings = recipe.model_dump_json(exclude={"output", "cache"}, exclude_defaults=True)
-    files = [
-        [
-            (stable_url(file.url), file.identity, *([file.options] if file.options else []))
-            for unit in each.units + each.validation_units
-            for file in unit.files
-        ]
-        for _, each in listed
-    ]
-    left_out = [each.left_out for _, each in listed]
-    special = tokenizer.sha256, tokenizer.eos, tokenizer.bos
-    corrected = [name for given, inputs in listed for name in _corrections(given, inputs)]
-    return digest(FORMAT_VERSION, LAYOUT_VERSION, settings, smoke, special, files, left_out, *corrected)
+def _code(loaded: Loaded, source: str, options: Options, moved: Moved) -> UserCode:
+    code = find_code(loaded.recipe.sources[source].map or "", loaded, options.allow_code, moved)
+    if loaded.pinned and code.sha256 != loaded.pinned["sources"][source].get("code"):
+        raise TokenmillError(f"map: {code.name} has changed since the build. Put it back, or build from the recipe.")
+    return code
+
+
+def _earlier(
+    loaded: Loaded, tokenizer: Tokenizer, output: Output, moved: Moved, problems: list[str]
+) -> "list[EarlierBuild | None]":
+    """The builds that give the splits, and that the run has read."""
+    from tokenmill.plan.earlier import find_earlier
+
+    splits_from, after = (
+        attempt(key, partial(find_earlier, key, loaded, tokenizer, output, moved), problems)
+        if getattr(loaded.recipe, key)
+        else None
+        for key in ("splits_from", "after")
+    )
+    return [splits_from or after, after]
 
 
 def _with_secrets_in_storage_urls(loaded: Loaded, options: Options) -> list[str]:
     recipe = loaded.recipe
     paths = [path for given in (*recipe.sources.values(), *recipe.decontaminate) for path in given.path]
-    urls = [*paths, recipe.output, recipe.cache, options.output, options.cache, options.dask]
+    urls = [*paths, recipe.output, recipe.cache, options.output, options.cache, options.dask, *(options.inputs or ())]
+    urls += [recipe.splits_from, recipe.after and recipe.after.build]
     return [
         f"{url} has a user or password in it. Put credentials in the environment, as AWS_ACCESS_KEY_ID and the like."
         for url in urls
@@ -132,10 +139,13 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
     """Raises all the recipe's problems together."""
     if options.workers is not None and options.workers < 1:
         raise TokenmillError(f"workers is {options.workers}. Give 1 or more.")
-    loaded = load_recipe(given)
+    loaded = load_recipe(given, options.overrides)
     recipe, problems = loaded.recipe, loaded.problems + _unknown_codes(loaded.recipe)
     if secrets := _with_secrets_in_storage_urls(loaded, options):
         raise_together(problems + secrets, loaded.label)
+    if options.inputs and not loaded.pinned:
+        problems.append("--inputs says where a manifest's files are now. In a recipe, change the paths.")
+    moved = Moved([Location.of(folder) for folder in options.inputs or ()])
     smoke = loaded.pinned["smoke"] if loaded.pinned else options.smoke
     curriculum = curriculum_of(recipe if not problems else recipe.model_copy(update={"stages": []}))
     curriculum = scaled_for_smoke(curriculum) if smoke else curriculum
@@ -147,9 +157,10 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
         label, key, given = entry
         found: list[str] = []
         if loaded.pinned and isinstance(key, str):
-            return attempt(label, lambda: Inputs(*pinned.inputs(loaded, key)), found), found
+            return attempt(label, lambda: Inputs(*pinned.inputs(loaded, key, moved)), found), found
         if loaded.pinned and isinstance(key, int):
-            given = given.model_copy(update={"revision": loaded.pinned["evaluations"][key]["revision"]})
+            paths = [moved(Location.of(path, loaded.folder)).url if moved.folders else path for path in given.path]
+            given = given.model_copy(update={"revision": loaded.pinned["evaluations"][key]["revision"], "path": paths})
         splits = getattr(given, "validation_split", [])
         return attempt(label, lambda: _list(given, splits, loaded, cache, output), found), found
 
@@ -162,20 +173,32 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
     problems += [problem for _, found in results for problem in found]
     listed = [(entry, inputs) for entry, (inputs, _) in zip(entries, results, strict=True) if inputs]
 
-    plan = None
+    used = {name: source for name, source in recipe.sources.items() if curriculum.uses(name)}
+    code = {
+        name: found
+        for name, source in used.items()
+        if source.map and (found := attempt(f'source "{name}"', partial(_code, loaded, name, options, moved), problems))
+    }
+    template = splits_from = after = plan = None
+    if tokenizer and any(source.messages for source in used.values()):
+        template = attempt("tokenizer", partial(_template, loaded, tokenizer), problems)
+    if tokenizer and output and recipe.carries_splits:
+        splits_from, after = _earlier(loaded, tokenizer, output, moved, problems)
+
     if output and tokenizer and not problems:
         sources = {key: inputs for (_, key, _), inputs in listed if isinstance(key, str)}
         evaluations = [inputs for (_, key, _), inputs in listed if isinstance(key, int)]
-        fingerprint = _fingerprint(recipe, smoke, tokenizer, [(given, inputs) for (_, _, given), inputs in listed])
-        fingerprint = loaded.pinned["fingerprint"] if loaded.pinned else fingerprint
-        plan = Plan(loaded, options, curriculum, tokenizer, sources, evaluations, output, cache, fingerprint, smoke)
+        plan = Plan(loaded, options, curriculum, tokenizer, sources, evaluations, output, cache, "", smoke)
+        plan = replace(plan, code=code, template=template, splits_from=splits_from, after=after)
+        plan = replace(plan, fingerprint=loaded.pinned["fingerprint"] if loaded.pinned else fingerprint(plan))
         if current := _current(plan):
             refuse_if_strict(plan, current[1]["warnings"])
             return replace(plan, current=current)
 
-    from tokenmill.plan.preflight import column_problems, storage_problems
+    from tokenmill.plan.preflight import column_problems, missing_packages, storage_problems, stranger_problems
 
     problems += column_problems([(label, given, inputs) for (label, _, given), inputs in listed])
+    problems += missing_packages(recipe, used) + stranger_problems(used, code, template, tokenizer)
     problems += storage_problems(output, cache) if for_writing else []
     raise_together(problems, loaded.label)
     assert plan is not None

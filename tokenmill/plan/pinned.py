@@ -2,10 +2,13 @@
 
 import hashlib
 from dataclasses import replace
+from functools import partial
 
+from tokenmill.chat.template import ChatTemplate, resolve_template, stored_template
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
-from tokenmill.format.manifest import InputRecord, SourceRecord, UnitRecord
+from tokenmill.format.manifest import CHAT_TEMPLATE, InputRecord, SourceRecord, UnitRecord
+from tokenmill.plan.moved import Moved
 from tokenmill.recipe.load import Loaded
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.sources.origins.hub import PINNED
@@ -30,25 +33,43 @@ def tokenizer(loaded: Loaded) -> Tokenizer:
     return resolved
 
 
-def _as_it_is_now(record: InputRecord) -> InputFile:
+def template(loaded: Loaded, tokenizer: Tokenizer) -> ChatTemplate:
+    """The build's own copy if it is there and whole, or else the one that the recipe names."""
+    assert loaded.pinned and loaded.pinned_at
+    record, copy = loaded.pinned["chat_template"], (loaded.pinned_at / CHAT_TEMPLATE).read_if_present() or b""
+    if hashlib.sha256(copy).hexdigest() == record["sha256"]:
+        return stored_template(record["name"], copy.decode(), record["variables"], tokenizer)
+    choice = loaded.recipe.tokenizer.model_copy(update={"revision": tokenizer.revision})
+    if (found := resolve_template(choice, loaded.folder, tokenizer)).sha256 != record["sha256"]:
+        raise TokenmillError(
+            f"{record['name']} has changed since the build. Put the build's {CHAT_TEMPLATE} beside its manifest."
+        )
+    return found
+
+
+def _as_it_is_now(record: InputRecord, moved: Moved) -> InputFile:
     """A copy of a file has a new identity and the same texts, so only the texts can tell: see `check_part`."""
     file = InputFile(**record)
     if file.url.startswith(PINNED):
         return file
+    file = replace(file, url=moved(Location(file.url), file.size).url)
     try:
         size, identity = look_up(Location(file.url)) or (None, "")
     except FileNotFoundError:
-        raise TokenmillError(f"{Location(file.url)} is gone. Put it back, or build from the recipe.") from None
+        raise TokenmillError(
+            f"{Location(file.url)} is gone{', and no folder of --inputs has it at its size' * bool(moved.folders)}. "
+            "Put it back, name the folder that has it now with --inputs, or build from the recipe."
+        ) from None
     if size != file.size:
         raise TokenmillError(f"{file.name} has changed since the build. Put it back, or build from the recipe.")
     return replace(file, identity=identity)
 
 
-def inputs(loaded: Loaded, source: str) -> tuple[list[Unit], list[Unit], list[str], str | None]:
+def inputs(loaded: Loaded, source: str, moved: Moved) -> tuple[list[Unit], list[Unit], list[str], str | None]:
     """A source's units, its validation units, the files left out and its revision."""
     assert loaded.pinned
     record = loaded.pinned["sources"][source]
-    files = in_parallel(_as_it_is_now, record["inputs"])
+    files = in_parallel(partial(_as_it_is_now, moved=moved), record["inputs"])
 
     def units(records: list[UnitRecord]) -> list[Unit]:
         return [Unit(tuple(files[index] for index in unit["inputs"]), unit["start"], unit["end"]) for unit in records]

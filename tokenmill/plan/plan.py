@@ -1,10 +1,12 @@
 """A recipe with its inputs pinned: the value that every step starts from."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from tokenmill.chat.template import ChatTemplate
 from tokenmill.format.manifest import Manifest
 from tokenmill.format.output import Output
+from tokenmill.plan.code import UserCode
 from tokenmill.recipe.curriculum import Curriculum
 from tokenmill.recipe.load import Loaded
 from tokenmill.recipe.model import Input, Recipe, Source
@@ -13,6 +15,7 @@ from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import Tokenizer
 
 if TYPE_CHECKING:
+    from tokenmill.plan.earlier import EarlierBuild
     from tokenmill.plan.evaluations import EvaluationSets
 
 
@@ -28,6 +31,9 @@ class Options:
     overwrite: bool = False
     accelerator: bool = True
     strict: bool = False
+    allow_code: bool = False
+    overrides: dict[str, Any] | None = None
+    inputs: list[str] | None = None  # folders in which to seek what a manifest pins
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,10 @@ class Plan:
     cache: Location
     fingerprint: str
     smoke: bool
+    code: dict[str, UserCode] = field(default_factory=dict)  # by source
+    template: ChatTemplate | None = None
+    splits_from: "EarlierBuild | None" = None
+    after: "EarlierBuild | None" = None
     current: tuple[Location, Manifest] | None = None  # the build that already answers it
     resumed: bool = False  # that build was staged by an earlier run, and published by this one
     evaluation_sets: "EvaluationSets | None" = None  # read by the plan step
@@ -59,6 +69,10 @@ class Plan:
     @property
     def recipe(self) -> Recipe:
         return self.loaded.recipe
+
+    @property
+    def masked(self) -> bool:
+        return any(self.recipe.sources[name].masked for name in self.sources)
 
     @property
     def dtype(self) -> str:

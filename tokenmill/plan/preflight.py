@@ -1,22 +1,27 @@
-"""The checks that open files: columns in the inputs, and room to write. They run before any tokenizing."""
+"""The checks that open files or run code: columns, functions, templates and room to write. No token is made yet."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from os import rmdir
 
+from tokenmill.chat.template import ChatTemplate
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.format.output import Output
+from tokenmill.plan.code import UserCode
 from tokenmill.plan.plan import Inputs, score_column
 from tokenmill.plan.problems import attempt
-from tokenmill.recipe.model import Input
+from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.read import check_columns
 from tokenmill.sources.rows import Reading
 from tokenmill.storage.atomic import TEMPORARY_SUFFIX
 from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
 from tokenmill.storage.retry import describe
+from tokenmill.tokenizer.resolve import Tokenizer
 
 
 def column_problems(listed: Sequence[tuple[str, Input, Inputs]]) -> list[str]:
@@ -31,6 +36,38 @@ def column_problems(listed: Sequence[tuple[str, Input, Inputs]]) -> list[str]:
         return found
 
     return [problem for found in in_parallel(check, listed, 8) for problem in found]
+
+
+def missing_packages(recipe: Recipe, sources: Mapping[str, Source]) -> list[str]:
+    needs = {
+        "quality": "numba" * any(source.quality for source in sources.values()),
+        "language": "pycld2" * any(source.language for source in sources.values()),
+        "dedup: near": "numba" * bool(recipe.similarity),
+    }
+    return [
+        f"{key} needs {package}. Install tokenmill's clean extra: pip install '.[clean]' in its folder, "
+        f"or pip install {package}."
+        for key, package in needs.items()
+        if package and not find_spec(package)
+    ]
+
+
+def stranger_problems(
+    sources: Mapping[str, Source],
+    code: Mapping[str, UserCode],
+    template: ChatTemplate | None,
+    tokenizer: Tokenizer | None,
+) -> list[str]:
+    """Of the code that is not ours: the user's functions, and the chat template."""
+    problems: list[str] = []
+    for name, each in code.items():
+        attempt(f'source "{name}"', each.load, problems)
+    if template and tokenizer:
+        from tokenmill.chat.probes import check_template
+
+        for train_on in dict.fromkeys(source.train_on for source in sources.values() if source.messages):
+            attempt("tokenizer", partial(check_template, template, tokenizer, train_on), problems)
+    return list(dict.fromkeys(problems))
 
 
 def probe_name() -> str:

@@ -95,7 +95,7 @@ def _holdouts(recipe: Recipe) -> Iterator[str]:
     for key, asked in ({"validation": recipe.validation, "test": recipe.test} | own).items():
         if asked and recipe.carries_splits:
             carrier = "splits_from" if recipe.splits_from else "after"
-            yield f"{key} cannot stand with {carrier}, which carries val and test over and holds out no more. Remove it."
+            yield f"{key} cannot stand with {carrier}, which brings val and test and holds out no more. Remove it."
     for key, amount in (("validation", recipe.validation), ("test", recipe.test)):
         for source in amount if isinstance(amount, dict) else ():
             if source not in recipe.sources:

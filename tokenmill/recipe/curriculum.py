@@ -74,11 +74,8 @@ def curriculum_of(recipe: Recipe) -> Curriculum:
         StagePlan(name, {name: Ask(source.tokens)}) for name, source in recipe.sources.items()
     ]
     own_split = any(source.validation_split for source in recipe.sources.values())
-    validation = (
-        (0 if own_split or recipe.carries_splits else DEFAULT_VALIDATION)
-        if recipe.validation is None
-        else recipe.validation
-    )
+    default = 0 if own_split or recipe.carries_splits else DEFAULT_VALIDATION
+    validation = default if recipe.validation is None else recipe.validation
     held = {}
     for split, amount in (("val", validation), ("test", recipe.test)):
         if any(amount.values() if isinstance(amount, dict) else [amount]) or (split == "val" and own_split):

@@ -11,6 +11,7 @@ from tokenmill.errors import TokenmillError, raise_together, suggest
 from tokenmill.format.manifest import MANIFEST, Manifest, parse_manifest
 from tokenmill.recipe.conflicts import conflicts
 from tokenmill.recipe.model import After, BestFit, Evaluation, Recipe, Source, Stage, TokenizerChoice
+from tokenmill.recipe.overrides import SET, apply_overrides
 from tokenmill.recipe.yaml_text import MAX_RECIPE_BYTES, Document, Place, parse_yaml
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
@@ -40,11 +41,13 @@ class Loaded:
     pinned_at: Location | None = None
 
 
-def load_recipe(given: RecipeLike) -> Loaded:
+def load_recipe(given: RecipeLike, overrides: Mapping[str, Any] | None = None) -> Loaded:
+    if isinstance(given, Recipe) and overrides:
+        given = given.model_dump(exclude_defaults=True)
     if isinstance(given, Recipe):
         return Loaded(given, "recipe", "the recipe", os.getcwd(), conflicts(given))
     if isinstance(given, Mapping):
-        return _validated(Document("the recipe", given), "recipe", os.getcwd())
+        return _validated(Document("the recipe", given), "recipe", os.getcwd(), overrides)
     location = Location.of(given)
     try:
         whole = location.name.lower().endswith(".json") or not location.is_local
@@ -55,12 +58,14 @@ def load_recipe(given: RecipeLike) -> Loaded:
             f"Give a YAML file or a build's {MANIFEST}; `tokenmill demo` writes one to start from."
         ) from None
     if location.name.lower().endswith(".json") and b'"format_version"' in data[:200]:
+        if overrides:
+            raise TokenmillError(f"{location} pins one build, so --set cannot change it. Give its recipe.")
         manifest = parse_manifest(data, str(location.parent))
         recipe = Recipe.model_validate(manifest["recipe"])
         folder = manifest["recipe_folder"]
         return Loaded(recipe, manifest["name"], str(location), folder, [], manifest, location.parent)
     name = location.name.rpartition(".")[0] or location.name
-    return _validated(parse_yaml(data, os.fspath(given)), name, location.parent.url)
+    return _validated(parse_yaml(data, os.fspath(given)), name, location.parent.url, overrides)
 
 
 def _plain(value: Any) -> Any:
@@ -74,13 +79,16 @@ def _needs_value(key: object) -> bool:
     return key not in Recipe.model_fields and not any(key in model.model_fields for model in _SECTIONS.values())
 
 
-def _validated(document: Document, name: str, folder: str) -> Loaded:
+def _validated(document: Document, name: str, folder: str, overrides: Mapping[str, Any] | None) -> Loaded:
     data, problems = _plain(document.data), list(document.problems)
     if not isinstance(data, dict):
         raise TokenmillError(
             f"{document.name} is not a recipe: it should hold the keys tokenizer and sources. "
             "`tokenmill demo` writes one to start from."
         )
+    if overrides:
+        problems += apply_overrides(data, {key: _plain(value) for key, value in overrides.items()}, document)
+        data = _plain(data)
     try:
         recipe = Recipe.model_validate(data)
         return Loaded(recipe, name, document.name, folder, problems + conflicts(recipe))
@@ -114,7 +122,7 @@ def _prune(data: dict[str, Any], place: Place) -> None:
 def _message(fault: Any, document: Document) -> str:
     place: Place = fault["loc"]
     known = next((place[:n] for n in range(len(place), 0, -1) if place[:n] in document.lines), None)
-    line = f"line {document.lines[known]}: " if known else ""
+    line = "" if not known else "--set " if document.lines[known] == SET else f"line {document.lines[known]}: "
     owner = _path(place[:-1]) + ": " if place[:-1] else ""
     if fault["type"] == "extra_forbidden":
         keys = (_SECTIONS[place[0]] if len(place) > 1 else Recipe).model_fields

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from tokenmill.errors import suggest
 from tokenmill.recipe.amounts import ALL, parse_amount, parse_count, parse_ramp
+from tokenmill.recipe.quality import Overrides, parse_languages, parse_quality
 from tokenmill.recipe.where import parse_comparison
 
 MAX_ROW_TOKENS = 1 << 24
@@ -167,8 +168,8 @@ class Source(Input):
     train_on: Annotated[Literal["assistant", "last", "all"], BeforeValidator(_lower)] = "assistant"
     map: Annotated[Text, AfterValidator(_function)] | None = None
     redact: Annotated[list[str], BeforeValidator(_redacted)] = []
-    quality: dict[str, dict[str, float | None]] = {}
-    language: list[str] = []
+    quality: Annotated[Overrides, BeforeValidator(parse_quality)] = {}
+    language: Annotated[list[str], BeforeValidator(parse_languages)] = []
     accept: Texts = []
 
     @property

@@ -13,6 +13,7 @@ from tokenmill.mixing.supply import Demand, SourceParts
 from tokenmill.parts.cache import PartCache
 from tokenmill.parts.job import Advance, Goal, Part, UnitJob, UnitParts
 from tokenmill.parts.tokenize import cached_parts, make_parts
+from tokenmill.parts.transforms.apply import transforms_for
 from tokenmill.plan.pinned import check_part
 from tokenmill.plan.plan import Plan
 from tokenmill.run.resources import REMOTE_LOOKUPS, Resources
@@ -27,14 +28,16 @@ FIRST_GUESS = 2.0
 def unit_jobs(plan: Plan, source: str, own_validation: bool, accelerate: bool) -> list[UnitJob]:
     inputs, cache = plan.sources[source], PartCache(plan.cache)
     accelerate &= plan.options.accelerator and cache.distrust_mark(plan.tokenizer.sha256).size() is None
-    sieve, columns = Sieve.of(plan, source, own_validation=own_validation), columns_for(plan, source)
+    sieve, columns = Sieve.of(plan, source, own_validation=own_validation), columns_for(plan, source, own_validation)
     settings = (
         Reading.of(sieve.source),
         plan.tokenizer,
         cache,
         accelerate,
         sieve.source.special_tokens == "parse",
-        () if own_validation else columns,
+        transforms_for(plan, source),
+        sieve.source.masked,
+        columns,
     )
     units = inputs.validation_units if own_validation else inputs.units
     return [UnitJob(number, unit, *settings, sieve.usable) for number, unit in enumerate(units)]

@@ -24,6 +24,8 @@ WAITING_UNITS = 3
 REMOTE_LOOKUPS = 16
 #: With less than this to read, starting processes costs more than Python's lock does.
 PROCESS_BYTES = 48 << 20
+#: A byte that goes through a template or the user's function holds that lock about this many times as long.
+PYTHON_WEIGHT = 4
 #: Other file systems may exist only in the caller's process, and an HTTP server with no ranges is downloaded once.
 _PROCESS_PROTOCOLS = {"file", "s3", "s3a", "gs", "gcs", "az", "abfs", "hf", "hub"}
 
@@ -35,7 +37,9 @@ def _gains_by_processes(plan: Plan) -> bool:
     to_read = 0
     for name, inputs in plan.sources.items():
         stored, budget = sum(unit.size for unit in inputs.units), plan.curriculum.budget(name)
-        to_read += stored if budget is None else min(stored, 2 * budget)
+        given = plan.recipe.sources[name]
+        weight = PYTHON_WEIGHT if given.masked or given.map else 1
+        to_read += weight * (stored if budget is None else min(stored, 2 * budget))
     return len(units) > 1 and to_read >= PROCESS_BYTES and protocols <= _PROCESS_PROTOCOLS and bool(sys.executable)
 
 

@@ -1,37 +1,43 @@
-"""The start of each source's first training documents, for the report."""
+"""Each source's first training documents, for the report."""
 
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
+from tokenmill.audit.marks import marked
 from tokenmill.audit.report.html import Sample
 from tokenmill.mixing.layout import Layout
-from tokenmill.parts.cache import PartCache
+from tokenmill.packing.excerpts import cached_tokens, excerpts
+from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.plan.plan import Plan
 from tokenmill.tokenizer.reference import decode_few
 
 SAMPLES = 48
-SAMPLE_TOKENS = 200
+#: Marking loads a decoder twice for each, so only a source's first conversation is marked, and no long one.
+MARKED_TOKENS = 1 << 17
+
+
+def _marked(plan: Plan, layout: Layout, part: int, start: int, length: int) -> str | None:
+    with suppress(DamagedPart):  # pruned since it was packed
+        if length <= MARKED_TOKENS and len(ids := cached_tokens(plan, layout, part, start, start + length)) == length:
+            bits = PartCache(plan.cache).mask(layout.parts[part].receipt)[start // 8 : (start + length) // 8 + 1]
+            mask = np.unpackbits(bits, bitorder="little")[start % 8 :][:length].astype(bool)
+            return marked(ids, mask, partial(decode_few, plan.tokenizer))
+    return None
 
 
 def take_samples(plan: Plan, layout: Layout) -> list[Sample]:
-    tokenizer, cache, files = plan.tokenizer, PartCache(plan.cache), layout.files
     stages = reversed(layout.splits["train"])
     firsts = {name: chosen[0] for stage in stages for name, chosen in stage.chosen.items() if chosen}
     each = min(max(SAMPLES // len(firsts), 1), 3)
-    tables = (layout.spill.get(firsts[name].documents, 0, each) for name in layout.ledgers if name in firsts)
-    width = np.dtype(tokenizer.dtype).itemsize
-    samples, heads = [], []
-    for part, start, length, file, place in islice((row for table in tables for row in table.tolist()), SAMPLES):
-        first, last = start + tokenizer.specials - 1, start + min(length - 1, SAMPLE_TOKENS)
-        with suppress(OSError):  # pruned since it was packed
-            data = cache.data(layout.parts[part].receipt.key).read(first * width, last * width)
-            heads.append(np.frombuffer(data, tokenizer.dtype).tolist())
-            row, byte = (place, None) if place >= 0 else (None, ~place)
-            samples.append(Sample(files[file][0], files[file][1].name, row, byte, "…" * (length - 1 > SAMPLE_TOKENS)))
-    return [
-        replace(sample, text=text + sample.text)
-        for sample, text in zip(samples, decode_few(tokenizer, heads), strict=True)
-    ]
+    counts = {name: 1 if plan.recipe.sources[name].masked else each for name in layout.ledgers if name in firsts}
+    tables = (layout.spill.get(firsts[name].documents, 0, count) for name, count in counts.items())
+    documents = list(islice((row for table in tables for row in table), SAMPLES))
+    samples = []
+    for document, found in zip(documents, excerpts(plan, layout, documents), strict=True):
+        text = _marked(plan, layout, *document.item()[:3]) if plan.recipe.sources[found["source"]].masked else None
+        address = found["source"], found["file"], found["row"], found["byte"]
+        samples.append(Sample(*address, text or found["text"], marked=bool(text)))
+    return samples

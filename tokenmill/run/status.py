@@ -32,6 +32,7 @@ class Result:
     tokenized: int  # units
     cached: int
     up_to_date: bool
+    replaced: str | None = None  # a sentence on the build that the output held before
 
     @staticmethod
     def of_current(plan: Plan) -> "Result":
@@ -46,6 +47,7 @@ class Result:
             "id": self.manifest["id"],
             "output": self.output,
             "up_to_date": self.up_to_date,
+            "replaced": self.replaced,
             "dtype": self.manifest["dtype"],
             "tokens": {name: split["tokens"] for name, split in splits.items()},
             "documents": {name: split["documents"] for name, split in splits.items()},

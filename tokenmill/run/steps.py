@@ -6,12 +6,16 @@ from dataclasses import replace
 from tokenmill.audit.report.html import render_report
 from tokenmill.concurrency import LISTENER, setting, tell
 from tokenmill.errors import TokenmillError
+from tokenmill.format.manifest import CHAT_TEMPLATE
+from tokenmill.mixing.history.recall import History, read_history
 from tokenmill.mixing.layout import Layout
 from tokenmill.mixing.select import choose
 from tokenmill.mixing.supply import Shortfall, SourceParts, first_demand
+from tokenmill.packing.carry import carry_split
 from tokenmill.packing.pack import PackedSplit, pack_split
 from tokenmill.packing.publish import finish_swap, swap_in, tidy
 from tokenmill.packing.record import make_manifest
+from tokenmill.packing.replacing import what_it_replaces
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.prune import clear_leftovers
 from tokenmill.plan.evaluations import read_evaluations
@@ -22,7 +26,7 @@ from tokenmill.run.reading import read_source
 from tokenmill.run.resources import Resources
 from tokenmill.run.samples import take_samples
 from tokenmill.run.status import Progress, Result
-from tokenmill.storage.writer import FileWriter
+from tokenmill.storage.writer import staged
 from tokenmill.tokenizer.resolve import FILE as TOKENIZER_FILE
 
 #: Selecting and packing this many tokens needs the memory more than a later build needs a warm encoder.
@@ -45,6 +49,11 @@ def plan(planner: Callable[[], Plan]) -> Plan:
     return replace(planned, evaluation_sets=read_evaluations(listed, planned.loaded.pinned))
 
 
+def recall(plan: Plan) -> History:
+    """What the earlier builds of `after` and `splits_from` hold out, and what their runs have served."""
+    return read_history(plan)
+
+
 def _told(parts: SourceParts) -> SourceParts:
     usable = sum(part.usable for part in parts.parts)
     tokens = min(usable, parts.demand.tokens or usable)
@@ -52,9 +61,11 @@ def _told(parts: SourceParts) -> SourceParts:
     return parts
 
 
-def tokenize(resources: Resources, plan: Plan, source: str, shortfall: Shortfall | None) -> SourceParts:
+def tokenize(
+    resources: Resources, plan: Plan, source: str, history: History | None, shortfall: Shortfall | None
+) -> SourceParts:
     """Enough of the source's parts for its budget, or for what a later step found it short of."""
-    wanted = shortfall.sources[source] if shortfall else SourceParts(source, first_demand(plan, source))
+    wanted = shortfall.sources[source] if shortfall else SourceParts(source, first_demand(plan, source, history))
     for key in shortfall.damaged & {part.receipt.key for part in wanted.all_parts} if shortfall else ():
         PartCache(plan.cache).forget(key)
     return _told(read_source(plan, resources, wanted, measured=False))
@@ -62,15 +73,17 @@ def tokenize(resources: Resources, plan: Plan, source: str, shortfall: Shortfall
 
 def measure(resources: Resources, plan: Plan, parts: SourceParts) -> SourceParts:
     """Give cached parts the columns that fresh ones got with their tokens, and read on if those drop too much."""
-    complete = all(part.measured for part in parts.parts)
+    complete = all(part.measured for part in parts.all_parts)
     return _told(parts if complete else read_source(plan, resources, parts, measured=True))
 
 
-def select(resources: Resources, plan: Plan, sources: Mapping[str, SourceParts]) -> Layout | Shortfall:
+def select(
+    resources: Resources, plan: Plan, history: History | None, sources: Mapping[str, SourceParts]
+) -> Layout | Shortfall:
     if sum(part.receipt.tokens for source in sources.values() for part in source.parts) > LARGE_BUILD_TOKENS:
         resources.release_encoders()
     try:
-        return after_disagreement(sources) or choose(plan, sources, resources.lookups)
+        return after_disagreement(sources) or choose(plan, sources, history, resources.lookups)
     except DamagedPart as damage:
         return after_damage(plan, sources, damage)
 
@@ -93,6 +106,12 @@ def pack(resources: Resources, plan: Plan, layout: Layout, split: str) -> Packed
     return packed
 
 
+def carry(resources: Resources, plan: Plan, split: str) -> PackedSplit:
+    """Copy a split of the build that `splits_from` names into the staging folder."""
+    assert plan.splits_from
+    return carry_split(plan.splits_from, split, resources.staging())
+
+
 def publish(resources: Resources, plan: Plan, layout: Layout, packed: Mapping[str, PackedSplit]) -> Result:
     """Write the manifest and the report, and put the build in its place."""
     described = make_manifest(plan, layout, packed)
@@ -104,11 +123,12 @@ def publish(resources: Resources, plan: Plan, layout: Layout, packed: Mapping[st
     refuse_if_strict(plan, described["warnings"])
     files = {name: file for split in packed.values() for name, file in split.files.items()}
     report = render_report(described, take_samples(plan, layout)).encode(errors="backslashreplace")
-    for name, data in ((TOKENIZER_FILE, plan.tokenizer.data), ("report.html", report)):
-        with FileWriter(staged := resources.staging() / name) as writer:
-            writer.write(data)
-        files[name] = staged, writer.close()
+    beside = {TOKENIZER_FILE: plan.tokenizer.data, "report.html": report}
+    beside |= {CHAT_TEMPLATE: plan.template.text.encode()} if plan.template else {}
+    files |= {name: staged(resources.staging() / name, [data]) for name, data in beside.items()}
     manifest = described | {"files": {name: file for name, (_, file) in files.items()}}
-    folder = swap_in(plan.output, {name: staged for name, (staged, _) in files.items()}, manifest)
+    replaced = what_it_replaces(plan.output, manifest)
+    folder = swap_in(plan.output, {name: at for name, (at, _) in files.items()}, manifest)
     sources = layout.sources.values()
-    return Result(manifest, str(folder), sum(len(s.tokenized) for s in sources), sum(s.cached for s in sources), False)
+    tokenized, cached = sum(len(each.tokenized) for each in sources), sum(each.cached for each in sources)
+    return Result(manifest, str(folder), tokenized, cached, False, replaced)

@@ -37,6 +37,10 @@ class Spill:
             os.pread(self.file.fileno(), (end - start) * size, stored.offset + start * size), stored.dtype
         )
 
+    def mapped(self, stored: Stored) -> np.ndarray:
+        """Map it for one question only, so that its pages do not stay resident."""
+        return np.memmap(self.file, stored.dtype, "r", stored.offset, stored.count)
+
     def get_joined(self, tables: list[Stored]) -> np.ndarray:
         joined = np.empty(sum(each.count for each in tables), tables[0].dtype)
         free = joined.view(np.uint8)

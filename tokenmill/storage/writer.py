@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from types import TracebackType
@@ -89,3 +90,10 @@ class FileWriter:
         finally:
             if not self.closed:
                 self.abort()
+
+
+def staged(location: Location, pieces: Iterable[Any], expected_bytes: int = 0) -> tuple[Location, StoredFile]:
+    with FileWriter(location, expected_bytes) as writer:
+        for piece in pieces:
+            writer.write(piece)
+    return location, writer.close()

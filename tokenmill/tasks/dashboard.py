@@ -115,6 +115,8 @@ class Dashboard:
             say.info("%s is already up to date.", output)
         else:
             say.info("Published %s: %d units tokenized, %d cached.", output, result.tokenized, result.cached)
+        if result.replaced:
+            say.info("%s", one_line(result.replaced))
         say.info("%s Its report is %s/report.html", what_was_built(result), output)
         for warning in result.manifest["warnings"]:
             say.warning("%s", one_line(warning))

@@ -18,4 +18,11 @@ def _column(plan: Plan, source: Source) -> OverlapColumn | None:
     return OverlapColumn(plan.evaluation_sets) if plan.evaluation_sets else None
 
 
-CONTAMINATED = Rule("contaminated", "shares words with an evaluation set", _overlapping, _column, outranks=True)
+CONTAMINATED = Rule(
+    "contaminated",
+    "shares words with an evaluation set",
+    _overlapping,
+    _column,
+    outranks=True,
+    training_only=True,
+)

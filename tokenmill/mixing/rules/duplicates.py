@@ -4,6 +4,9 @@ import numpy as np
 
 from tokenmill.mixing.hashing import repeats
 from tokenmill.mixing.rules.rule import Candidates, Rule
+from tokenmill.parts.columns.cleaning import SignatureColumn
+from tokenmill.plan.plan import Plan
+from tokenmill.recipe.model import Source
 
 
 def _claimed(documents: Candidates) -> np.ndarray | None:
@@ -15,4 +18,17 @@ def _claimed(documents: Candidates) -> np.ndarray | None:
     return dropped
 
 
+def _near(documents: Candidates) -> np.ndarray | None:
+    if documents.claims is None or documents.claims.near is None:
+        return None
+    kept, dropped = np.flatnonzero(documents.kept), np.zeros(len(documents.fates), bool)
+    dropped[kept] = documents.claims.near.matches(documents.columns[SignatureColumn.name].take(kept)) >= 0
+    return dropped
+
+
+def _column(plan: Plan, source: Source) -> SignatureColumn | None:
+    return SignatureColumn() if plan.recipe.similarity else None
+
+
 DUPLICATE = Rule("duplicate", "an earlier document has its text", _claimed, outranks=True)
+NEAR_DUPLICATE = Rule("near_duplicate", "an earlier document has most of its text", _near, _column, outranks=True)

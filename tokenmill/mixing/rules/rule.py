@@ -2,30 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
 
 import numpy as np
 
-from tokenmill.mixing.hash_set import HashSet
-from tokenmill.parts.columns.column import Column, NamedColumns
+from tokenmill.mixing.claims import Claims
+from tokenmill.mixing.records import Destination
+from tokenmill.parts.columns.column import AnyColumn, NamedColumns
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.model import Source
-
-
-class Destination(IntEnum):
-    """A split. A document's fate is one of these, or the number of the rule that dropped it, counted on from them."""
-
-    train = 0
-    val = 1
-    test = 2
-
-
-@dataclass(frozen=True)
-class Claims:
-    """The texts that have been chosen so far, from any source."""
-
-    held: dict[Destination, HashSet]  # those that a count or a dataset's own split gave to val and to test
-    chosen: HashSet | None  # all of them, with dedup
 
 
 @dataclass(frozen=True)
@@ -54,6 +38,8 @@ class Rule:
     #: Which to drop, or None when the rule does not apply. It may look at a document and at those before it.
     drops: Callable[[Candidates], np.ndarray | None]
     #: The column that it needs beside a source's parts, if any.
-    column: Callable[[Plan, Source], Column | None] = lambda plan, source: None
+    column: Callable[[Plan, Source], AnyColumn | None] = lambda plan, source: None
     #: Whether a row that it drops was usable, and only lost to another source, split or set.
     outranks: bool = False
+    #: Whether it looks at training documents alone, so that a dataset's own validation split needs no column for it.
+    training_only: bool = False

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tokenmill.parts.cache import Index, PartCache, Receipt
+from tokenmill.parts.columns.identity import IdentityColumn
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
 
@@ -32,11 +33,14 @@ class Column(Protocol):
     def values(self, documents: Documents) -> np.ndarray: ...
 
 
+AnyColumn = Column | IdentityColumn
+
+
 def named(index: Index) -> dict[str, np.ndarray]:
     return {"hash": index.hashes, "place": index.places, "length": index.lengths, "file": index.files}
 
 
-def cached_columns(cache: PartCache, receipt: Receipt, columns: Sequence[Column]) -> dict[str, np.ndarray]:
+def cached_columns(cache: PartCache, receipt: Receipt, columns: Sequence[AnyColumn]) -> dict[str, np.ndarray]:
     """The part's index, and those of `columns` that are there. Raises DamagedPart."""
     found = named(cache.index(receipt))
     for column in columns:

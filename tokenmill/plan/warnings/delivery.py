@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tokenmill.format.manifest import Manifest, Span
+from tokenmill.format.manifest import Manifest, SourceRecord, Span
 from tokenmill.format.text import percent
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.warnings.files import is_one_document
@@ -11,6 +11,11 @@ from tokenmill.plan.warnings.warning import Surprise, accepting
 MANY_EPOCHS = 4
 #: How far a source's share of a stage may lie from what was asked.
 SHARE_TOLERANCE = 0.03
+#: A rule that drops this share of a source, and at least this many rows, is probably set wrongly.
+MOST_ROWS = 0.9
+FEW_DROPS = 9
+_BEFORE_ENCODING = ("where", "map", "no_reply", "empty")
+_NO_SURPRISE = ("unused", "served", "bad_row", "empty")  # the last two have a limit and a warning of their own
 
 
 def _stage(span: Span) -> Iterator[Surprise]:
@@ -32,7 +37,7 @@ def _stage(span: Span) -> Iterator[Surprise]:
 
 def _validation(plan: Plan, manifest: Manifest) -> Iterator[Surprise]:
     asked, val = plan.recipe.validation, manifest["splits"].get("val")
-    if not (val and val["tokens"]) or asked == 0 or isinstance(asked, dict):
+    if plan.splits_from or not (val and val["tokens"]) or asked == 0 or isinstance(asked, dict):
         return
     for name, source in manifest["sources"].items():
         files = [file for unit in plan.sources[name].units[:2] for file in unit.files]
@@ -41,18 +46,33 @@ def _validation(plan: Plan, manifest: Manifest) -> Iterator[Surprise]:
             yield accepting("no-validation", name, text)
 
 
+def _mostly_dropped(name: str, source: SourceRecord) -> Iterator[Surprise]:
+    """A row that lies beyond the budget has met only the rules that come before encoding."""
+    dropped = source["dropped"]
+    judged = source["rows_read"] - sum(dropped.get(reason, 0) for reason in (*_BEFORE_ENCODING, "bad_row", "unused"))
+    for reason, rows in dropped.items():
+        whole = source["rows_read"] if reason in _BEFORE_ENCODING else judged
+        if reason not in _NO_SURPRISE and rows >= max(MOST_ROWS * whole, FEW_DROPS):
+            text = (
+                f'source "{name}": {reason} drops {rows:,} of {whole:,} rows ({percent(rows, whole)}). '
+                f"`tokenmill inspect --dropped {reason}` shows some."
+            )
+            yield accepting("mostly-dropped", name, text)
+
+
 def of_delivery(plan: Plan, manifest: Manifest, disagreed: bool) -> Iterator[Surprise]:
     if disagreed:
         text = "gigatoken failed a spot check, so tokenizers made its parts again. It stays off for this tokenizer."
         yield Surprise("accelerator", None, f"{text} To go on all the same under --strict, set accept: [accelerator].")
     for name, source in manifest["sources"].items():
         if source["asked"] != 0 and not source["delivered"]["train"]:
-            text = f'source "{name}" gave no training document: all were held out, duplicates or contaminated.'
+            text = f'source "{name}" gave no training document: all were held out, duplicates, contaminated or served.'
             yield accepting("no-training", name, text)
         elif source["epochs"] > MANY_EPOCHS:
             yield accepting("epochs", name, f'source "{name}" is repeated {source["epochs"]:.1f} times.')
+        yield from _mostly_dropped(name, source)
     for name, split in manifest["splits"].items():
-        if not split["tokens"]:
+        if not split["tokens"] and not plan.splits_from:
             key = "validation" if name == "val" else name
             text = f"{name} is empty: its share of so few documents came to none. Give {key} a count of tokens, or 0."
             yield Surprise("empty-split", None, text)

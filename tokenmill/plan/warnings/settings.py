@@ -13,7 +13,10 @@ LIKELY_WEIGHT = 100
 
 def _tokenizer(plan: Plan) -> Iterator[Surprise]:
     tokenizer, choice = plan.tokenizer, plan.recipe.tokenizer
-    plain = any(plan.recipe.sources[name].special_tokens != "parse" for name in plan.sources)
+    plain = any(
+        each.special_tokens != "parse" and not each.masked
+        for each in map(plan.recipe.sources.__getitem__, plan.sources)
+    )
     if plain and tokenizer.template_bos and choice.bos is None:
         bos = json.dumps(tokenizer.template_bos, ensure_ascii=False)
         yield Surprise(

@@ -1,0 +1,1 @@
+"""What earlier builds hold out, and what their runs have served."""

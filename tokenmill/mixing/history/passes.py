@@ -1,0 +1,60 @@
+"""How often each document has been served, by the hash of its tokens, in bounded memory at any size."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tokenmill.mixing.hash_set import found_at
+from tokenmill.mixing.sorting import sorted_by_key
+from tokenmill.storage.spill import Spill, Stored
+
+#: One record of `served.bin`.
+PASSES = np.dtype([("high", "<u8"), ("low", "<u8"), ("passes", "<u4")])
+_MOST = np.iinfo(np.uint32).max
+
+
+def pass_records(hashes: np.ndarray, passes: np.ndarray | int) -> np.ndarray:
+    records = np.empty(len(hashes), PASSES)
+    records["high"], records["low"], records["passes"] = hashes["high"], hashes["low"], passes
+    return records
+
+
+def _summed(records: np.ndarray) -> np.ndarray:
+    """Of records sorted by their high halves: one for each hash."""
+    if (records["high"][1:] != records["high"][:-1]).all():
+        return records
+    records = records.take(np.lexsort((records["low"], records["high"])))
+    high, low = records["high"], records["low"]
+    firsts = np.flatnonzero(np.append(True, (high[1:] != high[:-1]) | (low[1:] != low[:-1])))
+    return pass_records(
+        records.take(firsts), np.add.reduceat(records["passes"].astype(np.int64), firsts).clip(0, _MOST)
+    )
+
+
+class PassCounts:
+    def __init__(self, records: Iterable[np.ndarray]) -> None:
+        self._spill, scratch = Spill(), Spill()
+        self._runs: list[tuple[np.uint64, np.uint64, list[Stored]]] = []  # by their lowest and highest hashes
+        for table in sorted_by_key(((each["high"], each) for each in records if len(each)), scratch):
+            table = _summed(table)
+            columns = [self._spill.put(table[name]) for name in PASSES.names or ()]
+            self._runs.append((table["high"][0], table["high"][-1], columns))
+        scratch.close()
+
+    def of(self, hashes: np.ndarray) -> np.ndarray:
+        order = np.argsort(hashes["high"])
+        high, low, counts = hashes["high"][order], hashes["low"][order], np.zeros(len(hashes), np.int64)
+        for lowest, highest, columns in self._runs:
+            start, end = np.searchsorted(high, lowest), np.searchsorted(high, highest, "right")
+            if start < end:
+                highs, lows, passes = map(self._spill.mapped, columns)
+                for which, at in found_at((highs, lows), high[start:end], low[start:end]):
+                    counts[order[start + which]] += passes[at]
+        return counts
+
+    def records(self) -> Iterator[np.ndarray]:
+        for _, _, columns in self._runs:
+            records = np.empty(columns[0].count, PASSES)
+            for name, stored in zip(PASSES.names or (), columns, strict=True):
+                records[name] = self._spill.get(stored)
+            yield records

@@ -1,0 +1,101 @@
+"""The user's function that `map` names. Its text travels with each job, so a worker needs no copy of the file."""
+
+import hashlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from threading import Lock
+from types import ModuleType
+from typing import Any
+
+from tokenmill.errors import TokenmillError, suggest
+from tokenmill.recipe.load import Loaded
+from tokenmill.storage.location import Location, is_url
+from tokenmill.storage.retry import describe
+
+MAX_CODE_BYTES = 4 << 20
+
+_loading = Lock()
+
+
+@dataclass(frozen=True)
+class UserCode:
+    name: str  # the file, as the recipe has it
+    function: str
+    url: str
+    text: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.function}"
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.text).hexdigest()
+
+    def explain(self, error: BaseException) -> str:
+        """The exception, and the deepest line of the user's own that it passed through."""
+        numbers = [line for frame, line in traceback.walk_tb(error.__traceback__) if self._owns(frame)]
+        said = str(error)[:300]
+        if isinstance(error, SyntaxError) and not numbers and error.lineno:
+            numbers, said = [error.lineno], error.msg
+        what = f"{type(error).__name__}: {said}".removesuffix(": ")
+        if not numbers:
+            return what
+        line = b"".join(self.text.splitlines()[numbers[-1] - 1 : numbers[-1]]).decode(errors="replace").strip()
+        return f"{what} ({self.name}, line {numbers[-1]}: {line[:200]})"
+
+    def _owns(self, frame: Any) -> bool:
+        return frame.f_code.co_filename == self.url
+
+    def _module(self) -> ModuleType:
+        """Run once in each process. As for a script, the modules beside it can be imported."""
+        name = f"tokenmill_map_{hashlib.sha256(os.fsencode(self.url) + self.text).hexdigest()}"
+        with _loading:
+            if name not in sys.modules:
+                module = sys.modules[name] = ModuleType(name)  # a dataclass looks its module up
+                module.__file__ = self.url
+                if not is_url(self.url) and (folder := os.path.dirname(self.url)) not in sys.path:
+                    sys.path.append(folder)
+                try:
+                    exec(compile(self.text, self.url, "exec", dont_inherit=True), vars(module))
+                except BaseException:
+                    del sys.modules[name]
+                    raise
+            return sys.modules[name]
+
+    def load(self) -> Callable[[str], Any]:
+        try:
+            module = self._module()
+        except (Exception, SystemExit) as error:
+            raise TokenmillError(f"map: {self.name} cannot be run: {self.explain(error)}.") from None
+        if not callable(function := getattr(module, self.function, None)):
+            own = [key for key, each in vars(module).items() if getattr(each, "__module__", None) == module.__name__]
+            hint = suggest(self.function, own) if own else f"Define {self.function}(text) in it."
+            raise TokenmillError(f'map: {self.name} has no function "{self.function}". {hint}')
+        try:
+            if inspect.isfunction(function):
+                inspect.signature(function).bind("")
+        except TypeError:
+            raise TokenmillError(f"map: {self} must take one argument, the text.") from None
+        return function
+
+
+def find_code(typed: str, loaded: Loaded, allowed: bool, where_now: Callable[[Location], Location]) -> UserCode:
+    """Reads the file, and runs none of it."""
+    name, _, function = typed.rpartition(":")
+    location = where_now(Location.of(name, loaded.folder))
+    if not allowed and (loaded.pinned or is_url(loaded.folder) or not location.is_local):
+        whose = "a manifest" if loaded.pinned else "a recipe from a URL" if is_url(loaded.folder) else "a URL"
+        raise TokenmillError(
+            f"map would run the code in {location}, on the word of {whose}. If you trust it, pass --allow-code."
+        )
+    try:
+        text = location.read(0, MAX_CODE_BYTES + 1) if location.is_local else location.read()
+    except OSError as error:
+        raise TokenmillError(f"map: cannot read {location}: {describe(error)}. Check its path.") from None
+    if len(text) > MAX_CODE_BYTES:
+        raise TokenmillError(f"map: {location} is above the limit of {MAX_CODE_BYTES >> 20} MiB. Is it a data file?")
+    return UserCode(name, function, location.url if location.is_local else str(location), text)

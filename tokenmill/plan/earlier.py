@@ -1,0 +1,111 @@
+"""Pin the build that `after` or `splits_from` names, and refuse one that this build cannot follow."""
+
+import json
+import os
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from tokenmill.errors import TokenmillError
+from tokenmill.format.files import BuildFiles, open_build
+from tokenmill.format.manifest import LATEST, MANIFEST, SERVED, Manifest
+from tokenmill.format.output import BUILD_FILE, Output
+from tokenmill.loader.served import run_state
+from tokenmill.plan.moved import Moved
+from tokenmill.recipe.load import Loaded
+from tokenmill.storage.location import Location
+from tokenmill.tokenizer.resolve import FILE, Tokenizer
+
+
+@dataclass(frozen=True)
+class EarlierBuild:
+    url: str
+    manifest: Manifest
+    state: dict[str, Any] | None = None  # of the run that read it; None stands for the whole build
+
+    @property
+    def held_out(self) -> list[str]:
+        return [split for split in self.manifest["splits"] if split != "train"]
+
+    def files_of(self, split: str) -> list[str]:
+        own = (name for name in self.manifest["files"] if name.startswith((f"{split}.", f"{split}-")))
+        return list(filter(BUILD_FILE.fullmatch, own))
+
+    @property
+    def splits_key(self) -> list[tuple[str, str]]:
+        files = self.manifest["files"]
+        return [(name, files[name]["sha256"]) for split in self.held_out for name in self.files_of(split)]
+
+    @property
+    def served_key(self) -> tuple[Any, ...]:
+        before = self.manifest["files"].get(SERVED)
+        return self.manifest["id"], json.dumps(self.state, sort_keys=True), before and before["sha256"]
+
+    def open(self) -> BuildFiles:
+        """Its reader checks each file's SHA-256."""
+        build = open_build(self.url, own_files_only=False)
+        if build.manifest["files"] != self.manifest["files"]:
+            build.close()
+            raise TokenmillError(f"{Location(self.url)} was replaced during this build. Run the build again.")
+        return build
+
+
+def _same(one: Location, other: Location) -> bool:
+    return len({os.path.realpath(each.url) if each.is_local else each.url.rstrip("/") for each in (one, other)}) == 1
+
+
+def _refuse_replacing(named: Location, found: str, output: Output, follows_newest: bool) -> None:
+    today = output.pattern.replace("{date}", datetime.now(UTC).date().isoformat())
+    named = named.parent if named.name in (MANIFEST, LATEST) else named
+    if _same(Location(found), output.root / today if today else output.root):
+        raise TokenmillError(f"the output would replace {Location(found)}, which this build needs. Set another output.")
+    if _same(named, output.root) and not follows_newest:
+        raise TokenmillError(f"{named} means its newest build, which this one would become. Name {Location(found)}.")
+
+
+def _refuse_other_tokens(build: BuildFiles, tokenizer: Tokenizer) -> None:
+    theirs, ends = build.manifest["tokenizer"], build.manifest["special_ids"]
+    if theirs["sha256"] != tokenizer.sha256:
+        raise TokenmillError(
+            f"{Location(build.url)} has another tokenizer, {theirs['name']}, and documents are known by their tokens. "
+            f"Use that one: a copy is at {Location(build.url) / FILE}."
+        )
+    if (ends["eos"], ends["bos"]) != (tokenizer.eos, tokenizer.bos):
+        raise TokenmillError(
+            f"the tokenizer of {Location(build.url)} puts another EOS or BOS round its documents. Under tokenizer, "
+            f"set eos: {ends['eos']} and bos: {'false' if ends['bos'] is None else ends['bos']}."
+        )
+
+
+def _refuse_other_shape(earlier: EarlierBuild, loaded: Loaded, tokenizer: Tokenizer) -> None:
+    """One manifest describes all the splits."""
+    recipe, theirs = loaded.recipe, earlier.manifest
+    row = theirs["packing"]["row_tokens"] if theirs["packing"] else None
+    carried = f"val and test come from {Location(earlier.url)} byte for byte, so"
+    if theirs["dtype"] != (tokenizer.dtype if recipe.dtype == "auto" else recipe.dtype):
+        raise TokenmillError(f"{carried} the dtype must be the same. Set dtype: {theirs['dtype']}.")
+    if row != (recipe.packing and recipe.packing.best_fit):
+        fix = f"Set packing: {{best_fit: {row}}}." if row else "Remove packing."
+        raise TokenmillError(f"{carried} the packing must be the same. {fix}")
+
+
+def find_earlier(key: str, loaded: Loaded, tokenizer: Tokenizer, output: Output, moved: Moved) -> EarlierBuild:
+    """`key` is "after" or "splits_from"."""
+    recipe, after = loaded.recipe, loaded.recipe.after if key == "after" else None
+    pinned: Any = loaded.pinned and loaded.pinned.get(key)
+    typed = after.build if after else recipe.splits_from or ""
+    named = moved(Location(pinned["build"])) if pinned else Location.of(typed, loaded.folder)
+    with open_build(named.url) as build:
+        earlier = EarlierBuild(build.url, build.manifest)
+        _refuse_replacing(named, build.url, output, follows_newest=not after)
+        _refuse_other_tokens(build, tokenizer)
+        if pinned and after and pinned["id"] != build.manifest["id"]:
+            raise TokenmillError(f"{named} no longer holds the build {pinned['id']}. Put that back.")
+        if (state := pinned.get("state") if pinned else after and after.state) is not None:
+            state = state if isinstance(state, dict) else Location.of(str(state), loaded.folder).url
+            earlier = replace(earlier, state=run_state(build, state))
+    if not after and not earlier.held_out:
+        raise TokenmillError(f"{named} has no val or test to carry over. Build it with validation, or remove the key.")
+    if earlier.held_out and not (after and recipe.splits_from):
+        _refuse_other_shape(earlier, loaded, tokenizer)
+    return earlier

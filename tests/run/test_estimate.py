@@ -7,6 +7,7 @@ from tests.support.project import jsonl, sentences
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
 from tokenmill.run import estimate as estimating
+from tokenmill.run.estimate import sampling
 
 
 def estimate(recipe):
@@ -46,7 +47,7 @@ def test_what_is_cached_is_exact(project):
 
 
 def test_the_head_of_a_compressed_stream_stands_for_the_rest(project, hub, monkeypatch):
-    monkeypatch.setattr(estimating, "FILE_TEXT_BYTES", 24 << 20)
+    monkeypatch.setattr(sampling, "FILE_TEXT_BYTES", 24 << 20)
     texts = sentences(2000, words=(100, 400)) * 8
     hub.files["a.jsonl.gz"] = gzip.compress(jsonl(texts), 1)
     source = estimate(project.recipe({"a": {"path": f"{hub.url}/files/a.jsonl.gz", "max_length": 2000}})).sources["a"]

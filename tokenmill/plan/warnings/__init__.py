@@ -8,6 +8,7 @@ from tokenmill.format.manifest import Manifest
 from tokenmill.format.text import plural
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.warnings.delivery import of_delivery
+from tokenmill.plan.warnings.earlier import of_earlier
 from tokenmill.plan.warnings.files import of_files
 from tokenmill.plan.warnings.rows import of_rows
 from tokenmill.plan.warnings.settings import of_settings
@@ -25,7 +26,7 @@ def _unaccepted(plan: Plan, found: Iterable[Surprise]) -> list[str]:
 
 def plan_warnings(plan: Plan) -> list[str]:
     """Those that need no row to be read. A manifest lists only the files that were read, so those are not judged."""
-    return _unaccepted(plan, chain(of_settings(plan), () if plan.loaded.pinned else of_files(plan)))
+    return _unaccepted(plan, chain(of_settings(plan), of_earlier(plan), () if plan.loaded.pinned else of_files(plan)))
 
 
 def has_notes(manifest: Manifest) -> bool:
@@ -36,9 +37,8 @@ def has_notes(manifest: Manifest) -> bool:
 def build_warnings(plan: Plan, manifest: Manifest, disagreed: bool = False) -> list[str]:
     if (pinned := plan.loaded.pinned) and has_notes(pinned):
         return pinned["warnings"]
-    return _unaccepted(plan, chain(of_delivery(plan, manifest, disagreed), of_rows(plan, manifest))) + plan_warnings(
-        plan
-    )
+    found = chain(of_delivery(plan, manifest, disagreed), of_rows(plan, manifest))
+    return _unaccepted(plan, found) + plan_warnings(plan)
 
 
 def refuse_if_strict(plan: Plan, warnings: list[str]) -> None:

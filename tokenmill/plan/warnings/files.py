@@ -9,15 +9,11 @@ from tokenmill.format.text import plural, size
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.warnings.warning import Surprise, accepting
 from tokenmill.recipe.model import Source
-from tokenmill.sources.kinds import COMPRESSIONS
+from tokenmill.sources.folders.strays import stray_files
 from tokenmill.sources.origins.hub import hub_surprises
 from tokenmill.sources.units import InputFile
 
 LARGE_TEXT_BYTES = 1 << 20
-_HELD_OUT = re.compile(r"(?<![a-z])(test(ing|set)?|val|valid(ation)?|dev|eval(uation)?|h[eo]ld[-_]?out)(?![a-z])")
-_TRAINING = re.compile(r"(?<![a-z])train(ing|set)?(?![a-z])")
-_SCRIPT = re.compile(r"\.(py|sh|bash|zsh|bat|ps1|r|jl|js|pl|rb|sql|ya?ml|toml|cfg|ini|log)$")
-_PROSE = re.compile(rf"\.(txt|text)(\.({'|'.join(COMPRESSIONS)}))?$")
 _SHARD = re.compile(r"(.*?)(\d{1,9})[-_]of[-_](\d{1,9})", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+")
 
@@ -27,18 +23,9 @@ def _some(names: Sequence[str], total: int | None = None) -> str:
     return ", ".join(names[:3]) + (f" and {more:,} more" if more else "")
 
 
-def _stray(name: str, source: Source, files: Sequence[InputFile]) -> Iterator[Surprise]:
-    """In a folder of code, scripts and tests are the data."""
-    data = [file for file in files if file.format != "text" or _PROSE.search(file.order_name.lower())]
-    held = [file for file in data if _HELD_OUT.search(path := file.order_name.lower()) and not _TRAINING.search(path)]
-    tables = [file for file in data if file.format != "text"]
-    has_training = any(_TRAINING.search(file.order_name.lower()) for file in data)
-    scripts = [file for file in files if file.format == "text" and _SCRIPT.search(file.order_name.lower())]
-    if sum(file.size for file in scripts) > sum(file.size for file in data) and len(scripts) > len(data):
-        return
-    found = {"held-out file": held if has_training or (tables and len(held) < len(data)) else []}
-    found["script"] = scripts if tables or has_training else []
-    said = [f"{plural(len(own), noun)} ({_some([file.name for file in own])})" for noun, own in found.items() if own]
+def _stray(name: str, files: Sequence[InputFile]) -> Iterator[Surprise]:
+    found = stray_files(files)
+    said = [f"{plural(len(own), noun)} ({_some([file.name for file in own])})" for noun, own in found.items()]
     if said:
         yield accepting(
             "stray-files",
@@ -103,7 +90,7 @@ def of_files(plan: Plan) -> Iterator[Surprise]:
         if not plan.recipe.shuffle:
             yield from _order(name, found)
         found.sort(key=lambda file: file.name)
-        yield from () if source.hub else _stray(name, source, found)
+        yield from () if source.hub else _stray(name, found)
         yield from _shards(name, sorted(files, key=lambda file: file.name)) if found else ()
         if is_one_document(source, files) and (plan.curriculum.held or files[0].size >= LARGE_TEXT_BYTES):
             yield accepting(

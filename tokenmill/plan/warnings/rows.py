@@ -19,17 +19,15 @@ SHARES = {
     "spelled_special": 0.01,
     "unknown_token": 0.01,
     "lost_text": 0.001,
+    "unread_column": 0.0,
 }
+_AT_ANY_COUNT = ("repeated_header", "unknown_token", "lost_text", "unread_column")
 #: Fewer rows than this are no pattern, unless they are a quarter of all.
 FEW_ROWS = 5
 
 
 def _stands_out(kind: str, note: NoteRecord) -> bool:
-    several = note["count"] >= min(FEW_ROWS, note["of"] / 4) or kind in (
-        "repeated_header",
-        "unknown_token",
-        "lost_text",
-    )
+    several = note["count"] >= min(FEW_ROWS, note["of"] / 4) or kind in _AT_ANY_COUNT
     return several and note["count"] >= SHARES[kind] * note["of"]
 
 
@@ -41,9 +39,12 @@ def _surprise(kind: str, note: NoteRecord, name: str, given: Source) -> Surprise
             text = f"{some} rows were empty, and had their text under {detail}. {first}"
             return accepting("empty-rows", name, f"{text} To read that key too, list it in text.")
         case "no_text" if not given.separator:  # blank lines between separators are no surprise
-            return accepting(
-                "empty-rows", name, f"{some} rows were empty. {first} Check that text names the right column."
-            )
+            key = "messages" if given.messages else "prompt" if given.prompt else "text"
+            text = f"{some} rows were empty. {first} Check that {key} names the right column."
+            return accepting("empty-rows", name, text)
+        case "unread_column":
+            text = f"{some} rows have {detail} beside their messages, and it is not read. {first}"
+            return accepting("unread-column", name, f"{text} Move it into the messages.")
         case "repeated_header":
             text = f"{some} rows repeat the header. {first} To drop them, set where: {detail}."
             return Surprise("repeated-header", name, text)

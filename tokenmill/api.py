@@ -62,6 +62,6 @@ def build(
     A mistake raises `TokenmillError`.
     """
     output, cache = (None if place is None else os.fspath(place) for place in (output, cache))
-    folders = list(map(os.fspath, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    folders = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     options = Options(output, cache, workers, dask, smoke, overwrite, accelerator, strict, allow_code)
     return run(recipe, replace(options, overrides=dict(overrides or {}), inputs=folders), direct).manifest

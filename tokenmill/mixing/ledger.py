@@ -48,7 +48,8 @@ class Ledger:
         self.dropped_bytes.update(part.notes.dropped_bytes)
         for reason, rows in part.notes.examples.items():
             own = self.examples.setdefault(reason, [])
-            own += [(unit.file(file, part.notes.members), *rest) for file, *rest in rows[: EXAMPLES_KEPT - len(own)]]
+            first = rows[: EXAMPLES_KEPT - len(own)]
+            own += [(unit.file(file, part.notes.members), place, text) for file, place, text in first]
         self.repaired += receipt.repaired
         self.text_bytes += receipt.text_bytes
         self.text_tokens += receipt.tokens - receipt.documents * specials
@@ -56,8 +57,8 @@ class Ledger:
         self.bad_rows += [(unit.file(file, part.notes.members), place, why) for file, place, why in listed]
         self.left_out += part.notes.left_out[: BAD_ROWS_LISTED - len(self.left_out)]
         for kind, note in part.notes.rows.items():
-            first = self.notes.get(kind) or (0, unit.file(note.file, part.notes.members), note.place, note.detail)
-            self.notes[kind] = first[0] + note.rows, *first[1:]
+            known = self.notes.get(kind) or (0, unit.file(note.file, part.notes.members), note.place, note.detail)
+            self.notes[kind] = known[0] + note.rows, *known[1:]
 
     def settle(self, table: Table, fates: np.ndarray) -> None:
         self.losses.add(table, fates)

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from tokenmill.cleaning.redact import redacted
 from tokenmill.concurrency import in_parallel
 from tokenmill.format.manifest import DroppedExample, Excerpt
 from tokenmill.mixing.layout import Layout
+from tokenmill.mixing.ledger import Ledger
 from tokenmill.parts.cache import PartCache
 from tokenmill.plan.plan import Plan
+from tokenmill.sources.arrays import binary_array
 from tokenmill.sources.documents import EXAMPLE_CHARACTERS
 from tokenmill.sources.units import InputFile
 from tokenmill.tokenizer.reference import decode_few
@@ -47,6 +50,20 @@ def excerpts(plan: Plan, layout: Layout, documents: Sequence[Any], characters: i
     return found
 
 
+def _unencoded(plan: Plan, source: str, ledger: Ledger) -> dict[str, list[DroppedExample]]:
+    """These rows were dropped before `redact` saw them, and a manifest is passed on with its build."""
+    found = {}
+    for reason, rows in ledger.examples.items():
+        texts = binary_array([text.encode() for _, _, text in rows])
+        if kinds := plan.recipe.sources[source].redact:
+            texts = redacted(texts, tuple(kinds))[0]
+        found[reason] = [
+            cast(DroppedExample, excerpt(source, file, place, text.decode()))
+            for (file, place, _), text in zip(rows, texts.to_pylist(), strict=True)
+        ]
+    return found
+
+
 def dropped_examples(plan: Plan, layout: Layout) -> dict[str, dict[str, list[DroppedExample]]]:
     """By source, and then by reason."""
     dropped = [
@@ -58,14 +75,9 @@ def dropped_examples(plan: Plan, layout: Layout) -> dict[str, dict[str, list[Dro
     ]
     documents = [document for _, _, each in dropped for document in (each.document, each.match) if document is not None]
     texts = iter(excerpts(plan, layout, documents, EXAMPLE_CHARACTERS))
-    found = {
-        name: {
-            reason: [DroppedExample(**excerpt(name, *row)) for row in rows] for reason, rows in each.examples.items()
-        }
-        for name, each in layout.ledgers.items()
-    }
+    found = {name: _unencoded(plan, name, each) for name, each in layout.ledgers.items()}
     for name, reason, each in dropped:
-        example = DroppedExample(**next(texts), tokens=int(each.document["length"]))
+        example = cast(DroppedExample, {**next(texts), "tokens": int(each.document["length"])})
         if each.value is not None:
             example["value"] = each.value
         if each.match is not None:

@@ -14,7 +14,7 @@ _OF_TOKENS = ("text", "separator", "encoding", "quotes", "messages", "prompt", "
 
 def _changes(plan: Plan, manifest: Manifest, name: str) -> Iterator[str]:
     now = plan.recipe.sources[name]
-    then = Source.model_validate(manifest["recipe"]["sources"][name])
+    then = Source.model_construct(**manifest["recipe"]["sources"][name])
     for key in _OF_TOKENS:
         if getattr(then, key) != getattr(now, key) and (key != "text" or (then.text and now.text)):
             yield key

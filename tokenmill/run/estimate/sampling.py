@@ -1,7 +1,7 @@
 """Columns for some of a source's documents: from its cached parts, or else from the heads of some of its files."""
 
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -58,7 +58,7 @@ def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
     return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
 
 
-def _unencoded(dropped_bytes: Counter[str], tokens: float, text_bytes: int) -> Counter[str]:
+def _unencoded(dropped_bytes: Mapping[str, int], tokens: float, text_bytes: int) -> Counter[str]:
     return Counter({reason: round(size * tokens / max(text_bytes, 1)) for reason, size in dropped_bytes.items()})
 
 

@@ -69,7 +69,7 @@ def _likeliest(splits: list[Header], lines: list[str]) -> Header:
     filled = [split for split in splits if split.named] or splits
     names = [split for split in filled if all(_NAME.fullmatch(name) for name in split.names)]
     for split in names:
-        below = next((row for row in split.reader(lines[split.line + 1 :], strict=False) if any(row)), [])
+        below = next((row for row in split.reader(lines[split.line + 1 :], strict=False) if any(row)), ())
         if split.named > 1 and len(below) == len(split.names):
             return split
     early = [split for split in names if split.line < filled[0].line + 3] or filled

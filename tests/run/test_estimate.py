@@ -65,3 +65,32 @@ def test_estimates_on_the_corpus_are_within_15_percent(project, gpt2, corpus):
     assert figures.output_bytes == pytest.approx(len(built.data()) + len(built.data("val")), rel=0.15)
     cached = sum(path.stat().st_size for path in project.folder.glob("cache/parts/*/*"))
     assert sum(source.cache_bytes for source in figures.sources.values()) == pytest.approx(cached, rel=0.15)
+
+
+def test_the_yield_of_the_rules_is_foreseen_and_so_is_a_budget_that_it_cannot_meet(project):
+    project.write("clean.py", "def fix(text):\n    return None if text.startswith('1') else text")
+    prose = [f"The {text} and that is to be with them." for text in sentences(400, words=(20, 100))]
+    rows = project.write("a.jsonl", prose + prose[:100] + sentences(300, 1))
+    source = {"path": rows, "map": "clean.py:fix", "quality": "gopher"}
+    recipe = project.recipe({"a": source}, dedup="exact")
+    cold, built = estimate(recipe).sources["a"], project.run(recipe)
+    for figures in (cold, estimate(recipe).sources["a"]):
+        assert figures.available == pytest.approx(len(built.tokens()), rel=0.01)
+        assert figures.dropped.keys() == {"map", "gopher", "duplicate"}
+        for reason, tokens in built.sources["a"]["dropped_tokens"].items():
+            assert figures.dropped[reason] == pytest.approx(tokens, rel=0.01)
+
+    strict = source | {"quality": {"gopher": {"min_words": 105}}, "tokens": "100k"}
+    shown = project.command("plan", project.recipe({"a": strict}), environment={"COLUMNS": "200"}).stdout
+    for expected in ("after dropping gopher ~", '"a" will run dry', "nine tenths of its tokens or more to gopher"):
+        assert expected in shown
+
+
+def test_what_an_earlier_run_was_served_is_taken_off(project):
+    rows = project.write("a.jsonl", sentences(500))
+    project.build({"a": {"path": rows, "tokens": "20k"}}, validation="3k")
+    keys = {"after": "out", "output": "next", "validation": None}
+    recipe = project.recipe({"a": rows}, **keys)
+    assert estimate(recipe).sources["a"].available == len(project.run(recipe).tokens())
+    (warning,) = estimate(project.recipe({"a": {"path": rows, "tokens": "60k"}}, **keys)).warnings
+    assert "run dry" in warning

@@ -153,6 +153,7 @@ class SourceRecord(TypedDict):
     languages: NotRequired[dict[str, int]]  # documents by code, under `language`
     trained: NotRequired[dict[str, int]]  # tokens by split, for splits with masks
     masked: NotRequired[bool]  # it holds conversations, or prompts and completions
+    parsed: NotRequired[bool]  # it has `special_tokens: parse`
     served: NotRequired[ServedRecord]
     unread: NotRequired[list[str]]  # the names of the files that it has and did not read, up to a thousand
     files: NotRequired[int]  # how many it has, read or not

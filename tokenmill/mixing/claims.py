@@ -41,7 +41,7 @@ class Claims:
     def keep_away_from(self, signatures: np.ndarray) -> None:
         """Of held-out documents that are not in the layout."""
         if self.near is not None:
-            self.near.add(signatures[self.near.matches(signatures) < 0])
+            self.near.add(signatures)
 
     def exact_matches(self, highs: list[int]) -> dict[int, np.ndarray]:
         """The chosen document that has each of a few texts, by the high half of its hash."""

@@ -104,6 +104,7 @@ def _by_its_keys(
         "languages": dict(losses.languages.most_common()),
         "trained": {split: sum(span["trained"].get(name, 0) for span in each["spans"]) for split, each in own.items()},
         "masked": given.masked,
+        "parsed": given.special_tokens == "parse",
         "served": plan.after
         and {key: ledger.served[key] for key in ("documents", "tokens", "left")} | {"read_whole": read_whole},
         "code": given.map and plan.code[name].sha256,

@@ -46,6 +46,10 @@ class TokenmillError(Exception):
     def __init__(self, message: str) -> None:
         super().__init__(without_credentials(message))
 
+    def reworded(self, message: str) -> "TokenmillError":
+        """With another message, and worth another try if this one is."""
+        return (TransientError if isinstance(self, TransientError) else TokenmillError)(message)
+
 
 class TransientError(TokenmillError):
     """A network or server fault that outlasted its retries. The same command may work later."""

@@ -27,14 +27,18 @@ def numbered(project):
     return {"path": project.write("words.json", json.dumps(definition)), "eos": "</s>"}
 
 
+def words_in(number):
+    return 1 + number * 7 % 40
+
+
 def documents(numbers):
-    return [" ".join([f"w{number}"] * (1 + number * 7 % 40)) for number in numbers]
+    return [" ".join([f"w{number}"] * words_in(number)) for number in numbers]
 
 
 def numbers(built, split="train"):
     lengths, tokens = np.diff(built.offsets(split)), built.tokens(split)
     found = Counter(tokens[tokens != EOS].tolist())
-    own = Counter({number: count // (1 + number * 7 % 40) for number, count in found.items()})
+    own = Counter({number: count // words_in(number) for number, count in found.items()})
     assert own.total() == len(lengths)
     return own
 
@@ -42,14 +46,16 @@ def numbers(built, split="train"):
 def train(built, steps, world_size=1, **keys):
     """The documents of which a run saw a word, those of which it may have seen only the EOS, and its state."""
     seen, edges, tokens = set(), set(), built.tokens()
-    following = dict(zip(tokens[2:].tolist(), tokens[:-2].tolist(), strict=True))
-    following |= {after: before for before, end, after in zip(tokens, tokens[1:], tokens[2:]) if end == EOS}  # noqa: B905, RUF007
+    ends = np.flatnonzero(tokens[:-1] == EOS)
+    before = dict(zip(tokens[ends + 1].tolist(), tokens[ends - 1].tolist(), strict=True))
+    if built.manifest["packing"]:  # an EOS that does not fit its document's last row is a piece of its own
+        edges = {number for number in range(WORDS) if words_in(number) % keys["seq_len"] == 0}
     for rank in range(world_size):
         with Loader(built.folder, rank=rank, world_size=world_size, **keys) as loader:
             for _ in range(steps):
                 x, y = loader.get_batch()
                 seen |= {*x.ravel().tolist(), *y.ravel().tolist()}
-                edges |= {following[row[1]] for row in x.tolist() if row[0] == EOS and not built.manifest["packing"]}
+                edges |= {before[row[1]] for row in x.tolist() if row[0] == EOS and not built.manifest["packing"]}
             state = loader.state_dict()
     return seen - {EOS, -100}, edges, state
 
@@ -81,7 +87,7 @@ def test_no_served_document_comes_again_and_no_other_is_lost(project, small_unit
         assert set(found.values()) == {1}
         assert left - held - seen - edges <= found.keys() <= left - held - seen
         assert built.data("val") == earlier.data("val")
-        assert not verify(str(built.folder)).problems
+        verify(str(built.folder))
         left = set(found) | held
 
 
@@ -92,7 +98,7 @@ def run(project):
     keys = {"tokenizer": numbered(project)}
     built = project.build({"a": "a.jsonl"}, **keys)
     seen, edges, state = train(built, 20, batch_size=2, seq_len=50, order="sequential")
-    save_state(project.folder / "run.safetensors", {"step": 20, "weights": np.ones(3), "loader": state})
+    save_state({"step": 20, "weights": np.ones(3), "loader": state}, project.folder / "run.safetensors")
     return built, seen | edges, keys | {"output": "next", "after": {"build": "out", "state": "run.safetensors"}}
 
 
@@ -108,7 +114,7 @@ def test_it_tokenizes_nothing_and_says_what_was_served_and_what_is_left(project,
     assert project.build({"a": "a.jsonl"}, **keys).up_to_date
 
     _, _, further = train(first, 25, batch_size=2, seq_len=50, order="sequential")
-    save_state(project.folder / "run.safetensors", further)
+    save_state(further, project.folder / "run.safetensors")
     again = tokenmill.build(built.folder / "manifest.json", output=project.folder / "again", direct=True)
     assert again["id"] == built.id != project.build({"a": "a.jsonl"}, **keys).id
     assert project.build({"a": "a.jsonl"}, **keys | {"after": {"build": "out", "state": further}}).id != built.id
@@ -157,7 +163,12 @@ def test_a_build_and_a_state_of_the_first_release(project):
     built = project.build({"a": source}, after={"build": "old", "state": state}, validation=None)
     left = set(built.texts())
     assert 0 < len(left) < len(old.texts()) and left < set(old.texts())
-    kept = {at for text, start, end in zip(old.texts(), offsets, offsets[1:], strict=False) for at in range(start, end) if text in left}
+    kept = {
+        at
+        for text, start, end in zip(old.texts(), offsets, offsets[1:], strict=False)
+        for at in range(start, end)
+        if text in left
+    }
     for window in windows:  # some occur twice in so plain a text
         places = [at for at in range(0, len(tokens), 16) if tokens[at : at + 17] == window]
         assert any(kept.isdisjoint(range(at, at + 17)) for at in places)

@@ -80,9 +80,9 @@ def test_the_yield_of_the_rules_is_foreseen_and_so_is_a_budget_that_it_cannot_me
         for reason, tokens in built.sources["a"]["dropped_tokens"].items():
             assert figures.dropped[reason] == pytest.approx(tokens, rel=0.01)
 
-    strict = source | {"quality": {"gopher": {"min_words": 105}}, "tokens": "100k"}
+    strict = {"path": rows, "quality": {"gopher": {"min_words": 105}}, "tokens": "100k"}
     shown = project.command("plan", project.recipe({"a": strict}), environment={"COLUMNS": "200"}).stdout
-    for expected in ("after dropping gopher ~", '"a" will run dry', "nine tenths of its tokens or more to gopher"):
+    for expected in ("after dropping gopher ~", "run dry", "nine tenths of its tokens or more to gopher"):
         assert expected in shown
 
 

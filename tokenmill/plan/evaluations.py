@@ -55,7 +55,7 @@ def read_evaluations(
             if pinned and pinned["evaluations"][index]["digest"] != items_digest:
                 raise TokenmillError("it has changed since the build. Put it back, or build from the recipe.")
         except TokenmillError as error:
-            raise type(error)(f'evaluation set "{name}": {error}') from None
+            raise error.reworded(f'evaluation set "{name}": {error}') from None
         records.append(
             EvaluationRecord(
                 name=name,

@@ -153,7 +153,7 @@ class SourceReader:
                 self._on_workers(resources)
         except TokenmillError as error:
             if self._needs_more or isinstance(error, TransientError):
-                raise type(error)(f'source "{self.source}": {error}') from None
+                raise error.reworded(f'source "{self.source}": {error}') from None
 
     def progress(self) -> Progress:
         running = [each for unit, each in list(self._running.items()) if unit >= self._unit]

@@ -34,10 +34,11 @@ def call_step(step: Callable[..., R], subject: str | None, arguments: tuple[Any,
 
 
 def _raise_together(errors: list[BaseException]) -> None:
-    if unexpected := [error for error in errors if not isinstance(error, TokenmillError)]:
+    ours = [error for error in errors if isinstance(error, TokenmillError)]
+    if unexpected := [error for error in errors if error not in ours]:
         raise unexpected[0]
-    if errors:
-        raise type(errors[0])("\n".join(dict.fromkeys(map(str, errors))))
+    if ours:
+        raise ours[0].reworded("\n".join(dict.fromkeys(map(str, ours))))
 
 
 class Runner:

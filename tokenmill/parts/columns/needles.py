@@ -10,8 +10,9 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from tokenmill.cleaning.scripts import UNSPACED, UNSPACED_ALPHABETS
 from tokenmill.format.search import runs
-from tokenmill.parts.columns.words import UNSPACED, UNSPACED_ALPHABETS, Words, closed_up, holding, words_of
+from tokenmill.parts.columns.words import Words, closed_up, holding, words_of
 from tokenmill.sources.arrays import mask_array
 from tokenmill.tokenizer.utf8 import text_buffer
 

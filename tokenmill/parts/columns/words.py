@@ -13,19 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.cleaning.scripts import APOSTROPHES, UNSPACED
 from tokenmill.format.search import runs
 from tokenmill.sources.arrays import binary_array, true_rows
 from tokenmill.tokenizer.utf8 import code_points, text_buffer
 
-APOSTROPHES = "'’‘ʼ`´"
-#: Thai and Lao, Myanmar, and Khmer: alphabets that put no space between words.
-UNSPACED_ALPHABETS = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF))
-#: Those; kana and Bopomofo; Han and Yi.
-UNSPACED = (
-    *UNSPACED_ALPHABETS,
-    *((0x3005, 0x3007), (0x3041, 0x312F), (0x31A0, 0x31FF), (0x3400, 0xA48F)),
-    *((0xF900, 0xFAFF), (0xFF66, 0xFF9F), (0x20000, 0x3FFFF)),
-)
 _LEFT_OUT = 0xFF  # UTF-8 never holds this byte
 _PADDING = 8
 

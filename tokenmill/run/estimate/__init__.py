@@ -85,7 +85,7 @@ def _warnings(plan: Plan, source: SourceEstimate) -> Iterator[str]:
     if too_few and plan.curriculum.budget(source.name) != 0:
         fix = f"Ask for fewer, or set max_epochs: {ceil(passes)}." if passes else "It has no usable row."
         yield f"{name} {'will' if source.exact else 'is likely to'} run dry. {fix}"
-    if passes and passes > MANY_EPOCHS and "epochs" not in accepted:
+    elif passes and passes > MANY_EPOCHS and "epochs" not in accepted:
         yield f"{name} would be repeated {passes:.1f} times; more than {MANY_EPOCHS} adds little."
     for reason, tokens in source.dropped.items():
         if tokens >= MOST_ROWS * source.whole and "mostly-dropped" not in accepted:

@@ -78,5 +78,5 @@ def yields(plan: Plan, readers: dict[str, SourceReader]) -> dict[str, SourceYiel
         try:
             found[name] = _yield(Sampler(plan, name, reference), reader, claims, seen)
         except TokenmillError as error:
-            raise type(error)(f'source "{name}": {error}') from None
+            raise error.reworded(f'source "{name}": {error}') from None
     return found

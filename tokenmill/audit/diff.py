@@ -1,7 +1,8 @@
 """`tokenmill diff`: what changed between two builds, and the first token at which they part."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -9,21 +10,27 @@ import numpy as np
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 
+from tokenmill.audit.opening import open_named
+from tokenmill.audit.progress import advance, working
 from tokenmill.audit.terminal import line
 from tokenmill.audit.trace import documents_at
 from tokenmill.errors import redact
-from tokenmill.format.files import BuildFiles, open_build
-from tokenmill.format.manifest import Manifest, Span, Split
+from tokenmill.format.files import BuildFiles
+from tokenmill.format.manifest import Manifest, SourceRecord, Span, Split
+from tokenmill.format.search import runs
 from tokenmill.format.splits import SplitReader, ranges
 from tokenmill.format.text import clipped, count, percent, place, plural, size
+from tokenmill.storage.pinned.folder import Array
 
 COMPARE_TOKENS = 1 << 22
 LISTED_CHANGES = 40
 _ABSENT = "not set"
 
+Read = Callable[[int, int], Array]
+
 
 def diff(path_a: str, path_b: str) -> RenderableType:
-    with open_build(path_a) as a, open_build(path_b) as b:
+    with open_named(path_a) as a, open_named(path_b) as b:
         parts: list[RenderableType] = [
             line(f"{label}  {redact(build.url)}  {build.manifest['id']}") for label, build in (("A", a), ("B", b))
         ]
@@ -67,6 +74,7 @@ def _inputs(a: Manifest, b: Manifest) -> Iterator[str]:
     old, new = a["tokenizer"], b["tokenizer"]
     if old["sha256"] != new["sha256"]:
         yield f"tokenizer: {old['name']} ({old['sha256'][:12]}) -> {new['name']} ({new['sha256'][:12]})"
+    yield from _pinned(a, b)
     digests = {evaluation["name"]: evaluation["digest"] for evaluation in a["evaluations"]}
     for evaluation in b["evaluations"]:
         if digests.get(evaluation["name"]) not in (None, evaluation["digest"]):
@@ -76,17 +84,58 @@ def _inputs(a: Manifest, b: Manifest) -> Iterator[str]:
             label, source = ("A", a["sources"][name]) if name in a["sources"] else ("B", b["sources"][name])
             yield f"{name}: only in {label}, with {plural(len(source['inputs']), 'file')}"
             continue
-        left, right = a["sources"][name], b["sources"][name]
-        if left["revision"] != right["revision"]:
-            yield f"{name}: revision {left['revision']} -> {right['revision']}"
-        before, after = ({record["name"]: record for record in each["inputs"]} for each in (left, right))
-        for file in before | after:
-            if file not in before or file not in after:
-                yield f"{name}: {file} is read only by {'A' if file in before else 'B'}"
-            elif (sizes := (before[file]["size"], after[file]["size"]))[0] != sizes[1]:
-                yield f"{name}: {file} changed, from {sizes[0]:,} to {sizes[1]:,} bytes"
-            elif before[file]["identity"] != after[file]["identity"]:
-                yield f"{name}: {file} was changed or written again, and is still {size(sizes[0])}"
+        yield from (f"{name}: {change}" for change in _source(a["sources"][name], b["sources"][name]))
+
+
+def _pinned(a: Manifest, b: Manifest) -> Iterator[str]:
+    """What a recipe names by its place, and so can change under it."""
+    facts: dict[str, list[Any]] = {
+        "chat template": [(t := m.get("chat_template")) and f"{t['name']} ({t['sha256'][:12]})" for m in (a, b)],
+        "splits from": [(carried := m.get("splits_from")) and f"build {carried['id']}" for m in (a, b)],
+        "after": [(run := m.get("after")) and f"build {run['id']}, {_served(run['served'])}" for m in (a, b)],
+    }
+    for label, (old, new) in facts.items():
+        if old != new:
+            yield f"{label}: {old or 'none'} -> {new or 'none'}"
+
+
+def _served(by_source: dict[str, dict[str, int]]) -> str:
+    return f"{plural(sum(each['tokens'] for each in by_source.values()), 'token')} served"
+
+
+def _source(a: SourceRecord, b: SourceRecord) -> Iterator[str]:
+    if a["revision"] != b["revision"]:
+        yield f"revision {a['revision']} -> {b['revision']}"
+    if "code" in a and "code" in b and a["code"] != b["code"]:
+        yield "the file of its map function changed"
+    before, after = ({record["name"]: record for record in each["inputs"]} for each in (a, b))
+    for file in before | after:
+        if file not in before or file not in after:
+            yield f"{file} is read only by {'A' if file in before else 'B'}"
+        elif (sizes := (before[file]["size"], after[file]["size"]))[0] != sizes[1]:
+            yield f"{file} changed, from {sizes[0]:,} to {sizes[1]:,} bytes"
+        elif before[file]["identity"] != after[file]["identity"]:
+            yield f"{file} was changed or written again, and is still {size(sizes[0])}"
+    yield from _unread(a, b)
+
+
+def _unread(a: SourceRecord, b: SourceRecord) -> Iterator[str]:
+    """A file that no budget reaches changes no token, and its user still expects to hear of it."""
+    if "files" not in a or "files" not in b:
+        return
+    old, new = ({*(record["name"] for record in each["inputs"]), *each.get("unread", [])} for each in (a, b))
+    if len(old) < a["files"] or len(new) < b["files"]:  # a manifest names only so many
+        changes = [f"A has {a['files']:,} files"] * (a["files"] != b["files"])
+    else:
+        added = [name for name in b.get("unread", []) if name not in old]
+        gone = [name for name in a.get("unread", []) if name not in new]
+        changes = [
+            f"{len(names):,} {word}, unread ({clipped(', '.join(names), 200)})"
+            for word, names in (("new", added), ("gone", gone))
+            if names
+        ]
+    if changes:
+        yield "; ".join([f"{len(b['inputs']):,} of {plural(b['files'], 'file')} read", *changes])
 
 
 def _mix(a: Manifest, b: Manifest) -> Iterator[str]:
@@ -106,14 +155,17 @@ def _mix(a: Manifest, b: Manifest) -> Iterator[str]:
                 if old["hash"] == new["hash"] and old["start"] != new["start"]:
                     yield f"{where}: the same tokens, moved from position {old['start']} to {new['start']}"
                 elif old["hash"] != new["hash"] and shares[0] == shares[1]:
-                    yield f"{where}: the same shares, with other tokens or in another order"
+                    other = "other tokens, other masks" if "trained" in old or "trained" in new else "other tokens"
+                    yield f"{where}: the same shares, with {other} or in another order"
 
 
 def _shares(span: Span | None, of_stage: bool) -> dict[str, str]:
     delivered = span["delivered"] if span else {}
-    total = sum(delivered.values())
+    total, trained = sum(delivered.values()), span.get("trained", {}) if span else {}
     return {
-        name: f"{tokens:,} tokens" + (f" ({percent(tokens, total)})" if of_stage else "")
+        name: f"{tokens:,} tokens"
+        + (f" ({percent(tokens, total)})" if of_stage else "")
+        + (f", {trained[name]:,} trained" if trained.get(name, tokens) != tokens else "")
         for name, tokens in delivered.items()
     }
 
@@ -132,14 +184,41 @@ def _known_equal(a: Split, b: Split) -> int:
     return max(by_shard, by_span)
 
 
+def _first_mismatch(left: Read, right: Read, start: int, end: int) -> int | None:
+    with working("comparing", end - start):
+        for low, high in ranges(start, end, COMPARE_TOKENS):
+            if (different := left(low, high) != right(low, high)).any():
+                return low + int(np.argmax(different))
+            advance(high - low)
+    return None
+
+
 def first_difference(a: BuildFiles, b: BuildFiles, split: str) -> int | None:
     """The first position with different ids, or the end of the shorter split. None if there is neither."""
     left, right = a.tokens(split), b.tokens(split)
     shorter = min(len(left), len(right))
-    for start, end in ranges(_known_equal(a.split(split), b.split(split)), shorter, COMPARE_TOKENS):
-        if (different := left.read(start, end) != right.read(start, end)).any():
-            return start + int(np.argmax(different))
-    return None if len(left) == len(right) else shorter
+    position = _first_mismatch(left.read, right.read, _known_equal(a.split(split), b.split(split)), shorter)
+    return shorter if position is None and len(left) != len(right) else position
+
+
+def _trained(split: SplitReader, start: int, end: int) -> Array:
+    """Without masks, every token but the padding is."""
+    if split.masks:
+        return split.masks.read(start, end)
+    pieces, trained = split.pieces_at(start, end), np.zeros(end - start, bool)
+    trained[runs(pieces.position - start, pieces.length)] = True
+    return trained
+
+
+def _masks(a: SplitReader, b: SplitReader, equal_tokens: int) -> Iterator[str]:
+    """Past the equal tokens, the masks' differences say nothing new."""
+    files = [split.build.manifest["files"].get(f"{split.name}.mask.bin") for split in (a, b)]
+    if files[0] == files[1]:
+        return
+    if (position := _first_mismatch(partial(_trained, a), partial(_trained, b), 0, equal_tokens)) is not None:
+        only = "A" if _trained(a, position, position + 1)[0] else "B"
+        yield f"{a.name}: the masks part at token {position}, which only {only} trains"
+        yield f"  {only} {_what_is_at(a if only == 'A' else b, position)}"
 
 
 def _tokens(a: BuildFiles, b: BuildFiles) -> Iterator[str]:
@@ -149,12 +228,16 @@ def _tokens(a: BuildFiles, b: BuildFiles) -> Iterator[str]:
     for split in a.manifest["splits"] | b.manifest["splits"]:
         if split not in a.manifest["splits"] or split not in b.manifest["splits"]:
             yield f"{split}: only in {'A' if split in a.manifest['splits'] else 'B'}"
-        elif (position := first_difference(a, b, split)) is None:
-            yield f"{split}: identical, {count(a.split(split)['tokens'])} tokens"
+            continue
+        left, right = SplitReader(a, split), SplitReader(b, split)
+        position, tokens = first_difference(a, b, split), left.record["tokens"]
+        masks = list(_masks(left, right, tokens if position is None else position))
+        if position is None:
+            yield f"{split}: {'the same ids' if masks else 'identical'}, {count(tokens)} tokens"
         else:
             yield f"{split}: the builds part at token {position}"
-            for label, build in (("A", a), ("B", b)):
-                yield f"  {label} {_what_is_at(SplitReader(build, split), position)}"
+            yield from (f"  {label} {_what_is_at(each, position)}" for label, each in (("A", left), ("B", right)))
+        yield from masks
 
 
 def _what_is_at(split: SplitReader, position: int) -> str:

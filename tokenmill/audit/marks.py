@@ -38,7 +38,7 @@ def stretches(ids: Array, mask: Array, decode: Decode, cuts: Iterable[int] = ())
     paired = decode([ids[start:end].tolist() for start, end in zip(edges, edges[2:], strict=False)])
     texts = alone[:1]
     for before, both in zip(alone, paired, strict=False):
-        shared = len(commonprefix([before, both]))
+        shared = len(commonprefix([before, both]))  # noqa: RUF071
         texts[-1:] = texts[-1].removesuffix(before[shared:]), both[shared:]
     return [Stretch(*span, bool(mask[span[0]]), text) for span, text in zip(pairwise(edges), texts, strict=True)]
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tokenmill.audit.progress import advance, working
 from tokenmill.errors import TokenmillError
-from tokenmill.format.manifest import InputRecord, Manifest
+from tokenmill.format.manifest import InputRecord, Manifest, sources_of
 from tokenmill.sources.origins.stored import InputChanged, check_unchanged, open_bytes
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
@@ -28,7 +29,7 @@ class _LineCounter:
         rows, blocks = np.empty(len(starts), np.int64), starts // BLOCK_BYTES
         needed = sorted({*np.unique(blocks).tolist(), *range(len(self._before) - 1, blocks.max())})
         spans = [(block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, self._file.size)) for block in needed]
-        with open_bytes(self._file, spans) as stored:
+        with open_bytes(self._file, spans) as stored, working(f"counting the rows of {self._file.name}", len(spans)):
             for block, (start, end) in zip(needed, spans, strict=True):
                 stored.seek(start)
                 feeds = start + np.flatnonzero(np.frombuffer(stored.read(end - start), np.uint8) == ord("\n"))
@@ -36,19 +37,20 @@ class _LineCounter:
                     self._before.append(self._before[block] + len(feeds))
                 chosen = blocks == block
                 rows[chosen] = self._before[block] + np.searchsorted(feeds, starts[chosen])
+                advance(1)
         return rows
 
 
 class InputRows:
-    def __init__(self, manifest: Manifest, *, remote: bool = True) -> None:
-        self._manifest, self._remote = manifest, remote
+    def __init__(self, manifest: Manifest, split: str, *, remote: bool = True) -> None:
+        self._sources, self._remote = sources_of(manifest, split), remote
         self._inputs: dict[tuple[str, str], _LineCounter] = {}
 
     def at(self, source: str, file: str, starts: Array) -> Array:
         """The row of the line at each byte. Raises TokenmillError if the input cannot be counted."""
         try:
             if (source, file) not in self._inputs:
-                record = next(each for each in self._manifest["sources"][source]["inputs"] if each["name"] == file)
+                record = next(each for each in self._sources[source]["inputs"] if each["name"] == file)
                 if not self._remote and not Location(record["url"]).is_local:
                     raise TokenmillError(f"{file} is not on this machine.")
                 self._inputs[source, file] = _LineCounter(record)

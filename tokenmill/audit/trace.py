@@ -164,7 +164,9 @@ def _count_rows(split: SplitReader, origins: list[dict[str, Any]]) -> None:
         from tokenmill.audit.rows import InputRows  # it brings in the readers of inputs
 
         try:
-            rows = InputRows(split.build.manifest).at(source, file, np.array([each["byte"] for each in uncounted]))
+            rows = InputRows(split.build.manifest, split.name).at(
+                source, file, np.array([each["byte"] for each in uncounted])
+            )
             updates = [{"row": row} for row in rows.tolist()]
         except TokenmillError as error:
             updates = [{"note": f"The row cannot be counted: {error}"}] * len(uncounted)

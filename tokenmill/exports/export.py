@@ -3,21 +3,31 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 
+from tokenmill.audit.opening import open_named
+from tokenmill.audit.progress import advance, working
 from tokenmill.errors import TokenmillError, suggest
-from tokenmill.exports import llmc, megatron, nanotron, olmo, tokenstore
+from tokenmill.exports import llmc, megatron, nanotron, olmo, parquet, tokenstore
 from tokenmill.exports.portions import portions_by_folder
 from tokenmill.exports.target import ASIDE_PREFIX, FileSet, Target, take_back_stopped_exports
 from tokenmill.format.checksums import check_file
-from tokenmill.format.files import open_build
+from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import FORMAT, LATEST, MANIFEST
 from tokenmill.format.text import one_line, plural, size
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
 
 LISTED_FILES = 20
-#: Each has `write`, and `NAMES`: a pattern for what it may put at the top of the folder.
-FORMATS = {"megatron": megatron, "llmc": llmc, "nanotron": nanotron, "olmo": olmo, "tokenstore": tokenstore}
+#: Each has `write`; `NAMES`, a pattern for what it may put at the top of the folder; and `HOLDS_MASKS` and `UNPACKS`.
+FORMATS = {
+    "megatron": megatron,
+    "llmc": llmc,
+    "nanotron": nanotron,
+    "olmo": olmo,
+    "parquet": parquet,
+    "tokenstore": tokenstore,
+}
 
 
 @dataclass(frozen=True)
@@ -37,16 +47,12 @@ class Exported:
 def export(path: str, format_name: str, to: str, *, per_stage: bool = False) -> Exported:
     if (format_ := FORMATS.get(format_name.lower())) is None:
         raise TokenmillError(f'there is no format "{format_name}". {suggest(format_name, FORMATS)}')
-    with open_build(path, own_files_only=False) as build:
+    with open_named(path, own_files_only=False) as build, working("exporting", _bytes_to_read(build)):
         manifest = build.manifest
-        if manifest["packing"] and format_ is not tokenstore:
-            raise TokenmillError(
-                f"{build.url} is packed in rows, and the {format_name} format cannot mark their padding or "
-                "pieces. Remove `packing` from the recipe and build again, which only repacks the cache."
-            )
+        _check_fit(build, format_name, format_)
         shards = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
         for name in sorted(manifest["files"].keys() - shards - {"report.html"}):
-            check_file(build, name)  # shards are checked as they are copied
+            check_file(build, name, advance)  # shards are checked as they are copied
         folders = portions_by_folder(build, per_stage)
         target = Target(Location.of(to))
         try:
@@ -62,6 +68,28 @@ def export(path: str, format_name: str, to: str, *, per_stage: bool = False) -> 
     empty = [name for name, split in manifest["splits"].items() if not split["documents"]]
     notes = [*target.notes, *(f"{name} has no documents, so it has no files." for name in empty)]
     return Exported(str(target.folder), files, notes)
+
+
+def _bytes_to_read(build: BuildFiles) -> int:
+    """Packed shards are read twice."""
+    files, splits = build.manifest["files"], build.manifest["splits"].values()
+    again = [shard["file"] for split in splits for shard in split["shards"]] if build.manifest["packing"] else []
+    return sum(files[name]["bytes"] for name in [*files, *again])
+
+
+def _check_fit(build: BuildFiles, name: str, format_: ModuleType) -> None:
+    packed = build.manifest["packing"] is not None
+    if not format_.HOLDS_MASKS and any("trained" in split for split in build.manifest["splits"].values()):
+        fitting = [other for other, each in FORMATS.items() if each.HOLDS_MASKS and (each.UNPACKS or not packed)]
+        raise TokenmillError(
+            f"{build.url} has loss masks, and the {name} format has no place for them, so a model would train on "
+            f"the prompts too. Choose --format {' or '.join(fitting)}, or train with tokenmill's Loader."
+        )
+    if packed and not format_.UNPACKS:
+        raise TokenmillError(
+            f"{build.url} is packed in rows, and the {name} format cannot mark their padding or "
+            "pieces. Remove `packing` from the recipe and build again, which only repacks the cache."
+        )
 
 
 def _check_folder(target: Target, names: str, prefixes: Iterable[str]) -> None:

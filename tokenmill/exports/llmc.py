@@ -8,6 +8,7 @@ from tokenmill.exports.portions import Portion, TokenStream, file_name
 from tokenmill.exports.target import FileSet
 
 NAMES = r".*_(train|val|test)_\d+\.bin"
+HOLDS_MASKS = UNPACKS = False
 
 SHARD_TOKENS = 10**8
 _MAGIC_AND_VERSION = {"uint16": (20240520, 1), "uint32": (20240801, 7)}

@@ -9,6 +9,7 @@ from tokenmill.exports.target import FileSet
 from tokenmill.format.splits import INDEX_BLOCK, ranges
 
 NAMES = r"(train|val|test)\.(bin|idx)"
+HOLDS_MASKS = UNPACKS = False
 
 # Megatron has no uint32, and int32 has the same bytes for any id below 2**31.
 _DTYPE_CODES = {"uint16": 8, "uint32": 4}
@@ -18,9 +19,7 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
     for portion in portions:
         name, dtype, documents = portion.split.name, portion.split.build.manifest["dtype"], portion.documents
         width = np.dtype(dtype).itemsize
-        with folder.create(f"{name}.bin", portion.tokens * width) as file:
-            for chunk in portion.chunks():
-                file.write(chunk)
+        folder.copy(f"{name}.bin", portion.chunks(), portion.tokens * width)
         with folder.create(f"{name}.idx") as file:
             file.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, _DTYPE_CODES[dtype], documents, documents + 1))
             for offsets in portion.offsets():

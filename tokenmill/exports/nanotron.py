@@ -11,6 +11,7 @@ from tokenmill.format.files import BuildFiles
 from tokenmill.format.text import count, one_line
 
 NAMES = r"train|val|test|tokenizer"
+HOLDS_MASKS, UNPACKS = True, False
 
 
 def write(folder: FileSet, portions: list[Portion]) -> None:
@@ -21,9 +22,13 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
     )
     for portion in portions:
         name = f"{portion.split.name}/{portion.split.name}.ds"
-        with folder.create(name, portion.tokens * width) as file:
-            for chunk in portion.chunks():
-                file.write(chunk)
+        folder.copy(name, portion.chunks(), portion.tokens * width)
+        if portion.mask:
+            folder.copy(f"{name}.loss", portion.mask.take(portion.tokens), portion.tokens)
+            folder.note(
+                "The masks are in the .ds.loss files, as datatrove writes them. Its DatatroveFolderDataset, and so "
+                "nanotron's Nanoset, does not read those: unless your trainer does, it will train on the prompts too."
+            )
         with folder.create(f"{name}.index") as file:
             for offsets in portion.offsets():
                 file.write(offsets[1:])

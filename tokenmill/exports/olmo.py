@@ -16,17 +16,19 @@ from tokenmill.format.provenance import Provenance
 from tokenmill.format.text import one_line
 from tokenmill.storage.pinned.folder import Array
 
-NAMES = r"(train|val|test)\.(npy|csv\.gz)"
+NAMES = r"(train|val|test)\.(npy|csv\.gz|mask\.npy)"
+HOLDS_MASKS, UNPACKS = True, False
 
 
 def write(folder: FileSet, portions: list[Portion]) -> None:
     manifest = portions[0].split.build.manifest
-    rows = InputRows(manifest, remote=False)  # OLMo-core never reads the lines, so they are worth no download
     for portion in portions:
         name = portion.split.name
-        with folder.create(f"{name}.npy", portion.tokens * np.dtype(manifest["dtype"]).itemsize) as file:
-            for chunk in portion.chunks():
-                file.write(chunk)
+        rows = InputRows(manifest, name, remote=False)  # OLMo-core never reads the lines: they are worth no download
+        folder.copy(f"{name}.npy", portion.chunks(), portion.tokens * np.dtype(manifest["dtype"]).itemsize)
+        if portion.mask:
+            folder.copy(f"{name}.mask.npy", portion.mask.take(portion.tokens), portion.tokens)
+            folder.note("Give OLMo-core the .mask.npy files as label_mask_paths, or it will train on the prompts too.")
         with folder.create(f"{name}.csv.gz") as file:
             gzip = zlib.compressobj(level=1, wbits=31)
             for table in _tables(folder, portion, rows):

@@ -7,16 +7,18 @@ from itertools import pairwise
 
 import numpy as np
 
+from tokenmill.audit.progress import advance
 from tokenmill.format.checksums import check_file, shard_chunks
 from tokenmill.format.files import BuildFiles
-from tokenmill.format.splits import INDEX_BLOCK, SplitReader, ranges
+from tokenmill.format.masks import Masks
+from tokenmill.format.splits import INDEX_BLOCK, Pieces, SplitReader, ranges
 from tokenmill.storage.pinned.folder import Array
 
 UNPACK_TOKENS = 1 << 22
 
 
 class TokenStream:
-    """Hands out chunks of tokens in runs of any length."""
+    """Hands out chunks of tokens, or of their mask, in runs of any length."""
 
     def __init__(self, chunks: Iterable[Array]) -> None:
         self._chunks = iter(chunks)
@@ -40,6 +42,7 @@ class Portion:
     documents: int
     tokens: int  # without padding
     stream: TokenStream
+    mask: TokenStream | None  # a bool for each token
 
     def offsets(self) -> Iterator[Array]:
         """Token offsets from the portion's start, in blocks. Each block begins with the last one's end."""
@@ -63,6 +66,7 @@ def portions_by_folder(build: BuildFiles, per_stage: bool) -> dict[str, list[Por
         split = SplitReader(build, name)
         build.tokens(name)  # pins the shards together, and finds a missing one before anything is copied
         stream = TokenStream(_unpacked(split) if split.packed else _stored(split))
+        mask = TokenStream(_mask(split, split.masks)) if split.masks else None
         stretches = {"": (0, record["documents"])}
         if per_stage and name == "train":
             digits = max(len(str(len(record["spans"]))), 2)
@@ -73,21 +77,34 @@ def portions_by_folder(build: BuildFiles, per_stage: bool) -> dict[str, list[Por
         for folder, (first, documents) in stretches.items():
             if documents:
                 tokens = split.offset(first + documents) - split.offset(first)
-                folders.setdefault(folder, []).append(Portion(split, first, documents, tokens, stream))
+                folders.setdefault(folder, []).append(Portion(split, first, documents, tokens, stream, mask))
     return folders
 
 
 def _stored(split: SplitReader) -> Iterator[Array]:
     for shard in split.record["shards"]:
-        yield from shard_chunks(split.build, shard)
+        for chunk in shard_chunks(split.build, shard):
+            advance(chunk.nbytes)
+            yield chunk
+
+
+def _in_document_order(split: SplitReader) -> Iterator[Pieces]:
+    for low, high in ranges(0, len(split.pieces), INDEX_BLOCK):
+        pieces = split.ordered_pieces(low, high)
+        cuts = np.flatnonzero(np.diff(np.cumsum(pieces.length) // UNPACK_TOKENS)) + 1
+        yield from (pieces[start:end] for start, end in pairwise([0, *cuts, high - low]))
 
 
 def _unpacked(split: SplitReader) -> Iterator[Array]:
     """The documents of a packed split, whole and in order."""
     for shard in split.record["shards"]:  # the pieces are not read in the shards' order
-        check_file(split.build, shard["file"])
-    for low, high in ranges(0, len(split.pieces), INDEX_BLOCK):
-        pieces = split.ordered_pieces(low, high)
-        cuts = np.flatnonzero(np.diff(np.cumsum(pieces.length) // UNPACK_TOKENS)) + 1
-        for start, end in pairwise([0, *cuts, high - low]):
-            yield split.gather(pieces[start:end])
+        check_file(split.build, shard["file"], advance)
+    for chunk in map(split.gather, _in_document_order(split)):
+        advance(chunk.nbytes)
+        yield chunk
+
+
+def _mask(split: SplitReader, masks: Masks) -> Iterator[Array]:
+    if split.packed:
+        return (split.gather(pieces, masks) for pieces in _in_document_order(split))
+    return (masks.read(*each) for each in ranges(0, split.record["tokens"], UNPACK_TOKENS))

@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.format.manifest import MANIFEST
@@ -129,6 +130,11 @@ class FileSet:
     def write(self, name: str, data: bytes) -> None:
         with self.create(name) as file:
             file.write(data)
+
+    def copy(self, name: str, chunks: Iterable[Any], expected_bytes: int) -> None:
+        with self.create(name, expected_bytes) as file:
+            for chunk in chunks:
+                file.write(chunk)
 
     def note(self, text: str) -> None:
         self.target.notes[text] = None

@@ -10,6 +10,7 @@ from tokenmill.exports.target import FileSet
 from tokenmill.format.tokenstore import TOKENSTORE_FIELDS
 
 NAMES = r"(manifest|tokenizer)\.json|(train|validation|test)\.(tokens|offsets)\.bin"
+HOLDS_MASKS, UNPACKS = False, True
 
 
 def write(folder: FileSet, portions: list[Portion]) -> None:

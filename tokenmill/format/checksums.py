@@ -2,7 +2,7 @@
 
 import hashlib
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.files import BuildFiles
@@ -18,7 +18,7 @@ class Damaged(TokenmillError):
 
     def __init__(self, build: BuildFiles, name: str) -> None:
         self.problem = f"{name} is damaged: its SHA-256 is not the manifest's."
-        super().__init__(f"{build.url}: {self.problem} {how_to_rebuild(build)}")
+        super().__init__(f"{build.url}: {self.problem} In a copy, copy that file again. {how_to_rebuild(build)}")
 
 
 def how_to_rebuild(build: BuildFiles) -> str:
@@ -36,9 +36,9 @@ def _checked(build: BuildFiles, name: str, sha256: str) -> Iterator[Array]:
         yield chunk
 
 
-def check_file(build: BuildFiles, name: str) -> None:
-    for _ in _checked(build, name, build.manifest["files"][name]["sha256"]):
-        pass
+def check_file(build: BuildFiles, name: str, on_bytes: Callable[[int], None] = lambda _: None) -> None:
+    for chunk in _checked(build, name, build.manifest["files"][name]["sha256"]):
+        on_bytes(len(chunk))
 
 
 def shard_chunks(build: BuildFiles, shard: Shard) -> Iterator[Array]:

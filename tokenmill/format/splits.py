@@ -3,12 +3,14 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tokenmill.format.arrays import StoredArray
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import PIECE
+from tokenmill.format.masks import Masks, masks_of
 from tokenmill.format.search import runs
 from tokenmill.storage.pinned.folder import Array
 
@@ -68,14 +70,15 @@ class SplitReader:
         if self.packed:
             self.pieces = build.array(f"{self.name}.pieces.bin", PIECE)
             self.piece_order = build.array(f"{self.name}.piece_order.bin", "<u8")
-        self._tokens: StoredArray | None = None
 
-    @property
+    @cached_property
     def tokens(self) -> StoredArray:
         """Opened on first use, so that the indices can be checked when a shard is missing."""
-        if self._tokens is None:
-            self._tokens = self.build.tokens(self.name)
-        return self._tokens
+        return self.build.tokens(self.name)
+
+    @cached_property
+    def masks(self) -> Masks | None:
+        return masks_of(self.build, self.name)
 
     def offset(self, document: int) -> int:
         return int(self.offsets.read(document, document + 1)[0])
@@ -98,6 +101,14 @@ class SplitReader:
     def _whole(self, first: int, last: int) -> Pieces:
         offsets = self.offsets.read(first, last + 1).astype(np.int64)
         return Pieces(offsets[:-1], np.arange(first, last), np.zeros(last - first, np.int64), np.diff(offsets))
+
+    def pieces_of(self, documents: Sequence[int]) -> Pieces:
+        """Where a few documents lie."""
+        numbers = np.array(documents, np.int64)
+        if not self.packed:
+            return Pieces(take(self.offsets, numbers).astype(np.int64), numbers, 0 * numbers, self.lengths(numbers))
+        firsts = self._first_entries(numbers)
+        return self._ordered(runs(firsts, self._first_entries(numbers + 1) - firsts))
 
     def ordered_pieces(self, low: int, high: int) -> Pieces:
         """Entries `low` to `high` of a packed split's pieces, in the order of their documents."""
@@ -122,24 +133,18 @@ class SplitReader:
             self._ordered(self._first_entries(numbers)).position if self.packed else take(self.offsets, numbers)
         ).tolist()
 
-    def gather(self, pieces: Pieces) -> Array:
-        """The tokens of these pieces, end to end, with one read for each block in which any starts."""
-        result = np.empty(pieces.length.sum(), self.tokens.dtype)
+    def gather(self, pieces: Pieces, masks: Masks | None = None) -> Array:
+        """The tokens of these pieces, or their `masks`, end to end, with a read for each block in which any starts."""
+        result = np.empty(pieces.length.sum(), bool if masks else self.tokens.dtype)
         targets, blocks = np.cumsum(pieces.length) - pieces.length, pieces.position // TOKEN_BLOCK
         for block in np.unique(blocks):
             chosen = blocks == block
             starts, lengths = pieces.position[chosen], pieces.length[chosen]
-            held = self.tokens.read(starts.min(), (starts + lengths).max())
+            held = (masks or self.tokens).read(starts.min(), (starts + lengths).max())
             result[runs(targets[chosen], lengths)] = held[runs(starts - starts.min(), lengths)]
         return result
 
-    def documents(self, documents: Sequence[int]) -> list[Array]:
-        """The tokens of a few documents, with their BOS and EOS."""
-        numbers = np.array(documents, np.int64)
-        lengths = self.lengths(numbers)
-        if self.packed:
-            firsts = self._first_entries(numbers)
-            pieces = self._ordered(runs(firsts, self._first_entries(numbers + 1) - firsts))
-        else:
-            pieces = Pieces(take(self.offsets, numbers).astype(np.int64), numbers, 0 * numbers, lengths)
-        return np.split(self.gather(pieces), np.cumsum(lengths))[:-1]
+    def documents(self, documents: Sequence[int], masks: Masks | None = None) -> list[Array]:
+        """The tokens of a few documents, or their `masks`, with their BOS and EOS."""
+        lengths = self.lengths(np.array(documents, np.int64))
+        return np.split(self.gather(self.pieces_of(documents), masks), np.cumsum(lengths))[:-1]

@@ -141,10 +141,20 @@ def token_problem(
     return f"token {start + wrong} is an EOS inside a document."
 
 
-def rendered_documents(split: SplitReader) -> Callable[[Array], Array]:
-    """Which of some documents come from a source with `special_tokens: parse`. It keeps a bit for each."""
-    given = split.build.manifest["recipe"].get("sources", {})
-    names = [name for name, source in given.items() if source.get("special_tokens") == "parse"]
+def rendered_documents(split: SplitReader) -> Callable[[Array], Array] | None:
+    """Which of some documents may hold special tokens: conversations, and text under `special_tokens: parse`."""
+    manifest = split.build.manifest
+    if split.name != "train" and "splits_from" in manifest:
+        return None  # another recipe made the split
+    given = manifest["recipe"].get("sources", {})
+    names = [
+        name for name, source in given.items() if source.get("special_tokens") == "parse" or source.get("messages")
+    ]
+    return documents_from(split, names)
+
+
+def documents_from(split: SplitReader, names: list[str]) -> Callable[[Array], Array]:
+    """Which of some documents come from one of these sources. It keeps a bit for each."""
     if not names:
         return lambda documents: np.zeros(len(documents), bool)
     bits, first = np.zeros(split.record["documents"] // 8 + 1, np.uint8), 0

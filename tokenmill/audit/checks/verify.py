@@ -8,11 +8,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from tokenmill.audit.checks import overlap, traits
+from tokenmill.audit.checks.masks import mask_problem
 from tokenmill.audit.checks.structure import index_problem, rendered_documents, token_problem
+from tokenmill.audit.opening import open_named
+from tokenmill.audit.progress import advance, working
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.checksums import Damaged, check_file, how_to_rebuild, shard_chunks
-from tokenmill.format.files import BuildFiles, open_build
+from tokenmill.format.files import BuildFiles
 from tokenmill.format.search import runs
 from tokenmill.format.splits import SplitReader, ranges
 from tokenmill.format.text import one_line, plural, size
@@ -31,7 +34,11 @@ class Verified:
 
 def verify(path: str) -> Verified:
     """Raises TokenmillError with every problem found."""
-    with open_build(path, own_files_only=False) as build, TemporaryDirectory(prefix="tokenmill-verify-") as scratch:
+    with (
+        open_named(path, own_files_only=False) as build,
+        TemporaryDirectory(prefix="tokenmill-verify-") as scratch,
+        working("verifying", stored := sum(file["bytes"] for file in build.manifest["files"].values())),
+    ):
         manifest = build.manifest
         shards = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
         faults = in_parallel(lambda name: _file_problem(build, name, name not in shards), manifest["files"], 4)
@@ -51,14 +58,16 @@ def verify(path: str) -> Verified:
         if shared and traits.is_lossless(build.read("tokenizer.json")):
             found = shared
         if found:
-            heading = f"{build.url} has {plural(len(found), 'problem')}:"
+            again = f". If it is a copy, copy {'that file' if len(found) == 1 else 'those files'} again"
+            heading = f"{build.url} has {plural(len(found), 'problem')}{again if problems else ''}:"
             lines = [heading, *(f"- {problem}" for problem in found), how_to_rebuild(build)]
             raise TokenmillError("\n".join(map(one_line, lines)))
 
-    stored = size(sum(file["bytes"] for file in manifest["files"].values()))
+    trained = [split["trained"] for split in manifest["splits"].values() if "trained" in split]
+    masks = f", masks with {plural(sum(trained), 'trained token')}" if trained else ""
     return Verified(
-        f"{redact(build.url)} is intact: {plural(len(manifest['files']), 'file')}, {stored}, "
-        f"{plural(sum(filled.values()), 'document')}.",
+        f"{redact(build.url)} is intact: {plural(len(manifest['files']), 'file')}, {size(stored)}, "
+        f"{plural(sum(filled.values()), 'document')}{masks}.",
         [f"{fact} This tokenizer can give different texts the same tokens." for fact in shared],
     )
 
@@ -74,7 +83,7 @@ def _file_problem(build: BuildFiles, name: str, read: bool) -> str | None:
         return f"{name} is damaged: it has {actual:,} bytes, and the manifest says {expected:,}."
     try:
         if read:
-            check_file(build, name)
+            check_file(build, name, advance)
     except Damaged as damage:
         return damage.problem
     return None
@@ -90,6 +99,8 @@ def _split_problems(
         if problem := index_problem(split):
             split = None
             yield name, problem
+        elif "trained" in split.record and (mask := f"{name}.mask.bin") not in damaged:
+            yield from [(mask, problem)] if (problem := mask_problem(split)) else ()
     if damaged.isdisjoint(shard["file"] for shard in build.split(name)["shards"]):
         build.tokens(name)  # pins the shards with one listing, and not with requests for each
     end, may_hold_eos = 0, rendered_documents(split) if split and eos_reserved else None
@@ -100,6 +111,7 @@ def _split_problems(
                 if split and not problem:
                     problem = _tokens_problem(split, position, chunk, hashes, may_hold_eos)
                 position += len(chunk)
+                advance(chunk.nbytes)
         except Damaged as damage:
             yield shard["file"], damage.problem
         else:

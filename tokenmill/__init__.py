@@ -11,13 +11,13 @@ from tokenmill.version import VERSION
 
 if TYPE_CHECKING:
     from tokenmill.api import build
-    from tokenmill.audit.trace import trace
+    from tokenmill.audit.tracing.trace import trace
     from tokenmill.recipe.model import Recipe
 
 __version__ = VERSION
 __all__ = ["Recipe", "TokenmillError", "build", "trace"]
 
-_HOMES = {"build": "tokenmill.api", "Recipe": "tokenmill.recipe.model", "trace": "tokenmill.audit.trace"}
+_HOMES = {"build": "tokenmill.api", "Recipe": "tokenmill.recipe.model", "trace": "tokenmill.audit.tracing.trace"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ import json
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from rich.console import Console
 
@@ -36,22 +37,41 @@ class Page(HTMLParser):
 
 
 def blocks(manifest):
-    rectangles = ElementTree.fromstring(curriculum_svg(manifest)).iter(f"{SVG}rect")
-    return {r[0].text.partition(":")[0]: r.attrib for r in rectangles if len(r)}
+    """Each band's colour and corners, in a plot of 1 by 1 with y upwards."""
+    return {
+        band[0].text.partition(":")[0]: (
+            band.get("fill"),
+            np.loadtxt(band.get("points").split(), delimiter=",") * (1, -1) + (0, 1),
+        )
+        for band in ElementTree.fromstring(curriculum_svg(manifest)).iter(f"{SVG}polygon")
+    }
+
+
+def area(corners):
+    x, y = corners.T
+    return abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2
 
 
 def test_the_chart_gives_each_token_the_same_area(builds):
     manifest = builds("plain").manifest
-    drawn = blocks(manifest)
-    areas = [
-        float(drawn[key := f"{span['name']}, {name}"]["width"]) * float(drawn[key]["height"]) / tokens
-        for span in manifest["splits"]["train"]["spans"]
-        for name, tokens in span["delivered"].items()
-    ]
-    assert areas == pytest.approx([areas[0]] * 4, rel=0.001)
-    main, anneal = drawn["main, web"], drawn["anneal, web"]
-    assert float(main["x"]) + float(main["width"]) == pytest.approx(float(anneal["x"]), abs=0.02)
-    assert main["fill"] == anneal["fill"] != drawn["main, code"]["fill"]
+    drawn, train = blocks(manifest), manifest["splits"]["train"]
+    for span in train["spans"]:
+        for name, tokens in span["delivered"].items():
+            assert area(drawn[f"{span['name']}, {name}"][1]) == pytest.approx(tokens / train["tokens"], rel=0.001)
+    (colour, main), (same, anneal) = drawn["main, web"], drawn["anneal, web"]
+    assert main[:, 0].max() == anneal[:, 0].min()
+    assert colour == same != drawn["main, code"][0]
+
+
+def test_the_chart_slopes_a_ramp(tmp_path):
+    built = build(
+        tmp_path, stages=[{"name": "ramp", "tokens": 9000, "mix": {"web": "90% -> 30%", "code": "10% -> 70%"}}]
+    )
+    drawn = blocks(built.manifest)
+    assert drawn["ramp, web"][1] == pytest.approx(np.array([[0, 0], [1, 0], [1, 0.3], [0, 0.9]]))
+    assert drawn["ramp, code"][1] == pytest.approx(np.array([[0, 0.9], [1, 0.3], [1, 1], [0, 1]]))
+    assert "web 90% → 30%" in Page((built.path / "report.html").read_text()).text
+    assert "(10% -> 70%)" in printed(inspect(str(built)))
 
 
 def test_the_report_has_the_figures_and_fetches_nothing(builds):
@@ -141,7 +161,7 @@ def test_names_stay_text(builds):
         "title",
         "rect",
         "text",
-        "path",
+        "polygon",
     }
     for shown in (Page(html).text, "".join(svg.itertext()), printed(summary(manifest))):
         assert MARKUP in shown

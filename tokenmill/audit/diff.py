@@ -13,7 +13,7 @@ from rich.padding import Padding
 from tokenmill.audit.opening import open_named
 from tokenmill.audit.progress import advance, working
 from tokenmill.audit.terminal import line
-from tokenmill.audit.trace import documents_at
+from tokenmill.audit.tracing.traced import documents_at
 from tokenmill.errors import redact
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import Manifest, SourceRecord, Span, Split
@@ -121,10 +121,12 @@ def _source(a: SourceRecord, b: SourceRecord) -> Iterator[str]:
 
 def _unread(a: SourceRecord, b: SourceRecord) -> Iterator[str]:
     """A file that no budget reaches changes no token, and its user still expects to hear of it."""
-    if "files" not in a or "files" not in b:
+    if "files" not in b or ("files" not in a and not b.get("unread")):
         return
     old, new = ({*(record["name"] for record in each["inputs"]), *each.get("unread", [])} for each in (a, b))
-    if len(old) < a["files"] or len(new) < b["files"]:  # a manifest names only so many
+    if "files" not in a:
+        changes = ["A is too old to say which it left unread"]
+    elif len(old) < a["files"] or len(new) < b["files"]:  # a manifest names only so many
         changes = [f"A has {a['files']:,} files"] * (a["files"] != b["files"])
     else:
         added = [name for name in b.get("unread", []) if name not in old]

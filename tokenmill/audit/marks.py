@@ -1,5 +1,6 @@
 """A document's text, with its trained tokens between two marks that no text can forge."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -10,6 +11,7 @@ import numpy as np
 from tokenmill.storage.pinned.folder import Array
 
 OPEN, CLOSE = "⟦", "⟧"
+TRAINED = re.compile(f"{OPEN}[^{OPEN}{CLOSE}]*{CLOSE}")
 LEGEND = f"{OPEN} and {CLOSE} enclose the trained tokens."
 #: What a brief text keeps: so many stretches, and of each its ends, where a wrong mask would show.
 BRIEF_STRETCHES, BRIEF_HEAD, BRIEF_TAIL = 9, 200, 100

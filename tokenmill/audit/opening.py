@@ -43,7 +43,7 @@ def open_named(path: str | os.PathLike[str], *, own_files_only: bool = True) -> 
     if manifest is None:
         raise TokenmillError(
             f"{loaded.label} is a recipe, and there is no build at its output, {output}. Make one with "
-            f"`tokenmill build {shlex.quote(loaded.label)}`, or give the folder of a build made with --output or --smoke."
+            f"`tokenmill build {shlex.quote(loaded.label)}`, or give the folder that --output or --smoke made."
         )
     build = BuildFiles(folder, manifest, own_files_only=own_files_only)
     if loaded.problems or _settings(stored_recipe(loaded.recipe)) != _settings(build.manifest["recipe"]):

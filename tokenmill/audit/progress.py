@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 
@@ -23,10 +23,14 @@ def advance(amount: int) -> None:
         move(amount)
 
 
-@contextmanager
-def working(label: str, total: int) -> Iterator[None]:
+def working(label: str, total: int) -> AbstractContextManager[None]:
     """Show how much of `total` has been told to `advance`. Inside another bar, this one stays hidden."""
-    console = TERMINAL.get()
+    return shown_on(TERMINAL.get(), label, total)
+
+
+@contextmanager
+def shown_on(console: Console | None, label: str, total: int | None) -> Iterator[None]:
+    """With no total, the bar only pulses."""
     if console is None or not console.is_terminal:
         with setting(_ADVANCE, None):
             yield

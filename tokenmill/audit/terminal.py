@@ -4,14 +4,28 @@ from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from tokenmill.format.text import one_line
+from tokenmill.audit.marks import TRAINED
+from tokenmill.format.text import one_line, printable
 
 
 def line(text: str, style: str = "") -> Text:
     return Text(one_line(text), style)
+
+
+def indented(renderable: RenderableType) -> Padding:
+    return Padding(renderable, (0, 0, 0, 2), expand=False)
+
+
+def quotation(text: str, *, marked: bool = False) -> Padding:
+    """A document's text, behind a margin that it cannot leave. Colour only repeats what the marks say."""
+    shown = Text(printable(text))
+    if marked:
+        shown.highlight_regex(TRAINED, "green")
+    return Padding(shown, (0, 0, 1, 4), expand=False)
 
 
 def table(headers: list[str], rows: Iterable[Iterable[str]], *, numbers: Iterable[str] = ()) -> Table:

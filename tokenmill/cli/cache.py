@@ -1,16 +1,20 @@
 """`tokenmill cache`."""
 
 import time
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli.console import say
+from tokenmill.cli.console import console, say
 
 if TYPE_CHECKING:
     from tokenmill.parts.prune import Item
 
-app = typer.Typer(help="List or prune the cache of tokenized parts.", no_args_is_help=True)
+app = typer.Typer(
+    help="List or prune the cache of tokenized parts.\n\nExample: tokenmill cache prune --older-than 30d",
+    no_args_is_help=True,
+)
 
 Cache = Annotated[str | None, typer.Option(metavar="URL", help="Default: the user's cache folder.")]
 
@@ -26,12 +30,23 @@ def _say_totals(heading: str, items: "list[Item]") -> None:
             say(f"  {plural(len(own), kind)}, {size(sum(item.bytes for item in own))}, {when}")
 
 
+def _waiting(label: str) -> AbstractContextManager[None]:
+    from tokenmill.audit.progress import shown_on
+
+    return shown_on(console(stderr=True), label, None)
+
+
 @app.command()
 def ls(cache: Cache = None) -> None:
-    """Show what the cache holds."""
+    """Show what the cache holds.
+
+    Example: tokenmill cache ls --cache s3://bucket/cache
+    """
     from tokenmill.parts.prune import cache_at, list_cache
 
-    _say_totals(str(cache_at(cache)), list_cache(cache_at(cache)))
+    with _waiting("listing the cache"):
+        items = list_cache(cache_at(cache))
+    _say_totals(str(cache_at(cache)), items)
 
 
 @app.command()
@@ -45,14 +60,18 @@ def prune(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Clear what killed runs left behind, and parts by age or size. Safe while builds run."""
+    """Clear what killed runs left behind, and parts by age or size. Safe while builds run.
+
+    Example: tokenmill cache prune --older-than 30d --max-size 50GB
+    """
     from tokenmill.parts.prune import cache_at, list_cache, parse_age, parse_size, remove, to_prune
 
     limits = (
         None if older_than is None else parse_age(older_than),
         None if max_size is None else parse_size(max_size),
     )
-    chosen = to_prune(list_cache(cache_at(cache)), *limits)
-    if not dry_run:
-        remove(chosen)
+    with _waiting("pruning the cache"):
+        chosen = to_prune(list_cache(cache_at(cache)), *limits)
+        if not dry_run:
+            remove(chosen)
     _say_totals(f"{'Would remove' if dry_run else 'Removed'} from {cache_at(cache)}", chosen)

@@ -147,9 +147,8 @@ def rendered_documents(split: SplitReader) -> Callable[[Array], Array] | None:
     if split.name != "train" and "splits_from" in manifest:
         return None  # another recipe made the split
     given = manifest["recipe"].get("sources", {})
-    names = [
-        name for name, source in given.items() if source.get("special_tokens") == "parse" or source.get("messages")
-    ]
+    names = [name for name, keys in given.items() if keys.get("special_tokens") == "parse"]
+    names += [name for name, source in manifest["sources"].items() if source.get("masked")]
     return documents_from(split, names)
 
 

@@ -1,21 +1,39 @@
-"""The curriculum as a picture: each source's share of the training tokens, over token position."""
+"""The curriculum as a picture: each source's share of the training tokens, over token position.
+
+The plot stretches to any width and its text does not, so every x is a share of that width.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from html import escape
 
 from tokenmill.format.manifest import Manifest, Span
 from tokenmill.format.text import clipped, count, one_line, percent
 
 PALETTE = (
-    *("#2f6db5", "#d9730d", "#2a8f6e", "#b5428c", "#6f58c4"),
-    *("#c2413b", "#1b8aa6", "#8a7a12", "#8c5a3c", "#52606d"),
+    *("#2f6db5", "#b85c00", "#1f7f60", "#b5428c", "#6f58c4"),
+    *("#c2413b", "#147c96", "#80710f", "#8c5a3c", "#52606d"),
 )
-OTHERS = "#9aa3ad"
+OTHERS = "#6f7782"
+#: Stages' names stand in up to this many rows. One that finds no room is still in its tooltip.
+NAME_ROWS = 12
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 960, 60, 930, 68, 328
-_LINE = 17
+_NARROW, _WIDE, _HEIGHT = 240, 860, 260  # the plot, in pixels: on a small phone, and at most
+_GUTTER, _AXIS, _LINE = 60, 46, 17
 _LETTER = 7.4  # a generous width of one character, since the font is the viewer's
+_FONT = 'font-size="13" font-family="system-ui, Helvetica, Arial, sans-serif"'
+
+
+@dataclass(frozen=True)
+class _Band:
+    """A source in a stage, with its share at the stage's start and at its end."""
+
+    name: str
+    colour: str
+    tokens: int
+    first: float
+    last: float
 
 
 def _totals(manifest: Manifest) -> Counter[str]:
@@ -28,94 +46,148 @@ def colours(manifest: Manifest) -> dict[str, str]:
     return dict(zip((name for name in manifest["sources"] if name in largest), PALETTE, strict=False))
 
 
+def legend(manifest: Manifest) -> list[tuple[str, str]]:
+    """Labels and their colours."""
+    totals, palette = _totals(manifest), colours(manifest)
+    entries = [(f"{clipped(one_line(name), 30)} {count(totals[name])}", palette[name]) for name in palette]
+    if rest := [tokens for name, tokens in totals.items() if name not in palette]:
+        entries.append((f"{len(rest):,} more {count(sum(rest))}", OTHERS))
+    return entries
+
+
+def curriculum_inline(manifest: Manifest) -> str:
+    """For a page, whose style gives it a width, a gutter and a colour, and shows either `narrow` or `wide` labels."""
+    shapes, height = _plot(manifest, {"narrow": _NARROW, "wide": _WIDE})
+    opening = f'<svg class="chart" height="{height}" role="img" fill="currentColor" {_FONT}>'
+    return "\n".join([opening, f"<title>{_safe(_title(manifest))}</title>", *shapes, "</svg>"])
+
+
 def curriculum_svg(manifest: Manifest) -> str:
-    """A standalone SVG. A stage is a block, because every stretch of it holds the stage's shares."""
-    train = manifest["splits"]["train"]
-    scale = (_RIGHT - _LEFT) / max(train["tokens"], 1)
-    palette = colours(manifest)
-    legend, height = _legend(manifest, palette)
-    title = f"{clipped(manifest['name'], 60)}: {count(train['tokens'])} training tokens"
+    """A standalone SVG, with its title and its legend."""
+    shapes, height = _plot(manifest, {"wide": _WIDE})
+    keys, width, x, y = [], _WIDE + 100, float(_GUTTER), height + 68
+    for label, colour in legend(manifest):
+        if x + (room := 36 + len(label) * _LETTER) > width:
+            x, y = _GUTTER, y + 22
+        keys.append(f'<rect x="{x:.1f}" y="{y - 11}" width="12" height="12" rx="2" fill="{colour}"/>')
+        keys.append(f'<text x="{x + 18:.1f}" y="{y}">{_safe(label)}</text>')
+        x += room
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
-            f'viewBox="0 0 {_WIDTH} {height}" role="img" font-size="13" fill="#1f2933" '
-            'font-family="system-ui, Helvetica, Arial, sans-serif">',
-            f"<title>{_safe(title)}</title>",
-            f'<rect width="{_WIDTH}" height="{height}" fill="#fff"/>',
-            _text(_LEFT, 28, title, "start", 'font-size="16" font-weight="600"'),
-            *(shape for span in train["spans"] for shape in _stage(span, scale, palette)),
-            *_axes(train["tokens"], scale),
-            *legend,
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{y + 20}" '
+            f'viewBox="0 0 {width} {y + 20}" role="img" fill="#1f2933" {_FONT}>',
+            f"<title>{_safe(_title(manifest))}</title>",
+            f'<rect width="{width}" height="{y + 20}" fill="#fff"/>',
+            f'<text x="{_GUTTER}" y="28" font-size="16" font-weight="600">{_safe(_title(manifest))}</text>',
+            f'<svg x="{_GUTTER}" y="44" width="{_WIDE}" height="{height}" overflow="visible">',
+            *shapes,
+            "</svg>",
+            *keys,
             "</svg>",
         ]
     )
+
+
+def _title(manifest: Manifest) -> str:
+    return f"{clipped(manifest['name'], 60)}: {count(manifest['splits']['train']['tokens'])} training tokens"
 
 
 def _safe(text: str) -> str:
     return escape(one_line(text))
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {style}>{_safe(text)}</text>'
+def _text(x: float, y: float, text: str, style: str = "", anchor: str = "middle") -> str:
+    return f'<text x="{x:.2%}" y="{y:.1f}" text-anchor="{anchor}" {style}>{_safe(text)}</text>'
 
 
-def _rule(x1: float, y1: float, x2: float, y2: float, colour: str = "#7b8794", width: int = 1) -> str:
-    return f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" stroke="{colour}" stroke-width="{width}"/>'
+def _upright(x: float, top: float, height: float, colour: str = "#7b8794") -> str:
+    return f'<rect x="{x:.2%}" y="{top}" width="1" height="{height}" fill="{colour}"/>'
 
 
-def _stage(span: Span, scale: float, palette: dict[str, str]) -> Iterator[str]:
-    left, width = _LEFT + span["start"] * scale, (span["end"] - span["start"]) * scale
-    total = sum(span["delivered"].values())
-    bands = [(name, colour, span["delivered"].get(name, 0)) for name, colour in palette.items()]
-    bands.append(("other sources", OTHERS, total - sum(tokens for *_, tokens in bands)))
-    top = float(_BOTTOM)
-    for name, colour, tokens in bands:
-        if not tokens:
-            continue
-        height, share = (_BOTTOM - _TOP) * tokens / total, percent(tokens, total)
-        top -= height
-        tip = _safe(f"{span['name']}, {name}: {tokens:,} tokens, {share}")
-        yield (
-            f'<rect x="{left:.2f}" y="{top:.2f}" width="{width:.2f}" height="{height:.2f}" '
-            f'fill="{colour}"><title>{tip}</title></rect>'
-        )
-        for lines in ([f"{name} {share}"], [name, share], [share]):
-            if max(map(len, lines)) * _LETTER + 8 <= width and _LINE * len(lines) <= height:
-                for number, label in enumerate(lines):
-                    y = top + (height - _LINE * len(lines)) / 2 + _LINE * number + 13
-                    yield _text(left + width / 2, y, label, style='fill="#fff"')
-                break
-    if span["start"] and width >= 8:
-        yield _rule(left, _TOP, left, _BOTTOM, "#fff", 2)
-    if (room := int(width / _LETTER)) >= min(len(span["name"]), 4):
-        yield _text(left + width / 2, _TOP - 9, clipped(span["name"], room), style='font-weight="600"')
+def _plot(manifest: Manifest, widths: dict[str, int]) -> tuple[list[str], int]:
+    """The shapes, with labels that fit at each of `widths` under its class, and their height."""
+    train, palette = manifest["splits"]["train"], colours(manifest)
+    tokens = max(train["tokens"], 1)
+    names, top = _names(train["spans"], tokens, min(widths.values()))
+    areas, labels = list[str](), list[str]()
+    for span in train["spans"]:
+        left, right, below = span["start"] / tokens, span["end"] / tokens, (0.0, 0.0)
+        for band in _bands(span, palette):
+            above = below[0] + band.first, below[1] + band.last
+            areas.append(_area(span, band, left, right, below, above))
+            middle = top + _HEIGHT * (1 - (sum(below) + sum(above)) / 4)
+            labels += _band_labels(band, (left + right) / 2, middle, {k: w * (right - left) for k, w in widths.items()})
+            below = above
+        if left and (right - left) * _WIDE >= 8:
+            labels.append(_upright(left, top, _HEIGHT, "#fff"))
+    frame = f'<svg y="{top}" width="100%" height="{_HEIGHT}" viewBox="0 0 1 1" preserveAspectRatio="none">'
+    return [*names, frame, *areas, "</svg>", *labels, *_axes(tokens, top)], top + _HEIGHT + _AXIS
 
 
-def _axes(tokens: int, scale: float) -> Iterator[str]:
-    grey = 'fill="#52606d" font-size="12"'
+def _bands(span: Span, palette: dict[str, str]) -> Iterator[_Band]:
+    """Every stretch of a stage holds its shares, so a band is level unless the recipe ramps it."""
+    delivered, ramp = span["delivered"], span.get("ramp", {})
+    total = max(sum(delivered.values()), 1)
+    ends = {name: ramp.get(name) or [tokens / total] * 2 for name, tokens in delivered.items()}
+    groups = [(name, colour, [name] * (name in delivered)) for name, colour in palette.items()]
+    for label, colour, names in [*groups, ("other sources", OTHERS, [n for n in delivered if n not in palette])]:
+        if tokens := sum(delivered[name] for name in names):
+            yield _Band(label, colour, tokens, *(sum(ends[name][end] for name in names) for end in (0, 1)))
+
+
+def _shares(band: _Band) -> str:
+    return " → ".join(dict.fromkeys(map(percent, (band.first, band.last))))
+
+
+def _area(
+    span: Span, band: _Band, left: float, right: float, below: tuple[float, float], above: tuple[float, float]
+) -> str:
+    corners = (left, below[0]), (right, below[1]), (right, above[1]), (left, above[0])
+    points = " ".join(f"{x:.5f},{1 - share:.5f}" for x, share in corners)
+    tip = _safe(f"{span['name']}, {band.name}: {band.tokens:,} tokens, {_shares(band)}")
+    return f'<polygon points="{points}" fill="{band.colour}"><title>{tip}</title></polygon>'
+
+
+def _band_labels(band: _Band, x: float, y: float, rooms: dict[str, float]) -> Iterator[str]:
+    shares, height = _shares(band), _HEIGHT * (band.first + band.last) / 2
+    forms = [form for form in ([f"{band.name} {shares}"], [band.name, shares], [shares]) if _LINE * len(form) <= height]
+    chosen = {
+        shown: next((form for form in forms if max(map(len, form)) * _LETTER + 8 <= room), [])
+        for shown, room in rooms.items()
+    }
+    if len(set(map(tuple, chosen.values()))) == 1:
+        chosen = {"": chosen["wide"]}
+    for shown, lines in chosen.items():
+        for number, label in enumerate(lines):
+            yield _text(x, y + _LINE * (number - len(lines) / 2) + 13, label, f'class="{shown}" fill="#fff"')
+
+
+def _names(spans: list[Span], tokens: int, width: int) -> tuple[list[str], int]:
+    """Each stage's name over a line down to it, in the lowest row that has room; and the height of the rows."""
+    placed, filled = [], [-1.0] * NAME_ROWS
+    for span in spans:
+        name, x = clipped(one_line(span["name"]), 24), (span["start"] + span["end"]) / 2 / tokens
+        size = len(name) * (_LETTER + 0.6) / width  # bold
+        anchor, at, start = "middle", x, x - size / 2
+        if start < 0:
+            anchor, at, start = "start", 0, 0
+        elif start + size > 1:
+            anchor, at, start = "end", 1, 1 - size
+        if (row := next((row for row, end in enumerate(filled) if end <= start), None)) is not None:
+            filled[row] = start + size + 8 / width
+            placed.append((name, x, at, anchor, row))
+    top = _LINE * (max((row for *_, row in placed), default=0) + 1) + 8
+    lines = [_upright(x, top - 6 - _LINE * row, 6 + _LINE * row) for _, x, _, _, row in placed]
+    style = 'class="stage" font-weight="600"'
+    return lines + [_text(at, top - 10 - _LINE * row, name, style, anchor) for name, _, at, anchor, row in placed], top
+
+
+def _axes(tokens: int, top: int) -> Iterator[str]:
+    bottom, small = top + _HEIGHT, 'font-size="12" opacity=".8"'
     for quarter in range(5):
-        y = _BOTTOM - (_BOTTOM - _TOP) * quarter / 4
-        yield _rule(_LEFT - 5, y, _LEFT, y) + _text(_LEFT - 9, y + 4, f"{25 * quarter}%", "end", grey)
+        yield _text(0, bottom - _HEIGHT * quarter / 4 + 4, f"{25 * quarter}%", f'dx="-6" {small}', "end")
     power = 10 ** max(len(str(tokens)) - 2, 0)
-    step = next(power * factor for factor in (1, 2, 5, 10) if tokens <= 10 * power * factor)
+    step = next(power * factor for factor in (1, 2, 5, 10, 20) if tokens <= 5 * power * factor)
     for position in range(0, tokens + 1, step):
-        x = _LEFT + position * scale
-        yield _rule(x, _BOTTOM, x, _BOTTOM + 5) + _text(x, _BOTTOM + 20, count(position), style=grey)
-    yield _text((_LEFT + _RIGHT) / 2, _BOTTOM + 40, "token position", style=grey)
-
-
-def _legend(manifest: Manifest, palette: dict[str, str]) -> tuple[list[str], int]:
-    """The legend's shapes, and the picture's height."""
-    totals = _totals(manifest)
-    entries = [(f"{clipped(one_line(name), 30)} {count(totals[name])}", palette[name]) for name in palette]
-    if rest := [tokens for name, tokens in totals.items() if name not in palette]:
-        entries.append((f"{len(rest):,} more {count(sum(rest))}", OTHERS))
-    shapes, x, y = [], float(_LEFT), _BOTTOM + 68
-    for label, colour in entries:
-        width = 36 + len(label) * _LETTER
-        if x + width > _WIDTH:
-            x, y = _LEFT, y + 22
-        shapes.append(f'<rect x="{x:.1f}" y="{y - 11}" width="12" height="12" rx="2" fill="{colour}"/>')
-        shapes.append(_text(x + 18, y, label, "start"))
-        x += width
-    return shapes, y + 20
+        yield _upright(position / tokens, bottom, 5) + _text(position / tokens, bottom + 20, count(position), small)
+    yield _text(0.5, bottom + 40, "token position", small)

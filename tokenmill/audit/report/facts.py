@@ -2,18 +2,97 @@
 
 from collections.abc import Iterator
 
-from tokenmill.format.manifest import EvaluationRecord, Manifest, SourceRecord
+from tokenmill.format.manifest import EvaluationRecord, Manifest, SourceRecord, Span, ThresholdRecord
 from tokenmill.format.text import count, percent, plural
+from tokenmill.mixing.rules import RULES
 
 EXAMPLES = 3
+LANGUAGES = 8
 
 
 def asked(tokens: int | None) -> str:
     return "all" if tokens is None else count(tokens)
 
 
-def drops(source: SourceRecord) -> str:
-    return ", ".join(f"{rows:,} {reason}" for reason, rows in source["dropped"].items() if rows) or "none"
+def drops(source: SourceRecord) -> list[str]:
+    """The largest first."""
+    ordered = sorted(source["dropped"].items(), key=lambda pair: -pair[1])
+    return [f"{rows:,} {reason}" for reason, rows in ordered if rows] or ["none"]
+
+
+def threshold_key(threshold: ThresholdRecord) -> str:
+    return f"{threshold['rule_set']}.{threshold['name']}"
+
+
+def figure(number: float, beside: float | None = None) -> str:
+    """A signal or a limit, with digits enough to tell it from the figure `beside` it."""
+    if number == int(number):
+        return f"{int(number):,}"
+    digits = next((n for n in range(3, 9) if float(f"{number:.{n}g}") != beside), 9)
+    return f"{number:.{digits}g}" if abs(number) < 999 else f"{number:,.1f}"
+
+
+def used(source: SourceRecord) -> str:
+    """How much of a source's usable text is in train. Its `epochs` are passes over the chosen documents alone."""
+    if source["epochs"] > 1:
+        return f"{source['epochs']:.2f} epochs"
+    if not (chosen := source["kept"].get("train", 0)):
+        return "none"
+    # No rule has judged the unused rows, so as many of them are taken to be usable as of the others.
+    unused, kept = source["dropped"].get("unused", 0), sum(source["kept"].values())
+    judged = kept + sum(source["dropped"].get(rule.reason, 0) for rule in RULES if rule.reason != "served")
+    share = chosen / (chosen + unused * kept / judged)
+    whole = source.get("read_whole", source["asked"] is None)
+    if whole and share == 1:
+        return "all the rest" if source["dropped"].get("served") else "all of it"
+    if (share := float(f"{share * (1 if whole else _share_opened(source)):.2g}")) == 1:
+        return "a part"
+    return f"{'about' if whole else 'at most'} {percent(share)}"
+
+
+def _share_opened(source: SourceRecord) -> float:
+    """By stored bytes. The last unit may have been left halfway."""
+    opened = sum(
+        sum(source["inputs"][index]["size"] for index in unit["inputs"])
+        if unit["end"] is None
+        else unit["end"] - unit["start"]
+        for unit in source["units"] + source["validation_units"]
+    )
+    return min(opened / source["bytes"], 1) if source.get("bytes") else 1
+
+
+def share_of_stage(span: Span, source: str) -> str:
+    share = percent(span["delivered"][source], span["end"] - span["start"] - span["padding"])
+    first, last = span.get("ramp", {}).get(source, (0, 0))
+    return share if first == last else f"{share} ({percent(first)} -> {percent(last)})"
+
+
+def languages(source: SourceRecord) -> str:
+    found = sorted(source.get("languages", {}).items(), key=lambda pair: -pair[1])
+    shown = [f"{documents:,} {code or 'unknown'}" for code, documents in found[:LANGUAGES]]
+    return ", ".join(shown) + f" and {len(found) - LANGUAGES:,} more" * (len(found) > LANGUAGES)
+
+
+def served(manifest: Manifest) -> tuple[list[str], list[list[str]]]:
+    """Under `after`, a table's headers and rows: what earlier runs served of each source, and what they left."""
+    rows = [
+        [
+            name,
+            f"{record['documents']:,}",
+            count(record["tokens"]),
+            count(record["left"]) + " or more" * (not record["read_whole"]),
+            count(source["delivered"].get("train", 0)),
+        ]
+        for name, source in manifest["sources"].items()
+        if (record := source.get("served"))
+    ]
+    earlier = manifest["after"]["served"] if "after" in manifest else {}
+    rows += [
+        [name, f"{record['documents']:,}", count(record["tokens"]), count(record["left"]) + " or more", "-"]
+        for name, record in earlier.items()
+        if name not in manifest["sources"]
+    ]
+    return ["source", "rows served", "tokens served", "tokens left", "in this build"], rows
 
 
 def tokenizer(manifest: Manifest) -> str:
@@ -29,9 +108,24 @@ def overview(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "smoke", "a trial of the recipe at small budgets, not for training"
     yield "tokenizer", tokenizer(manifest)
     yield "encoder", f"{', '.join(manifest['tokenizer']['encoders'])}; stored as {manifest['dtype']}"
-    if manifest["recipe"].get("dedup"):
-        dropped = sum(source["dropped"].get("duplicate", 0) for source in manifest["sources"].values())
-        yield "duplicates", f"{plural(dropped, 'document')} dropped"
+    if template := manifest.get("chat_template"):
+        yield "template", f"{template['name']} ({template['sha256'][:12]})"
+    if after := manifest.get("after"):
+        run = "a run on" if after["state"] else "the whole of"
+        tokens, left = (sum(each[key] for each in after["served"].values()) for key in ("tokens", "left"))
+        extent = f", which was served {count(tokens)} of its {count(tokens + left)} tokens" if after["state"] else ""
+        yield "after", f"{run} {after['build']} ({after['id'][:12]}){extent}"
+    if carried := manifest.get("splits_from"):
+        gone = [name for name in carried["sources"] if name not in manifest["sources"]]
+        others = f", which also had {', '.join(_some(gone, len(gone)))}" if gone else ""
+        yield "held out", f"as in {carried['build']} ({carried['id'][:12]}){others}"
+    if dedup := manifest["recipe"].get("dedup"):
+        exact, near = (
+            sum(source["dropped"].get(reason, 0) for source in manifest["sources"].values())
+            for reason in ("duplicate", "near_duplicate")
+        )
+        similar = f", {near:,} of them near, at a similarity of {dedup['near']:g}" if isinstance(dedup, dict) else ""
+        yield "duplicates", f"{plural(exact + near, 'document')} dropped{similar}"
     else:
         rate = manifest["duplicate_rate"]
         advice = "; `dedup: exact` drops them" if rate >= 0.01 else ""
@@ -57,6 +151,8 @@ def notices(manifest: Manifest) -> Iterator[tuple[str, list[str]]]:
     for name, source in manifest["sources"].items():
         if source["repaired"]:
             yield f"{name}: a lone surrogate became U+FFFD in {plural(source['repaired'], 'row')}", []
+        if redacted := source.get("notes", {}).get("redacted"):
+            yield f"{name}: addresses redacted in {plural(redacted['count'], 'row')}", []
         if bad := source["dropped"].get("bad_row"):
             yield f"{name}: {plural(bad, 'bad row')} skipped", _some(source["bad_rows"], bad)
         if files := source["left_out"]:

@@ -14,23 +14,19 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 from markupsafe import Markup, escape
 
-from tokenmill.audit.report import chart, facts
+from tokenmill.audit import marks
+from tokenmill.audit.report import chart, facts, figures
+from tokenmill.audit.report.funnel import MEANINGS
 from tokenmill.format.manifest import Manifest
 from tokenmill.format.text import clipped, count, percent, place, plural, printable, size
-from tokenmill.mixing.rules import RULES
 
 # The page is for people, so long lists end with a count of the rest. The manifest holds them whole.
 LISTED_ROWS = 300
 LISTED_ITEMS = 20
 LISTED_SAMPLES = 60
+DRAWN_FUNNELS = 60
+DRAWN_SIGNALS = 12  # sources
 SAMPLE_CHARACTERS = 1200
-
-DROP_REASONS = {
-    "where": "left out by the source's where",
-    "bad_row": "could not be read",
-    **{rule.reason: rule.meaning for rule in RULES},
-    "unused": "read, but past the budget",
-}
 
 Labels = dict[str, Markup]  # each source's name, behind its colour
 
@@ -50,7 +46,8 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
     palette = chart.colours(manifest)
     swatch = Markup('<i style="background:%s"></i>%s')
     labels = {name: swatch % (palette.get(name, chart.OTHERS), name) for name in sources}
-    reasons = list(dict.fromkeys(key for each in sources.values() for key, n in each["dropped"].items() if n))
+    reasons = {reason for each in sources.values() for reason in each["dropped"]}
+    headers, served = facts.served(manifest)
     outline = Path(__file__).with_name("page.html").read_text("utf-8")
     page = Template(outline, autoescape=True, undefined=StrictUndefined, trim_blocks=True).render(
         name=manifest["name"],
@@ -58,14 +55,19 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
         cards=_cards(manifest),
         warnings=manifest["warnings"],
         overview=_definitions(facts.overview(manifest)),
-        curriculum=Markup(chart.curriculum_svg(manifest)),
+        curriculum=Markup(chart.curriculum_inline(manifest)),
+        legend=[swatch % (colour, label) for label, colour in chart.legend(manifest)],
         by_source=_by_source(manifest, labels),
         by_stage=_by_stage(manifest, labels),
-        drops=_drops(manifest, labels, reasons),
-        reasons=" ".join(f"{key}: {meaning}." for key, meaning in DROP_REASONS.items() if key in reasons),
+        served=served and _table(headers, ([labels.get(name, name), *rest] for name, *rest in served)),
+        drops=_drops(manifest, labels),
+        funnels=_funnels(manifest, labels, palette),
+        reasons=_definitions(pair for pair in MEANINGS.items() if pair[0] in reasons),
+        signals=list(_signals(manifest, labels, palette)),
         notices=islice(facts.notices(manifest), LISTED_ROWS),
         plotted="each source" if len(palette) == len(sources) else "the largest sources",
-        histograms=_histograms(manifest, labels, palette),
+        lengths=figures.lengths(sources, labels, palette),
+        marks=marks.LEGEND * any(sample.marked for sample in samples),
         samples=_samples(samples, labels),
         revisions=_definitions(_revisions(manifest)),
         inputs=_inputs(manifest, labels),
@@ -75,12 +77,15 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, names: int = 1, total: int = 0) -> Markup:
-    """The first `names` columns hold words, and the rest figures. `total` counts the rows left off too."""
-    cells = ['<td class="left">'] * names + ["<td>"] * (len(headers) - names)
-    row = "<tr>" + "{}".join(cells) + "{}"
-    lines = [row.replace("<td", "<th").format(*map(escape, headers))]
+    """The first `names` columns hold words, and the rest figures. `total` counts the rows left off too.
+
+    A narrow page has no room for columns, and shows each figure under its `data-is`.
+    """
+    cells = ['<td class="left">'] * names + [f'<td data-is="{header}">' for header in headers[names:]]
+    row = "<tr>" + "{}</td>".join(cells) + "{}</td>"
+    lines = [row.replace("td", "th").format(*map(escape, headers))]
     lines += [row.format(*map(escape, each)) for each in rows]
-    table = Markup("\n".join(['<div class="wide"><table>', *lines, "</table></div>"]))
+    table = Markup("\n".join(["<table>", *lines, "</table>"]))
     if (more := total - len(lines) + 1) > 0:
         table += Markup('<p class="note">manifest.json has %s.</p>') % plural(more, "more row")
     return table
@@ -92,36 +97,39 @@ def _definitions(pairs: Iterable[tuple[str, str]]) -> Markup:
 
 def _cards(manifest: Manifest) -> Iterator[tuple[str, str, str]]:
     for name, split in manifest["splits"].items():
-        yield name, f"{count(split['tokens'])} tokens", f"in {plural(split['documents'], 'document')}"
+        trained = f"; {count(split['trained'])} trained" if "trained" in split else ""
+        yield name, f"{count(split['tokens'])} tokens", f"in {plural(split['documents'], 'document')}{trained}"
     stages = len(manifest["splits"]["train"]["spans"])
     yield "mix", plural(len(manifest["sources"]), "source"), f"in {plural(stages, 'stage')}"
 
 
 def _by_source(manifest: Manifest, labels: Labels) -> Markup:
     train = manifest["splits"]["train"]
+    masked = "trained" in train
     rows = (
         (
             labels[name],
             facts.asked(source["asked"]),
             f"{source['delivered'].get('train', 0):,}",
+            *[f"{source.get('trained', {}).get('train', 0):,}"] * masked,
             percent(source["delivered"].get("train", 0), train["tokens"] - train["padding"]),
-            f"{source['epochs']:.2f}",
+            facts.used(source),
             f"{source['bytes_per_token']:.2f}",
         )
         for name, source in manifest["sources"].items()
     )
-    return _table(["source", "asked", "delivered", "share", "epochs", "bytes per token"], rows)
+    return _table(["source", "asked", "delivered", *["trained"] * masked, "share", "used", "bytes per token"], rows)
 
 
 def _by_stage(manifest: Manifest, labels: Labels) -> Markup:
     spans = manifest["splits"]["train"]["spans"]
     rows = (
         (
-            "" if number else span["name"],
+            "" if number else Markup("<b>%s</b>") % span["name"],
             labels[name],
             facts.asked(span["asked"].get(name)),
             f"{tokens:,}",
-            percent(tokens, span["end"] - span["start"] - span["padding"]),
+            facts.share_of_stage(span, name),
             "" if number else f"{span['start']:,}",
         )
         for span in spans
@@ -131,36 +139,36 @@ def _by_stage(manifest: Manifest, labels: Labels) -> Markup:
     return _table(headers, islice(rows, LISTED_ROWS), names=2, total=sum(len(s["delivered"]) for s in spans))
 
 
-def _drops(manifest: Manifest, labels: Labels, reasons: list[str]) -> Markup:
+def _drops(manifest: Manifest, labels: Labels) -> Markup:
     rows = (
         (
             labels[name],
-            f"{source['rows_read']:,}",
-            f"{sum(source['kept'].values()):,}",
-            *(f"{source['dropped'].get(reason, 0):,}" for reason in reasons),
+            *(f"{n:,}" for n in (each["rows_read"], sum(each["kept"].values()), sum(each["dropped"].values()))),
         )
-        for name, source in manifest["sources"].items()
+        for name, each in manifest["sources"].items()
     )
-    return _table(["source", "read", "kept", *reasons], rows)
+    return _table(["source", "read", "kept", "dropped"], rows)
 
 
-def _histograms(
-    manifest: Manifest, labels: Labels, palette: dict[str, str]
-) -> Iterator[tuple[Markup, str, list[tuple[str, str, int]]]]:
-    """Bars on one shared axis, each as its axis label, its tooltip and its height in percent."""
-    lengths = {name: dict(enumerate(manifest["sources"][name]["lengths"])) for name in palette}
-    used = [power for bins in lengths.values() for power, documents in bins.items() if documents]
-    for name, bins in lengths.items():
-        if tallest := max(bins.values(), default=0):
-            bars = [
-                (
-                    "" if (k - min(used)) % 2 else f"{2 ** (k % 10)}{('', 'k', 'M', 'B')[k // 10]}",
-                    f"{2**k:,} to {2 ** (k + 1) - 1:,} tokens: {plural(bins.get(k, 0), 'document')}",
-                    -(-100 * bins.get(k, 0) // tallest),
-                )
-                for k in range(min(used), max(used) + 1)
-            ]
-            yield labels[name], palette[name], bars
+def _more(sources: int) -> list[Markup]:
+    note = Markup('<p class="note">For %s, use <code>tokenmill inspect --source NAME</code>.</p>')
+    return [note % plural(sources, "more source")] if sources > 0 else []
+
+
+def _funnels(manifest: Manifest, labels: Labels, palette: dict[str, str]) -> list[Markup]:
+    losing = [(name, source) for name, source in manifest["sources"].items() if source["dropped"]]
+    drawn = [
+        figures.funnel(each, labels[name], palette.get(name, chart.OTHERS)) for name, each in losing[:DRAWN_FUNNELS]
+    ]
+    return drawn + _more(len(losing) - DRAWN_FUNNELS)
+
+
+def _signals(manifest: Manifest, labels: Labels, palette: dict[str, str]) -> Iterator[Markup]:
+    judged = {name: source["thresholds"] for name, source in manifest["sources"].items() if source.get("thresholds")}
+    for name, thresholds in islice(judged.items(), DRAWN_SIGNALS):
+        plots = Markup("\n").join(figures.signal(each, palette.get(name, chart.OTHERS)) for each in thresholds)
+        yield Markup('<details open><summary>%s</summary><div class="plots">%s</div></details>') % (labels[name], plots)
+    yield from _more(len(judged) - DRAWN_SIGNALS)
 
 
 def _samples(samples: list[Sample], labels: Labels) -> Iterator[tuple[str, Markup, str, str]]:
@@ -170,7 +178,14 @@ def _samples(samples: list[Sample], labels: Labels) -> Iterator[tuple[str, Marku
         opened = "" if sample.source in seen else "open"
         seen.add(sample.source)
         origin = place(sample.file, sample.row, sample.byte)
-        yield opened, labels[sample.source], origin, clipped(sample.text, SAMPLE_CHARACTERS)
+        yield opened, labels[sample.source], origin, _sample_text(sample)
+
+
+def _sample_text(sample: Sample) -> str:
+    """The highlight only repeats what the marks say."""
+    if not sample.marked:
+        return clipped(sample.text, SAMPLE_CHARACTERS)
+    return Markup(marks.TRAINED.sub(r"<mark>\g<0></mark>", escape(sample.text)))
 
 
 def _revisions(manifest: Manifest) -> Iterator[tuple[str, str]]:

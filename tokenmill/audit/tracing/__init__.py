@@ -1,0 +1,1 @@
+"""From tokens, windows and steps to the documents behind them, and back."""

@@ -1,0 +1,48 @@
+"""The tokens, windows, steps or documents that a user asks `trace` for: `20`, `1M`, `20-24`, or several."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.recipe.amounts import parse_count
+
+Numbers = int | str | Iterable[int | str]
+_TO = re.compile(r"-|–|\.\.")
+
+
+def _range(kind: str, given: object) -> range:
+    if isinstance(given, int | np.integer) and given >= 0:
+        return range(int(given), int(given) + 1)
+    if isinstance(given, range) and given and given.step == 1 and given.start >= 0:
+        return given
+    try:
+        ends = [parse_count(end) for end in _TO.split(given, maxsplit=1)] if isinstance(given, str) else []
+    except ValueError:
+        ends = []
+    if not ends:
+        raise TokenmillError(
+            f"the {kind} must be a whole number from 0, such as 20 or 1.5M, or a range such as 20-24, "
+            f"and it is {given!r}."
+        )
+    if ends[0] > ends[-1]:
+        raise TokenmillError(f"the {kind}s {given} run backwards. Write {ends[-1]}-{ends[0]}.")
+    return range(ends[0], ends[-1] + 1)
+
+
+def is_one(typed: list[str]) -> bool:
+    return len(typed) == 1 and not _TO.search(typed[0])
+
+
+def parse_numbers(kind: str, given: Numbers, most: int) -> list[range]:
+    """A typed range includes both its ends."""
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    found, total = [], 0
+    for item in [given] if isinstance(given, range) and given.step == 1 else items:
+        found.append(_range(kind, item))
+        if (total := total + found[-1].stop - found[-1].start) > most:
+            raise TokenmillError(f"trace takes up to {most:,} {kind}s at a time. Ask for fewer.")
+    if not found:
+        raise TokenmillError(f"the list of {kind}s is empty.")
+    return found

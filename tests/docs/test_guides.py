@@ -1,0 +1,44 @@
+"""The guides and the examples run as they are written, but for `--direct`, which saves Prefect's start-up."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.docs.pages import ROOT, blocks
+from tests.support.project import Built
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    commands = tmp_path / "bin"
+    commands.mkdir()
+    (commands / "tokenmill").write_text(
+        f'#!/bin/sh\ncase $1 in build|demo) set -- "$@" --direct;; esac\nexec "{sys.executable}" -m tokenmill "$@"\n'
+    )
+    (commands / "tokenmill").chmod(0o755)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(commands), str(Path(sys.executable).parent), os.environ["PATH"]]))
+    monkeypatch.chdir(tmp_path)
+
+    def run(script):
+        done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "warning" not in (done.stdout + done.stderr).lower(), done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.mark.parametrize("guide", ["ablations", "trouble", "sharing"])
+def test_a_guide_runs_from_top_to_bottom_with_no_warning(shell, guide):
+    names = {}
+    for kind, text in blocks(ROOT / f"docs/{guide}.md"):
+        if kind == "yaml":
+            Path(text.split()[1]).write_text(text)
+        elif kind == "python":
+            exec(text, names)
+        else:
+            shell(text)

@@ -122,7 +122,8 @@ def build(folder, output="out", **recipe):
         sources = {"web": {"path": str(folder / "web.parquet")}, "code": {"path": str(folder / "code.jsonl")}}
         recipe = {"sources": sources, "stages": STAGES, "validation": 2000, "test": 1000, **recipe}
     defaults = {"tokenizer": "bytes", "validation": 0, "cache": str(folder / "cache")}
-    tokenmill.build({**defaults, **recipe, "output": str(folder / output)}, direct=True)
+    given = {key: value for key, value in (defaults | recipe).items() if value is not None}
+    tokenmill.build({**given, "output": str(folder / output)}, direct=True)
     return Built(folder / output)
 
 
@@ -148,6 +149,59 @@ def ranged(tmp_path, monkeypatch):
     write_jsonl(path, texts("big", 300, longest=12))
     path.write_text(path.read_text().replace('"}\n{"text": "big 1', '"}\n\n{"text": "big 1'))
     return build(tmp_path, sources={"big": {"path": str(path)}})
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:\n{{ m.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+
+
+def conversation(row):
+    """Of one to three exchanges. Its first words give its row."""
+    turns = texts(f"chat {row}", 2 * (1 + row % 3), longest=25)
+    return [{"role": ("user", "assistant")[i % 2], "content": turn + "."} for i, turn in enumerate(turns)]
+
+
+def build_chat(folder, gpt2, output="out", **recipe):
+    """Plain text, then text with conversations, in which each turn ends with the EOS."""
+    folder.mkdir(exist_ok=True)
+    (folder / "chat.jsonl").write_text("".join(json.dumps({"messages": conversation(i)}) + "\n" for i in range(80)))
+    (folder / "chat.jinja").write_text(TEMPLATE)
+    defaults = {
+        "tokenizer": {"path": gpt2, "eos": "<|endoftext|>", "chat_template": str(folder / "chat.jinja")},
+        "sources": {
+            "web": {"path": write_jsonl(folder / "web.jsonl", texts("web", 300))},
+            "chat": {"path": str(folder / "chat.jsonl"), "messages": "messages"},
+        },
+        "stages": [{"name": "text", "mix": {"web": 1500}}, {"name": "tune", "mix": {"web": 500, "chat": 4000}}],
+        "validation": {"web": 200, "chat": 300},
+    }
+    return build(folder, output, **defaults | recipe)
+
+
+@cache
+def _shared_chat(folder, gpt2, kind):
+    return build_chat(folder / kind, gpt2, **KINDS[kind])
+
+
+@pytest.fixture
+def chats(tmp_path_factory, gpt2):
+    """Gives the chat build of a kind, which tests only read."""
+    return partial(_shared_chat, tmp_path_factory.getbasetemp(), gpt2)
+
+
+def labelled_documents(built, split="train"):
+    """Each document's ids and its mask, encoded anew, turn by turn."""
+    found = []
+    for origin in built.origins(split):
+        ids, mask = [], []
+        for turn in conversation(origin["row"]) if origin["source"] == "chat" else ():
+            head, body = built.encode(f"{turn['role']}:\n")[:-1], built.encode(turn["content"])
+            ids, mask = ids + head + body, mask + [False] * len(head) + [turn["role"] == "assistant"] * len(body)
+        ids = ids or built.encode(built.text(origin["source"], origin["file"], origin["row"]))
+        found.append((ids, mask or [True] * len(ids)))
+    return found
 
 
 def printed(renderable):

@@ -66,3 +66,16 @@ def test_other_dtypes_and_packing(builds):
         shown = printed(diff(str(builds("plain")), str(builds(other))))
         assert f"train: the builds part at token {position} " in shown
         assert ("dtype: " if other == "wide" else "packing: not set") in shown
+
+
+def test_a_new_file_that_the_budget_never_reaches(tmp_path):
+    (tmp_path / "in").mkdir()
+    recipe = {"sources": {"s": {"path": str(tmp_path / "in"), "tokens": 10}}, "shuffle": False}
+    for number in (1, 2, 3):
+        write_jsonl(tmp_path / f"in/{number}.jsonl", [f"mill {number}"])
+    a = build(tmp_path, "a", **recipe)
+    write_jsonl(tmp_path / "in/4.jsonl", ["wheel"])
+    b = build(tmp_path, "b", **recipe)
+    assert a.manifest["id"] == b.manifest["id"]
+    assert "s: 2 of 4 files read; 1 new, unread" in printed(diff(str(a), str(b)))
+    assert "s: 2 of 3 files read; 1 gone, unread" in printed(diff(str(b), str(a)))

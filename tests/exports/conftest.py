@@ -1,3 +1,3 @@
-from tests.audit.builds import builds, ranged
+from tests.audit.builds import builds, chats, ranged
 
-__all__ = ["builds", "ranged"]
+__all__ = ["builds", "chats", "ranged"]

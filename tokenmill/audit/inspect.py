@@ -41,7 +41,7 @@ def inspect(
             ("files", f"{len(manifest['files']):,}, {stored} in all"),
         ]
         shown = [name for name in manifest["sources"] if source in (None, name)]
-        blocks = [labelled(heading), summary(manifest, shown), _stages(manifest, shown), _inputs(manifest, shown)]
+        blocks = [labelled(heading), summary(manifest, source), _stages(manifest, shown), _inputs(manifest, shown)]
         blocks += [block for name in shown if source for block in _cleaning(manifest["sources"][name])]
         parts: list[RenderableType] = [Group(block, "") for block in blocks]
         documents = _samples(SplitReader(build, split), names, samples)

@@ -16,6 +16,7 @@ LEGEND = f"{OPEN} and {CLOSE} enclose the trained tokens."
 #: What a brief text keeps: so many stretches, and of each its ends, where a wrong mask would show.
 BRIEF_STRETCHES, BRIEF_HEAD, BRIEF_TAIL = 9, 200, 100
 
+_MOST_BEHIND = 8  # stretches; a character has at most four bytes
 _SPELLED = str.maketrans({mark: mark.encode("unicode_escape").decode() for mark in (OPEN, CLOSE)})
 
 Decode = Callable[[list[list[int]]], list[str]]
@@ -35,14 +36,29 @@ def stretches(ids: Array, mask: Array, decode: Decode, cuts: Iterable[int] = ())
     """A document, cut wherever its mask changes, and at `cuts`."""
     changes = np.flatnonzero(mask[1:] != mask[:-1]) + 1
     edges = sorted({0, len(ids), *changes.tolist(), *cuts})
-    # Each is decoded behind the one before it: a decoder may drop a first token's space, and two may share a character.
-    alone = decode([ids[start:end].tolist() for start, end in pairwise(edges)])
-    paired = decode([ids[start:end].tolist() for start, end in zip(edges, edges[2:], strict=False)])
-    texts = alone[:1]
-    for before, both in zip(alone, paired, strict=False):
-        shared = len(commonprefix([before, both]))  # noqa: RUF071
-        texts[-1:] = texts[-1].removesuffix(before[shared:]), both[shared:]
+    texts = _texts(ids, edges, decode)
     return [Stretch(*span, bool(mask[span[0]]), text) for span, text in zip(pairwise(edges), texts, strict=True)]
+
+
+def _texts(ids: Array, edges: list[int], decode: Decode) -> list[str]:
+    """Each is decoded behind what precedes it: a decoder may drop a first token's space, and tokens may share a
+    character. That character goes to the stretch that ends it.
+    """
+    alone = decode([ids[start:end].tolist() for start, end in pairwise(edges)])
+    spans, whole = [], 0  # the last edge that splits no character
+    for index in range(1, len(alone)):
+        context = edges[max(whole, index - _MOST_BEHIND)]
+        spans += [(context, edges[index]), (context, edges[index + 1])]
+        whole = whole if alone[index - 1].endswith("\N{REPLACEMENT CHARACTER}") else index
+    texts, decoded = alone[:1], iter(decode([ids[start:end].tolist() for start, end in spans]))
+    for before, both in zip(decoded, decoded, strict=True):
+        shared = len(commonprefix([before, both]))  # noqa: RUF071
+        unfinished = len(before) - shared
+        for index in range(len(texts) - 1, max(len(texts) - _MOST_BEHIND, 0) - 1, -1):
+            kept = max(len(texts[index]) - unfinished, 0)
+            texts[index], unfinished = texts[index][:kept], unfinished - (len(texts[index]) - kept)
+        texts.append(both[shared:])
+    return texts
 
 
 def _shortened(text: str) -> str:

@@ -62,7 +62,7 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
         served=served and _table(headers, ([labels.get(name, name), *rest] for name, *rest in served)),
         drops=_drops(manifest, labels),
         funnels=_funnels(manifest, labels, palette),
-        reasons=_definitions(pair for pair in MEANINGS.items() if pair[0] in reasons),
+        reasons=[f"{reason}: {meaning}" for reason, meaning in MEANINGS.items() if reason in reasons],
         signals=list(_signals(manifest, labels, palette)),
         notices=islice(facts.notices(manifest), LISTED_ROWS),
         plotted="each source" if len(palette) == len(sources) else "the largest sources",

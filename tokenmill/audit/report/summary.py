@@ -26,13 +26,13 @@ def summary_rows(manifest: Manifest) -> list[dict[str, str]]:
     ]
 
 
-def summary(manifest: Manifest, sources: list[str] | None = None) -> RenderableType:
-    """Of all the sources, or of a few."""
+def summary(manifest: Manifest, source: str | None = None) -> RenderableType:
+    """Of all the sources, or of one."""
     overview = list(facts.overview(manifest))
     headers, served = facts.served(manifest)
-    if sources is not None:
-        served = [row for row in served if row[0] in sources]
-        manifest = manifest | {"sources": {name: manifest["sources"][name] for name in sources}}
+    if source is not None:
+        served = [row for row in served if row[0] == source]
+        manifest = manifest | {"sources": {name: each for name, each in manifest["sources"].items() if name == source}}
     splits = [(name, _extent(split)) for name, split in manifest["splits"].items()]
     parts = list(_sources(manifest))
     if served:

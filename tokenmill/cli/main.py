@@ -11,11 +11,21 @@ import typer
 from tokenmill.cli import cache, init, look, make
 from tokenmill.cli.console import WarningsToTerminal, say
 from tokenmill.cli.signals import INTERRUPTED, handle_interrupts, leave
+from tokenmill.cli.train_tokenizer import train_tokenizer
 from tokenmill.errors import TokenmillError
 from tokenmill.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (make.demo, init.init, make.build, make.plan, *look.COMMANDS, make.serve, make.dashboard):
+for command in (
+    make.demo,
+    init.init,
+    make.build,
+    make.plan,
+    train_tokenizer,
+    *look.COMMANDS,
+    make.serve,
+    make.dashboard,
+):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

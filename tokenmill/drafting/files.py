@@ -18,7 +18,7 @@ from tokenmill.plan.warnings.files import LARGE_TEXT_BYTES
 from tokenmill.recipe.model import Input
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.files import open_stream
-from tokenmill.sources.folders.choosing import is_note
+from tokenmill.sources.folders.choosing import TOKENIZER_FILES, is_note
 from tokenmill.sources.folders.strays import is_data, stray_files
 from tokenmill.sources.listing import Listing, list_paths
 from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES, Reading
@@ -31,7 +31,6 @@ OPENED_LOCAL, OPENED_REMOTE = 200, 16
 END_OF_TEXT = "<|endoftext|>"
 #: What a compressed text is taken to unpack to, for each byte.
 UNPACKED = 4
-_TOKENIZER_FILE = re.compile(r"(tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(merges|vocab)\.txt")
 
 
 def _listed(paths: Sequence[str]) -> Listing:
@@ -75,7 +74,7 @@ def _is_ours(file: InputFile, names: set[str]) -> bool:
         return len({*re.findall(rb"(?m)^(tokenizer|sources):", Location(file.url).read(0, 1 << 16))}) == 2
     if posixpath.join(folder, "tokenizer.json") not in names:
         return False
-    return bool(BUILD_FILE.fullmatch(leaf) or _TOKENIZER_FILE.fullmatch(leaf))
+    return bool(BUILD_FILE.fullmatch(leaf) or leaf in (*TOKENIZER_FILES, "vocab.txt"))
 
 
 def _chosen(listing: Listing) -> tuple[dict[InputFile, Guess], list[str]]:

@@ -64,7 +64,9 @@ def _sources(typed: Sequence[str], recipe: Location) -> list[DraftSource]:
     try:
         return [hub_source(repo, repo.rpartition("/")[2])]
     except TokenmillError as error:
-        raise type(error)(f"{typed[0]} is no file or folder here, so it was taken for a Hub dataset: {error}") from None
+        raise error.reworded(
+            f"{typed[0]} is no file or folder here, so it was taken for a Hub dataset: {error}"
+        ) from None
 
 
 def _together(inputs: list[str]) -> list[list[str]]:
@@ -88,7 +90,7 @@ def _tokenizer(named: str | None, has_chat: bool) -> tuple[dict[str, Any], list[
         if named:
             raise
         if has_chat:
-            raise type(error)(
+            raise error.reworded(
                 f"{error} Conversations need one with a chat template: name it with --tokenizer."
             ) from None
         return {"tokenizer": {"path": BYTES}}, [f"A token is a byte here, since {path} could not be downloaded."]

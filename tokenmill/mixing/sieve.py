@@ -10,13 +10,10 @@ from tokenmill.mixing.claims import Claims
 from tokenmill.mixing.hashing import scramble
 from tokenmill.mixing.records import Destination
 from tokenmill.mixing.rules import RULES
-from tokenmill.mixing.rules.cleaning import LANGUAGE, QUALITY
 from tokenmill.mixing.rules.rule import Candidates
-from tokenmill.parts.columns.cleaning import LanguageColumn, SignalsColumn
 from tokenmill.parts.columns.column import AnyColumn, NamedColumns
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.model import Source
-from tokenmill.sources.documents import Documents
 
 #: What each fate is called in the manifest.
 FATES = (*Destination.__members__, *(rule.reason for rule in RULES))
@@ -28,19 +25,6 @@ def columns_for(plan: Plan, source: str, own_validation: bool = False) -> tuple[
     return tuple(
         {each.name: each for rule in rules if (each := rule.column(plan, plan.recipe.sources[source]))}.values()
     )
-
-
-def text_rules_pass(plan: Plan, source: str, documents: Documents) -> np.ndarray:
-    """Which documents `language` and `quality` keep. It needs no token."""
-    given, rules, passed = plan.recipe.sources[source], (LANGUAGE, *QUALITY), np.ones(len(documents), bool)
-    wanted = {
-        column for rule in rules if isinstance(column := rule.column(plan, given), LanguageColumn | SignalsColumn)
-    }
-    candidates = Candidates(given, 0, {each.name: each.values(documents) for each in wanted}, passed, None)
-    for rule in rules:
-        if (dropped := rule.drops(candidates)) is not None:
-            passed &= ~dropped
-    return passed
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,14 @@ from tokenmill.plan.warnings import build_warnings, has_notes, plan_warnings, re
 from tokenmill.plan.warnings.warning import CODES
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
 from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
-from tokenmill.recipe.model import Input, Recipe
+from tokenmill.recipe.model import Input, Recipe, TokenizerChoice
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.listing import Listing, list_paths
 from tokenmill.sources.origins.hub import list_hub
 from tokenmill.sources.units import Unit, cut_units, shuffled
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
-from tokenmill.tokenizer.resolve import Tokenizer, is_accelerated, resolve_tokenizer
+from tokenmill.tokenizer.resolve import BYTES, Tokenizer, is_accelerated, resolve_tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.plan.earlier import EarlierBuild
@@ -72,6 +72,10 @@ def _tokenizer(loaded: Loaded) -> Tokenizer:
             f"its ids reach {tokenizer.vocab_size - 1:,}, and dtype: uint16 holds only up to 65,535. Set dtype: auto."
         )
     return tokenizer
+
+
+def _stand_in() -> Tokenizer:
+    return resolve_tokenizer(TokenizerChoice(path=BYTES), "")
 
 
 def _template(loaded: Loaded, tokenizer: Tokenizer) -> ChatTemplate:
@@ -135,8 +139,8 @@ def _unknown_codes(recipe: Recipe) -> list[str]:
     ]
 
 
-def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> Plan:
-    """Raises all the recipe's problems together."""
+def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, text_only: bool = False) -> Plan:
+    """Raises all the recipe's problems together. With `text_only`, bytes stand in for the tokenizer."""
     if options.workers is not None and options.workers < 1:
         raise TokenmillError(f"workers is {options.workers}. Give 1 or more.")
     loaded = load_recipe(given, options.overrides)
@@ -151,7 +155,7 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
     curriculum = scaled_for_smoke(curriculum) if smoke else curriculum
     cache = Location.of(options.cache) if options.cache else Location.of(recipe.cache or home().url, loaded.folder)
     output = attempt("output", lambda: _output(loaded, options), problems)
-    tokenizer = attempt("tokenizer", lambda: _tokenizer(loaded), problems)
+    tokenizer = attempt("tokenizer", lambda: _stand_in() if text_only else _tokenizer(loaded), problems)
 
     def list_inputs(entry: tuple[str, str | int, Input]) -> tuple[Inputs | None, list[str]]:
         label, key, given = entry
@@ -180,9 +184,9 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
         if source.map and (found := attempt(f'source "{name}"', partial(_code, loaded, name, options, moved), problems))
     }
     template = splits_from = after = plan = None
-    if tokenizer and any(source.messages for source in used.values()):
+    if tokenizer and not text_only and any(source.messages for source in used.values()):
         template = attempt("tokenizer", partial(_template, loaded, tokenizer), problems)
-    if tokenizer and output and recipe.carries_splits:
+    if tokenizer and not text_only and output and recipe.carries_splits:
         splits_from, after = _earlier(loaded, tokenizer, output, moved, problems)
 
     if output and tokenizer and not problems:
@@ -191,7 +195,7 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True) -> 
         plan = Plan(loaded, options, curriculum, tokenizer, sources, evaluations, output, cache, "", smoke)
         plan = replace(plan, code=code, template=template, splits_from=splits_from, after=after)
         plan = replace(plan, fingerprint=loaded.pinned["fingerprint"] if loaded.pinned else fingerprint(plan))
-        if current := _current(plan):
+        if not text_only and (current := _current(plan)):
             refuse_if_strict(plan, current[1]["warnings"])
             return replace(plan, current=current)
 

@@ -11,7 +11,7 @@ from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.recipe.model import Input
 from tokenmill.sources.content.signatures import check_local_file, is_quick_to_check, may_be_misnamed
-from tokenmill.sources.folders.choosing import format_of, formats_of
+from tokenmill.sources.folders.choosing import format_of, formats_of, tokenizer_files_among
 from tokenmill.sources.folders.saved import INFO, SPLITS, STATE, left_by_map, listed_rows, saved_extras
 from tokenmill.sources.folders.tables import check_not_a_table
 from tokenmill.sources.kinds import ARCHIVES, kind_of
@@ -141,7 +141,9 @@ def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) 
     ours = tuple(name + end for name in ours for end in ("/", "-smoke/"))
     extras = saved_extras(str(root), found, lambda path: (root / path).read(), given.split or "train")
     extras |= _unlisted_arrow_files(root, found)
-    kinds = formats_of([path for path in sorted(found) if not path.startswith(ours)], extras, given.format)
+    tokenizers = set() if given.format == "text" else tokenizer_files_among(found)
+    paths = [path for path in sorted(found) if not path.startswith(ours) and path not in tokenizers]
+    kinds = formats_of(paths, extras, given.format)
     kinds |= dict.fromkeys(_unpacked_archives(kinds))
     if "parquet" in kinds.values():
         check_not_a_table(root, [path for path, kind in kinds.items() if kind])

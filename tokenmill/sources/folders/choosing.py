@@ -5,7 +5,10 @@ from collections.abc import Collection
 
 from tokenmill.sources.folders.saved import DATASET_NOTES
 from tokenmill.sources.kinds import ARCHIVES, kind_of
+from tokenmill.tokenizer.locate import ADDED, CONFIG, FILE, SPECIAL_MAP
 
+#: The files that a tokenizer's ids may come from.
+TOKENIZER_FILES = (FILE, CONFIG, SPECIAL_MAP, ADDED, "vocab.json", "merges.txt", "tokenizer.model")
 _MARKERS = re.compile(r"_(success|metadata|common_metadata|started_[^.]*|committed_[^.]*)|thumbs\.db|desktop\.ini")
 _NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?")
 
@@ -23,6 +26,11 @@ def is_hidden(path: str) -> bool:
 def is_note(path: str) -> bool:
     """A README and the like. `changelog.jsonl` is data, whatever it is about."""
     return bool(_NOTES.fullmatch(leaf_of(path))) and kind_of(path)[0] in ("text", None)
+
+
+def tokenizer_files_among(paths: Collection[str]) -> set[str]:
+    folders = (path.removesuffix(CONFIG) for path in paths if leaf_of(path) == CONFIG)
+    return {folder + name for folder in folders if folder + FILE in paths for name in TOKENIZER_FILES}
 
 
 def format_of(path: str, forced: str | None) -> str | None:

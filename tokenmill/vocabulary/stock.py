@@ -1,0 +1,143 @@
+"""Read one source through its transforms and its rules on text, and keep what is left on scratch disk."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.concurrency import Threads, ordered_map
+from tokenmill.digest import salt
+from tokenmill.errors import TokenmillError
+from tokenmill.mixing.claims import Claims
+from tokenmill.mixing.hashing import scramble
+from tokenmill.mixing.records import DOCUMENT, Destination
+from tokenmill.mixing.sieve import Sieve, columns_for
+from tokenmill.mixing.untaken import rows_of
+from tokenmill.parts.columns.identity import IdentityColumn, identities
+from tokenmill.parts.columns.score import ScoreColumn
+from tokenmill.parts.transforms.apply import transformed, transforms_for
+from tokenmill.plan.plan import Plan
+from tokenmill.run.machine import usable_cores
+from tokenmill.sources.arrays import mask_array
+from tokenmill.sources.bad_rows import check_bad_rows
+from tokenmill.sources.documents import Documents
+from tokenmill.sources.rows import Reading
+from tokenmill.sources.units import RANGE_BYTES, Unit, shuffled
+from tokenmill.storage.spill import Spill, Stored
+from tokenmill.tokenizer.utf8 import text_buffer
+from tokenmill.vocabulary.pieces import piece_edges
+
+#: Each piece falls into one of this many lots, by the seed and its place. A sample is a range of lots.
+LOTS = 1 << 16
+#: However little is wanted, it comes from this many units.
+SPREAD = 8
+#: A unit of the usual size is read whole, up to this much text. Of a larger one, only the head is.
+WHOLE_UNIT_BYTES = 256 << 20
+#: What compressed text is taken to unpack to, for each byte.
+UNPACKED = 3
+
+
+def likely_text_bytes(unit: Unit) -> int:
+    """From the listing alone, so that it is the same on every run."""
+    file = unit.files[0]
+    return max(unit.size, 1) * (UNPACKED if file.compression or file.format in ("parquet", "zip") else 1)
+
+
+class Stock:
+    """The pieces that have been read so far. They do not depend on where a reader's batches end."""
+
+    def __init__(self, plan: Plan, source: str, claims: Claims, spill: Spill) -> None:
+        self.source, self.given = source, plan.recipe.sources[source]
+        self.lots = np.zeros(LOTS, np.int64)  # the bytes in each
+        self.unread = deque(shuffled(plan.sources[source].units, plan.recipe.seed))
+        self._seed, self._claims, self._spill = plan.recipe.seed, claims, spill
+        self._transforms = transforms_for(plan, source, render=False)
+        self._columns = [
+            each for each in columns_for(plan, source) if not isinstance(each, IdentityColumn | ScoreColumn)
+        ]
+        # These limits are in tokens, which there are none of yet.
+        unlimited = self.given.model_copy(update={"min_length": 0, "max_length": None})
+        self._sieve = replace(Sieve.of(plan, source), source=unlimited, specials=0)
+        self._first_units = sum(map(likely_text_bytes, list(self.unread)[:SPREAD]))
+        self.likely_size = sum(map(likely_text_bytes, self.unread))  # before any rule
+        self._stored: list[tuple[Stored, Stored, Stored]] = []
+        self._units_read = self._bad_rows = 0
+        self._covered = 0  # of `likely_size`
+
+    @property
+    def size(self) -> int:
+        return int(self.lots.sum())
+
+    @property
+    def coverage(self) -> float:
+        """About what share of the source has been read."""
+        return self._covered / self.likely_size
+
+    def pieces(self) -> Iterator[tuple[pa.LargeBinaryArray, np.ndarray]]:
+        """Batches of texts, with each one's lot."""
+        for data, edges, lots in (map(self._spill.get, stored) for stored in self._stored):
+            buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
+            yield pa.Array.from_buffers(pa.large_binary(), len(lots), buffers), lots
+
+    def _measured(self, batch: Documents) -> tuple[Documents, dict[str, np.ndarray]]:
+        if not len(batch):
+            return batch, {}
+        data, offsets = text_buffer(batch.texts)
+        columns = {"length": np.diff(offsets), "hash": identities(data, np.diff(offsets))}
+        return batch, columns | {each.name: each.values(batch) for each in self._columns}
+
+    def _keep(self, unit: Unit, batch: Documents, columns: dict[str, np.ndarray], room: int) -> int:
+        """Up to the document that fills the room. Returns the bytes gone through, dropped documents among them."""
+        fates, _ = self._sieve.judge(columns, Destination.train, self._claims)
+        kept = np.where(fates == Destination.train, columns["length"], 0)
+        reached = np.cumsum(kept) - kept < room
+        claiming = np.flatnonzero(reached & (fates < len(Destination)))
+        self._claims.claim(rows_of(columns | {"document": np.zeros(len(batch), DOCUMENT)}, claiming))
+
+        chosen = reached & (kept > 0)
+        data, offsets = text_buffer(batch.texts if chosen.all() else batch.texts.filter(mask_array(chosen)))
+        edges = piece_edges(data, offsets)
+        owners = np.searchsorted(offsets, edges[:-1], "right") - 1
+        luck, seed = np.zeros(len(owners), np.uint64), salt("vocabulary", unit.salt(self._seed))
+        for step in (batch.files[chosen][owners], batch.places[chosen][owners], edges[:-1] - offsets[owners]):
+            luck = scramble(luck + step.astype(np.uint64), seed)
+        lots = (luck % np.uint64(LOTS)).astype(np.uint16)
+        self.lots += np.bincount(lots, np.diff(edges), LOTS).astype(np.int64)
+        self._stored.append((self._spill.put(data), self._spill.put(edges), self._spill.put(lots)))
+        return int(columns["length"].sum(where=reached))
+
+    def _read_unit(self, unit: Unit, room: int, tell: Callable[[int], object]) -> None:
+        full, seen, cores = self.size + room, 0, usable_cores()
+        with (
+            Threads(cores) as threads,
+            closing(transformed(unit, Reading.of(self.given), self._transforms)) as batches,
+            closing(ordered_map(threads, self._measured, batches, cores + 1)) as measured,
+        ):
+            for batch, columns in measured:
+                self._bad_rows += batch.tally.dropped["bad_row"]
+                check_bad_rows(unit, batch.tally.bad_rows, self._bad_rows, self.given, batch.members)
+                seen += self._keep(unit, batch, columns, full - self.size) if len(batch) else 0
+                tell(self.size)
+                if self.size >= full:
+                    self._covered += min(seen, likely_text_bytes(unit))
+                    return
+        self._covered += likely_text_bytes(unit)
+
+    def read(self, goal: int, tell: Callable[[int], object]) -> None:
+        """Until it holds this many bytes, or no unit is left. `tell` hears how many it holds."""
+        while self.unread and (self.size < goal or self._units_read < SPREAD):
+            unit = self.unread.popleft()
+            share = -(-goal * min(likely_text_bytes(unit), self._first_units) // self._first_units)
+            is_usual = unit.size <= max(RANGE_BYTES.values())
+            try:
+                self._read_unit(unit, max(share, WHOLE_UNIT_BYTES) if is_usual else share, tell)
+            except TokenmillError as error:
+                raise error.reworded(f'source "{self.source}": {error}') from None
+            self._units_read += 1
+        if not self.size:
+            raise TokenmillError(
+                f'source "{self.source}" has no text left after its rules. `tokenmill plan` says what drops it.'
+            )

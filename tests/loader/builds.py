@@ -1,12 +1,15 @@
 """Write builds as docs/format.md describes them, with NumPy alone. A token's id is its position."""
 
 import hashlib
+import io
 import json
 import os
 from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
+
+from tokenmill.loader import Loader
 
 PIECE = [("position", "<u8"), ("document", "<u8"), ("start", "<u4"), ("length", "<u4")]
 
@@ -25,8 +28,22 @@ def put(path, data):
     os.replace(f"{path}.new", path)
 
 
-def describe_split(name, tokens, dtype, *, spans=None, offsets=None, shard_tokens=None, pieces=None, mask=None):
-    """The files and the manifest's record of one split. `spans` maps each name to its end."""
+def provenance(sources, **options):
+    """The one thing here that needs pyarrow."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({"source": pa.array(sources, pa.string()).dictionary_encode(), "row": range(len(sources))})
+    pq.write_table(table, written := io.BytesIO(), **{"row_group_size": 37} | options)
+    return written.getvalue()
+
+
+def describe_split(name, tokens, dtype, *, spans=None, offsets=None, shard_tokens=None, pieces=None, mask=None,
+                   sources=None, parquet=None):  # fmt: skip
+    """The files and the manifest's record of one split. `spans` maps each name to its end.
+
+    `mask` goes by stored token, and `sources` by document.
+    """
     tokens = np.asarray(tokens).astype(dtype)
     offsets = np.asarray([0, len(tokens)] if offsets is None else offsets, "<u8")
     if shard_tokens:
@@ -40,6 +57,8 @@ def describe_split(name, tokens, dtype, *, spans=None, offsets=None, shard_token
         files[f"{name}.pieces.bin"] = pieces.tobytes()
         order = np.lexsort((pieces["start"], pieces["document"]))
         files[f"{name}.piece_order.bin"] = order.astype("<u8").tobytes()
+    if sources is not None:
+        files[f"{name}.docs.parquet"] = provenance(sources, **parquet or {})
     trained = {}
     if mask is not None:
         files[f"{name}.mask.bin"] = np.packbits(mask, bitorder="little").tobytes()
@@ -77,6 +96,7 @@ def write_build(folder, train, *, val=None, dtype="uint16", eos=0, bos=None, voc
         "special_ids": {"eos": eos, "bos": bos},
         "packing": {"row_tokens": row_tokens} if row_tokens else None,
         "splits": splits,
+        "sources": {name: {} for name in sorted(set(layout.get("sources", ())))},
         "files": {name: {"bytes": len(data), "sha256": digest(data)} for name, data in files.items()},
     }
     put(folder / "manifest.json", json.dumps(manifest | {"status": "publishing"}).encode())
@@ -86,12 +106,13 @@ def write_build(folder, train, *, val=None, dtype="uint16", eos=0, bos=None, voc
     return folder
 
 
-def write_documents(folder, documents, **options):
-    offsets = np.cumsum([0, *map(len, documents)])
-    return write_build(folder, np.concatenate(documents), offsets=offsets, **options)
+def write_documents(folder, documents, *, trains=None, **options):
+    """`trains` gives the mask from the stored ids."""
+    offsets, tokens = np.cumsum([0, *map(len, documents)]), np.concatenate(documents)
+    return write_build(folder, tokens, offsets=offsets, mask=trains and trains(tokens), **options)
 
 
-def write_packed(folder, documents, row_tokens, *, eos=0, **options):
+def write_packed(folder, documents, row_tokens, *, eos=0, trains=None, **options):
     """First-fit rows, with long documents cut at odd places. Also returns each row's pieces, as id lists."""
     rows = []
     for number, document in enumerate(documents):
@@ -108,8 +129,30 @@ def write_packed(folder, documents, row_tokens, *, eos=0, **options):
             tokens += ids
         tokens += [eos] * (-len(tokens) % row_tokens)
     offsets = np.cumsum([0, *map(len, documents)])
+    options["mask"] = trains and trains(np.array(tokens))
     write_build(folder, tokens, offsets=offsets, pieces=pieces, row_tokens=row_tokens, eos=eos, **options)
     return Path(folder), [[ids for *_, ids in row] for row in rows]
+
+
+def write_mixed(folder, chance, seq_len, *, first=1, packed=False, masked=True, **options):
+    """Documents of a few sources, in which no id comes twice. Returns each id's document, source and mask bit."""
+    lengths = [chance.choice([2, 3, 7, 30]) for _ in range(60)]
+    ids = counting(first + sum(lengths), first)
+    trained = {id: not masked or chance.random() < 0.6 for id in ids.tolist()}
+    sources = [chance.choice(["web", "cöde", f"only-{first}"]) for _ in lengths]
+    documents = np.split(ids, np.cumsum(lengths)[:-1])
+    options |= {"sources": sources, "trains": np.vectorize(lambda id: trained.get(id, False)) if masked else None}
+    if packed:
+        write_packed(folder, documents, seq_len, **options)
+    else:
+        write_documents(folder, documents, spans={"a": len(ids) // 3, "b": len(ids)}, **options)
+    return {id: (number, sources[number], trained[id]) for number, own in enumerate(documents) for id in own.tolist()}
+
+
+def resumed(state, build, allow_new_build=False, **options):
+    loader = Loader(build, **options)
+    loader.load_state_dict(json.loads(json.dumps(state)), allow_new_build=allow_new_build)
+    return loader
 
 
 def edit_manifest(folder, change):

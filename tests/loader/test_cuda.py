@@ -3,6 +3,7 @@
 Without a GPU, the ring runs against a side stream that copies as late as CUDA may.
 """
 
+import random
 import subprocess
 import sys
 import threading
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.loader.builds import counting, write_build, write_packed
+from tests.loader.builds import counting, write_build, write_mixed, write_packed
 from tokenmill.errors import TokenmillError
 from tokenmill.loader import Loader
 
@@ -103,6 +104,16 @@ def test_packed_rows_and_resuming(on_cuda, tmp_path):
     batches = list(islice(first, 7))
     second.load_state_dict(first.state_dict())
     assert_same(batches + list(second), list(Loader(tmp_path, **options)))
+
+
+@pytest.mark.parametrize("int32", [False, True])
+def test_masks_and_sources_of_a_blend(on_cuda, tmp_path, int32):
+    pytest.importorskip("pyarrow")  # to write the builds
+    write_mixed(tmp_path / "a", random.Random(0), 13)
+    write_mixed(tmp_path / "b", random.Random(1), 13, first=70_000, packed=True, dtype="uint32")
+    blend, masked = {tmp_path / "a": 2, tmp_path / "b": 1}, {tmp_path / "a": range(9)}
+    options = {"batch_size": 3, "seq_len": 13, "int32": int32, "sources": True, "mask_documents": masked}
+    assert_same(list(on_cuda(blend, **options)), list(Loader(blend, **options)))
 
 
 @pytest.mark.parametrize("ring_buffers", [1, 4])

@@ -36,6 +36,13 @@ def test_a_dropped_reader_lets_go_of_its_files_without_the_garbage_collector(sha
         gc.enable()
 
 
+def test_a_blend_of_ten_holds_few_more_files_than_one_build(tmp_path):
+    blend = {write_build(tmp_path / str(n), counting(n + 2000, n), shard_tokens=50): 1 for n in range(10)}
+    before = psutil.Process().num_fds()
+    batches = Loader(blend, batch_size=100, seq_len=4, order="shuffled")
+    assert 0 < max(psutil.Process().num_fds() for _ in batches) - before <= 125
+
+
 def test_a_train_and_a_val_loader_fit_256_files(sharded):
     script = """
 import resource, sys

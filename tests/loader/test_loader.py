@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -10,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.loader.builds import counting, edit_manifest, first_ids, write_build
+from tests.loader.builds import counting, edit_manifest, first_ids, write_build, write_mixed
 from tests.support.servers import wait_for
 from tokenmill.errors import TokenmillError
-from tokenmill.loader import Loader
+from tokenmill.loader import Loader, TokenStore
 from tokenmill.storage.pinned import disk
 
 
@@ -24,6 +25,8 @@ def build(tmp_path):
 
 
 def test_the_loader_works_where_numpy_is_the_only_package(build):
+    write_mixed(build / "a", random.Random(0), 10)
+    write_mixed(build / "b", random.Random(1), 10, packed=True)
     script = f"""
 import sys
 
@@ -37,7 +40,9 @@ from tokenmill import TokenmillError
 from tokenmill.loader import Loader, TokenStore, save_state
 
 shape = dict(batch_size=2, seq_len=10)
-print(sum(1 for _ in Loader({str(build)!r}, **shape)), len(TokenStore({str(build)!r})))
+print(sum(1 for _ in Loader({str(build)!r}, **shape)), len(TokenStore({str(build)!r})), end=" ")
+blend = Loader({{{str(build / "a")!r}: 1, {str(build / "b")!r}: 2}}, sources=True, skip_steps=[0], **shape)
+print(blend.get_batch()[2]["source"].shape)
 for attempt in (
     lambda: Loader({str(build)!r}, device="cpu", **shape),
     lambda: Loader("s3://tests/none", **shape),
@@ -49,7 +54,7 @@ for attempt in (
         print(error)
 """
     counts, *errors = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
-    assert counts == "50 1"
+    assert counts == "50 1 (2, 10)"
     for error, package in zip(errors, ["needs torch", "install s3fs", "install safetensors"], strict=True):
         assert package in error
 
@@ -175,6 +180,24 @@ def test_ranks_that_appear_after_a_first_batch_still_share_the_rest(build, monke
 def test_mistakes_are_named(build, options, message):
     with pytest.raises(TokenmillError, match=message):
         Loader(build, **{"batch_size": 1, "seq_len": 2} | options)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "output"),
+    [
+        ("mix.yaml", b"sources: {}\noutput: out/my mix  # for now\n", "out/my mix"),
+        ("mix.yml", '\ufeffoutput: "../builds/{id}"\r\n'.encode(), "../builds"),
+        ("mix.yaml", "sources:\n  output: {path: a.txt}\n# output: old\n".encode("utf-16"), "out/mix"),
+        ("mix.json", b'{"sources": {}, "output": "built"}', "built"),
+    ],
+)
+def test_a_recipe_is_refused_with_the_name_of_its_output(tmp_path, name, text, output):
+    (recipe := tmp_path / name).write_bytes(text)
+    shape = {"batch_size": 1, "seq_len": 2, "dtype": "uint16"}
+    for opening in (lambda: Loader(recipe, **shape), lambda: Loader({recipe: 1}, **shape), lambda: TokenStore(recipe)):
+        with pytest.raises(TokenmillError, match="is a recipe") as refusal:
+            opening()
+        assert f"its output, {os.path.normpath(tmp_path / output)}," in str(refusal.value)
 
 
 def sparse_build(folder, tokens):

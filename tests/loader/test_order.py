@@ -36,7 +36,7 @@ def test_each_index_lands_everywhere_about_equally_often(size):
     batch_size=st.integers(1, 5),
     world_size=st.integers(1, 3),
     epochs=st.integers(1, 3),
-    order=st.sampled_from(["curriculum", "sequential", "shuffled"]),
+    order=st.sampled_from(["curriculum", "stages", "sequential", "shuffled"]),
     shard_tokens=st.sampled_from([None, 7, 100]),
 )
 def test_each_epoch_holds_each_window_once_and_only_the_last_partial_batch_is_dropped(
@@ -61,11 +61,17 @@ def test_each_epoch_holds_each_window_once_and_only_the_last_partial_batch_is_dr
         assert np.array_equal(x, x[:, :1] + np.arange(seq_len)) and np.array_equal(y, x + 1)
 
 
-@given(sizes=stage_sizes, seq_len=st.integers(1, 9), batch_size=st.integers(1, 5), seed=st.integers(0, 9))
-def test_a_stages_windows_all_come_before_the_next_stages(tmp_path_factory, sizes, seq_len, batch_size, seed):
+@given(
+    sizes=stage_sizes,
+    seq_len=st.integers(1, 9),
+    batch_size=st.integers(1, 5),
+    seed=st.integers(0, 9),
+    order=st.sampled_from(["curriculum", "stages"]),
+)
+def test_a_stages_windows_all_come_before_the_next_stages(tmp_path_factory, sizes, seq_len, batch_size, seed, order):
     assume(sum(sizes) > batch_size * seq_len)
     build, spans = staged(tmp_path_factory, sizes)
-    loader = Loader(build, batch_size=batch_size, seq_len=seq_len, seed=seed)
+    loader = Loader(build, batch_size=batch_size, seq_len=seq_len, seed=seed, order=order)
     stages, first_steps = [], {}
     for step, (x, _) in enumerate(loader):
         names = [next(name for name, end in spans.items() if start < end) for start in x[:, 0]]
@@ -82,7 +88,14 @@ def test_the_curriculum_shuffles_but_moves_no_window_far():
     assert np.mean(moves > 0) > 0.99 and moves.max() < 60_000 / 64
 
 
-@pytest.mark.parametrize("order", ["curriculum", "shuffled"])
+def test_the_stages_order_spreads_a_long_document_over_its_whole_stage(tmp_path):
+    write_build(tmp_path, counting(60_001), spans={"main": 40_000, "anneal": 60_001})
+    starts = np.array(first_ids(Loader(tmp_path, batch_size=200, seq_len=2, order="stages")))
+    shares = ((starts >= 8_000) & (starts < 16_000)).mean(axis=1)
+    assert 0.1 < shares[:100].min() < shares[:100].max() < 0.3 and not shares[100:].any()
+
+
+@pytest.mark.parametrize("order", ["curriculum", "stages", "shuffled"])
 def test_seeds_and_epochs_each_give_another_order(order):
     runs = [Loader(counting(201), batch_size=100, seq_len=2, order=order, seed=s, epochs=2) for s in (0, 1)]
     assert len({tuple(epoch) for run in runs for epoch in first_ids(run)}) == 4
@@ -100,6 +113,7 @@ def test_random_windows_start_anywhere_and_never_end():
     ("order", "starts"),
     [
         ("curriculum", [10070, 9750, 9730, 9800]),
+        ("stages", [45180, 37440, 45080, 47030]),
         ("shuffled", [49880, 3770, 23430, 22430]),
         ("random", [14952, 2878, 38656, 22148]),
     ],

@@ -96,8 +96,8 @@ def test_arrays_in_memory():
         starts(counting(20, -1))
     with pytest.raises(TokenmillError, match="needs a tokenmill build"):
         starts(counting(21), boundaries=True)
-    with pytest.raises(TokenmillError, match="a path, a URL or an array of ids, not dict"):
-        starts({"id": "a manifest"})
+    with pytest.raises(TokenmillError, match="a path, a URL or an array of ids, not set"):
+        starts({1, 2})
 
 
 def test_a_state_knows_raw_tokens_by_their_content(tmp_path):

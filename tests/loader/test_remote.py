@@ -1,3 +1,4 @@
+import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain, islice
@@ -5,7 +6,7 @@ from itertools import chain, islice
 import numpy as np
 import pytest
 
-from tests.loader.builds import counting, first_ids, upload, write_build, write_packed
+from tests.loader.builds import counting, first_ids, upload, write_build, write_mixed, write_packed
 from tests.support.servers import wait_for
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.loader import Loader, TokenStore
@@ -69,6 +70,18 @@ def test_a_packed_build_on_s3_gives_what_it_gives_on_disk(tmp_path, s3, s3_serve
     options = {"batch_size": 4, "seq_len": 64, "order": order, "boundaries": True}
     np.testing.assert_equal(list(Loader(s3, **options)), list(Loader(tmp_path, **options)))
     assert TokenStore(s3)[-1].tolist() == documents[-1]
+
+
+def test_masks_and_sources_of_a_blend_of_s3_and_http(tmp_path, s3, s3_server, server):
+    write_mixed(tmp_path / "a", random.Random(0), 13, shard_tokens=300)
+    write_mixed(tmp_path / "b", random.Random(1), 13, first=2000, packed=True)
+
+    def batches(a, b):
+        options = {"order": "stages", "sources": True, "mask_documents": {a: [3], b: [5]}}
+        return list(Loader({a: 2, b: 1}, batch_size=20, seq_len=13, **options))
+
+    remote = batches(upload(tmp_path / "a", s3, s3_server.fs), f"{server.url}/b")
+    np.testing.assert_equal(remote, batches(tmp_path / "a", tmp_path / "b"))
 
 
 def test_raw_shards_and_latest_json_on_s3(tmp_path, s3, s3_server):

@@ -1,27 +1,20 @@
-import json
 from itertools import chain, islice
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tests.loader.builds import counting, first_ids, global_batches, write_build
+from tests.loader.builds import counting, first_ids, global_batches, resumed, write_build
 from tokenmill.errors import TokenmillError
 from tokenmill.loader import Loader
 
-ORDERS = ["curriculum", "sequential", "shuffled", "random"]
+ORDERS = ["curriculum", "stages", "sequential", "shuffled", "random"]
 
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     spans, val = {"main": 1503, "anneal": 2001}, {"tokens": counting(100)}
     return write_build(tmp_path_factory.mktemp("build"), counting(2001), spans=spans, val=val)
-
-
-def resumed(state, build, allow_new_build=False, **options):
-    loader = Loader(build, **options)
-    loader.load_state_dict(json.loads(json.dumps(state)), allow_new_build=allow_new_build)
-    return loader
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -114,11 +107,12 @@ def with_anneal(folder, main, anneal, first_id):
     new_anneal=st.sampled_from([1, 7, 300]),
     seq_len=st.integers(1, 8),
     windows_short=st.integers(0, 20),
+    order=st.sampled_from(["curriculum", "stages"]),
 )
 def test_a_branch_into_a_new_anneal_goes_on_as_the_new_build_would_have(
-    tmp_path_factory, main, old_anneal, new_anneal, seq_len, windows_short
+    tmp_path_factory, main, old_anneal, new_anneal, seq_len, windows_short, order
 ):
-    options = {"batch_size": 1, "seq_len": seq_len}
+    options = {"batch_size": 1, "seq_len": seq_len, "order": order}
     old = Loader(with_anneal(tmp_path_factory.mktemp("old"), main, old_anneal, 10_000), **options)
     new = with_anneal(tmp_path_factory.mktemp("new"), main, new_anneal, 20_000)
     stop = old.stage_steps.get("anneal", len(old)) - windows_short

@@ -19,17 +19,20 @@ CHECKED_ON_OPENING = 16
 _SPLIT_ALIASES = {"val": "validation", "validation": "val"}
 
 
-def find_manifest(path: str | os.PathLike[str]) -> tuple[PinnedFolder, bytes | None]:
-    """The folder that `path` means, through latest.json if need be, and its manifest if it has one."""
+def find_manifest(path: str | os.PathLike[str], sharers: int = 1) -> tuple[PinnedFolder, bytes | None]:
+    """The folder that `path` means, through latest.json if need be, and its manifest if it has one.
+
+    `sharers` counts the builds that are read together, and so share the limit on open files.
+    """
     url = resolve(path)
     parent, _, name = url.rpartition("/")
-    folder = open_folder(parent or "/" if name in (MANIFEST, LATEST) else url)
+    folder = open_folder(parent or "/" if name in (MANIFEST, LATEST) else url, sharers)
     if name != LATEST and (manifest := folder.read(MANIFEST)) is not None:
         return folder, manifest
     if name == MANIFEST or (latest := folder.read(LATEST)) is None:
         return folder, None
     try:
-        newest = open_folder(folder.url + "/" + json.loads(latest)["path"])
+        newest = open_folder(folder.url + "/" + json.loads(latest)["path"], sharers)
     except (ValueError, KeyError, TypeError):
         raise TokenmillError(f"{folder.url}/{LATEST} is damaged. Give the folder of one build.") from None
     if (manifest := newest.read(MANIFEST)) is None:

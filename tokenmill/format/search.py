@@ -33,16 +33,23 @@ class SortedTable:
             low, high = np.where(reached, middle, low), np.where(reached, high, middle)
         return low
 
-    def around(self, starts: Array, length: int) -> Array:
-        """Entries in order, among them all whose keys lie in `length` positions from any start."""
+    def around(self, starts: Array, length: int) -> tuple[Array, Array]:
+        """Entries in order: all whose keys lie in `length` positions from any start, the one before, and others.
+
+        They come as whole pages. With them comes the index at which each page begins, for `indices`.
+        """
         firsts, lasts = self._page_of(np.concatenate([starts, starts + length - 1])).reshape(2, -1)
         pages = np.unique(runs(firsts, lasts + 1 - firsts)) * self._page
         read_from = np.minimum(pages, len(self._table) - self._page)  # the last page overlaps the one before
         entries = self._table.gather(read_from, self._page).reshape(-1)
         overlap = int(pages[-1] - read_from[-1])
-        if not overlap:
-            return entries
-        return np.concatenate([entries[: -self._page], entries[overlap - self._page :]])
+        if overlap:
+            entries[-self._page : -overlap] = entries[overlap - self._page :]
+        return entries[: len(entries) - overlap], pages
+
+    def indices(self, pages: Array, chosen: Array) -> Array:
+        """Where in the whole table these of the entries from `around` lie."""
+        return pages[chosen // self._page] + chosen % self._page
 
 
 def runs(starts: Array, lengths: Array) -> Array:

@@ -1,26 +1,38 @@
 """The Loader: what a training loop iterates over."""
 
+import logging
 import operator
 import os
 import sys
 import weakref
 from bisect import bisect_right
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
+from itertools import starmap
 from typing import Any, Self
 
 import numpy as np
 
 from tokenmill.concurrency import read_ahead
-from tokenmill.errors import TokenmillError, suggest
+from tokenmill.errors import TokenmillError, redact, suggest
+from tokenmill.format.search import runs
 from tokenmill.loader.batches.delivery import ChosenDevice, deliver, find_device
-from tokenmill.loader.batches.reading import NO_WINDOW, Batch, BatchReader
-from tokenmill.loader.opening import open_stream
+from tokenmill.loader.batches.reading import NO_MEMBER, Batch, BatchReader
+from tokenmill.loader.batches.rows import WindowReader
+from tokenmill.loader.blend import index_of, open_members
 from tokenmill.loader.ranks import WorkerFlag, data_worker, find_rank
+from tokenmill.loader.raw import token_dtype
+from tokenmill.loader.stream import ServedTokens, StreamRequest
 from tokenmill.loader.windows.order import ORDERS, WindowOrder
-from tokenmill.loader.windows.resume import make_state, read_state
-from tokenmill.loader.windows.schedule import Schedule
+from tokenmill.loader.windows.ranges import listed, merged
+from tokenmill.loader.windows.resume import RunPlace, make_state, read_state
+from tokenmill.loader.windows.schedule import Schedule, ServedWindow
+from tokenmill.loader.windows.sequence import WindowSequence
+from tokenmill.loader.windows.weave import Weave
 from tokenmill.storage.pinned.folder import Array
+
+log = logging.getLogger("tokenmill")
 
 #: Batches are read in groups of about this many tokens, and this many groups ahead.
 GROUP_TOKENS = 1 << 21
@@ -37,16 +49,27 @@ def _integer(name: str, value: Any, least: int | None = None) -> int:
     return number
 
 
+def _window_order(stream: ServedTokens, name: str, seq_len: int, seed: int, short: bool) -> WindowOrder:
+    if stream.row_tokens not in (None, seq_len):
+        raise TokenmillError(
+            f"{stream.name} is packed in rows of {stream.row_tokens} tokens, so seq_len must be "
+            f"{stream.row_tokens}, not {seq_len}."
+        )
+    starts, packed = [stage["start"] for stage in stream.stages], stream.row_tokens is not None
+    return WindowOrder(stream.stretches, starts, name=name, seq_len=seq_len, seed=seed, packed=packed, short=short)
+
+
 class Loader:
-    """Batches `(x, y)` of shape [batch_size, seq_len], where y is x shifted by one token.
+    """Batches `(x, y)` of shape [batch_size, seq_len], where y is x shifted by one token, and -100 where not trained.
 
     Args:
         build: a build's folder, URL or manifest.json; a raw token file or a folder of them; or arrays of ids.
+            A dict of builds and their weights is a blend, which ends when any of them runs out.
         split: "train", "val" or "test".
         batch_size: windows for each rank. Rank r takes the r-th slice of each global batch.
         seq_len: window i is tokens i * seq_len to (i + 1) * seq_len, inclusive.
         device: a torch device, or None for NumPy arrays.
-        order: "curriculum", "sequential", "shuffled", or "random", which is endless.
+        order: "curriculum", "stages", "sequential", "shuffled", or "random", which is endless.
         seed: picks the order. It must be the same on every rank.
         epochs: passes over the split, joined into one sequence. None is endless.
         rank, world_size: by default from torch.distributed, else from the launcher's environment.
@@ -54,13 +77,16 @@ class Loader:
         in_memory: copy the split into RAM now.
         drop_last: False serves the last partial batch too, padded with y = -100.
         boundaries: yield `(x, y, info)`, with "position_ids", "cu_seqlens" and "max_seqlen" in `info`.
+        sources: yield `(x, y, info)`, with "source" in `info`: for each token of x, an index into `self.sources`.
+        skip_steps: steps, from 0, that are not served. The others keep their numbers and batches.
+        mask_documents: documents that are served with y = -100. A blend takes a dict of them, by build.
         dtype: how raw files store their ids, "uint16" or "uint32".
         int32: yield int32 in place of int64.
     """
 
     def __init__(
         self,
-        build: str | os.PathLike[str] | Array | Sequence[Any],
+        build: str | os.PathLike[str] | Mapping[Any, float] | Array | Sequence[Any],
         split: str = "train",
         *,
         batch_size: int,
@@ -75,6 +101,9 @@ class Loader:
         in_memory: bool = False,
         drop_last: bool = True,
         boundaries: bool = False,
+        sources: bool = False,
+        skip_steps: Iterable[int | range] | None = None,
+        mask_documents: Iterable[int | range] | Mapping[Any, Iterable[int | range]] | None = None,
         dtype: Any = None,
         int32: bool = False,
     ) -> None:
@@ -82,87 +111,86 @@ class Loader:
         seq_len, seed = _integer("seq_len", seq_len, 1), _integer("seed", seed)
         if order not in ORDERS:
             raise TokenmillError(f'there is no order "{order}". {suggest(str(order), ORDERS)}')
-        self._epochs = None if epochs is None or order == "random" else _integer("epochs", epochs, 1)
+        epochs = None if epochs is None or order == "random" else _integer("epochs", epochs, 1)
         self._rank = None if rank is None else _integer("rank", rank, 0)
         self._world_size = None if world_size is None else _integer("world_size", world_size, 1)
         self._device, self._int32, self._drop_last = find_device(device), int32, drop_last
         self._chosen_device = ChosenDevice(self._device)
 
-        stream = open_stream(build, split, source=source, boundaries=boundaries, dtype=dtype)
-        if stream.row_tokens not in (None, seq_len):
-            raise TokenmillError(
-                f"{stream.name} is packed in rows of {stream.row_tokens} tokens, so seq_len must be "
-                f"{stream.row_tokens}, not {seq_len}."
-            )
-        self._stream = stream
-        if stream.folder is not None:  # at once, and not only when the thread that reads ahead has ended
-            weakref.finalize(self, stream.folder.close)
-        packed = stream.row_tokens is not None
-        self._order = WindowOrder(
-            stream.stretches,
-            [stage["start"] for stage in stream.stages],
-            name=order,
-            seq_len=seq_len,
-            seed=seed,
-            packed=packed,
-            short=not drop_last,
-        )
-        self._settings: dict[str, Any] = {
-            "split": stream.split,
-            "source": source,
-            "seq_len": seq_len,
-            "packed": packed,
-            "order": order,
-            "seed": seed,
-        }
-        self._resumed_at = 0  # windows
-        self._yielded = 0  # batches since then
+        self._skip_steps = listed("skip_steps", skip_steps)
+        self._settings: dict[str, Any] = {"source": source, "seq_len": seq_len, "order": order, "seed": seed}
+
+        request = StreamRequest(split, source, None if dtype is None else token_dtype(dtype), boundaries, sources)
+        members, self._sources = open_members(build, request, mask_documents)
+        self._names, self._streams = [each.name for each in members], [each.stream for each in members]
+        for stream in self._streams:
+            if stream.folder is not None:  # at once, and not only when the thread that reads ahead has ended
+                weakref.finalize(self, stream.folder.close)
+        orders = [_window_order(stream, order, seq_len, seed, not drop_last) for stream in self._streams]
+        weave = Weave([each.turns for each in members])
+        self._sequence = WindowSequence(orders, weave, epochs, RunPlace.start(len(members)))
+        self._yielded = 0  # batches since the start or the resumption
         self._ended = False  # the next iteration starts again
         self._begun: Schedule | None = None
         self._feed: Generator[Batch, None, None] | None = None
         self._feed_process = 0
         self._in_workers = WorkerFlag()
-        self._dealt: int | None = None  # in a worker: the steps that its share of the batches has covered
+        self._dealt: int | None = None  # in a worker: the batches that its share of them has covered
         self._require_a_batch()
         if in_memory:
-            self._stream = stream.in_memory()
-        self._reader = BatchReader(
-            self._stream, seq_len=seq_len, width=self._order.width, boundaries=boundaries, int32=int32
-        )
+            self._streams = [stream.in_memory() for stream in self._streams]
+        options: dict[str, Any] = {
+            "seq_len": seq_len,
+            "segments": boundaries or sources,
+            "sources": self._sources,
+            "int32": int32,
+        }
+        readers = [WindowReader(s, width=o.width, **options) for s, o in zip(self._streams, orders, strict=True)]
+        self._reader = BatchReader(readers, seq_len=seq_len, boundaries=boundaries, sources=sources)
 
     @property
     def vocab_size(self) -> int | None:
         """The build's largest id plus one. Raw tokens have None."""
-        return self._stream.vocab_size
+        return self._streams[0].vocab_size
+
+    @property
+    def sources(self) -> list[str]:
+        """The names that `info["source"]` indexes. In a blend, sources of the same name are one."""
+        return list(self._sources)
 
     @property
     def step(self) -> int:
-        """The batches yielded so far, with those before a resumption counted at today's batch size."""
-        return self._schedule().first_step + self._yielded
+        """The steps so far, so the batch last yielded is `step - 1`.
+
+        Skipped steps count, and so do those before a resumption, at today's batch size.
+        """
+        return self._schedule().step_after(self._yielded)
+
+    def _stage_names(self) -> list[str]:
+        if len(self._streams) > 1 or self._settings["order"] in ("shuffled", "random"):
+            return []
+        return [stage["name"] for stage in self._streams[0].stages]
 
     @property
     def stage_steps(self) -> dict[str, int]:
         """The step, from 0, whose global batch holds each stage's first window in the first epoch.
 
-        Empty where there is no curriculum: outside train, and in the shuffled and random orders.
+        Empty where there is no one curriculum: outside train, in a blend, and in the shuffled and random orders.
         """
-        if self._order.name in ("shuffled", "random"):
-            return {}
-        firsts, schedule = self._order.stage_windows, self._schedule()
-        return {stage["name"]: schedule.step_of(firsts[i]) for i, stage in enumerate(self._stream.stages)}
+        firsts, schedule = self._sequence.orders[0].stage_windows, self._schedule()
+        return {n: schedule.step_of(self._sequence.place(0, firsts[i])) for i, n in enumerate(self._stage_names())}
 
     @property
     def stage(self) -> str | None:
         """The stage of the batch last yielded, or of the first batch. It is the same on every rank."""
-        if self._order.name in ("shuffled", "random") or not self._stream.stages:
+        if not (names := self._stage_names()):
             return None
-        schedule = self._schedule()
-        last = (schedule.windows_after(self._yielded) or schedule.windows_after(1)) - 1
-        index = bisect_right(self._order.stage_windows, last % self._order.windows) - 1
-        return self._stream.stages[index]["name"]
+        order, last = self._sequence.orders[0], self._schedule().last_window(self._yielded)
+        count = max(int(self._sequence.count(0, np.array(last))), 0)
+        return names[bisect_right(order.stage_windows, count % order.windows) - 1]
 
     def __len__(self) -> int:
-        """The batches of the whole run, whatever has been yielded."""
+        """The steps of the whole run, whatever has been yielded or is skipped."""
         if (steps := self._schedule().steps) is None:
             raise TypeError('an endless loader (epochs=None or order="random") has no length')
         return steps
@@ -174,7 +202,7 @@ class Loader:
         """Go on from the last batch yielded, or start again if that was the end."""
         if (worker := data_worker()) is not None:
             if self._ended:
-                self._seek(0)
+                self._start_again()
             self._in_workers.set()
             self._dealt = self._yielded
             return self._worker_batches(*worker)
@@ -186,18 +214,40 @@ class Loader:
         for _ in range(2):  # a state saved at the end has nothing left the first time
             for batch in self._batches():
                 return batch
-        raise AssertionError("a loader has at least one batch")
+        raise TokenmillError(f"skip_steps leaves none of this loader's {len(self):,} steps.")
 
     def window_starts(self, step: int) -> Array:
         """The first token of each window that this rank gets at `step`, by row. Padding rows are left out."""
+        return self._rows(step)[1]
+
+    def window_builds(self, step: int) -> list[str]:
+        """The build of each of those windows, as it was given to the loader."""
+        return [self._names[member] for member in self._rows(step)[0]]
+
+    def _rows(self, step: int) -> tuple[Array, Array]:
         schedule, step = self._schedule(), _integer("step", step, 0)
         if schedule.steps is not None and step >= schedule.steps:
             raise TokenmillError(
-                f"there is no step {step}: {self._stream.name} gives steps 0 to {schedule.steps - 1} "
-                f"with epochs={self._epochs}."
+                f"there is no step {step}: {self._name} gives steps 0 to {schedule.steps - 1} "
+                f"with epochs={self._sequence.epochs}."
             )
-        starts = schedule.starts(np.array([step]))[0]
-        return starts[starts != NO_WINDOW]
+        members, starts = schedule.rows(np.array([step]))
+        return members[members != NO_MEMBER], starts[members != NO_MEMBER]
+
+    def steps_serving(
+        self, ranges: Sequence[tuple[int, int]], build: str | os.PathLike[str] | None = None
+    ) -> list[ServedWindow]:
+        """The step, rank and row of each served window that reads any of these [start, end) ranges of tokens.
+
+        In a blend they are tokens of `build`, and steps from before the weights were last changed are not known.
+        """
+        if build is None and len(self._names) > 1:
+            raise TokenmillError(f"in a blend, name the build that holds these tokens: {', '.join(self._names)}.")
+        member = 0 if build is None else index_of(build, self._names)
+        if len(self._streams[member].stretches) > 1:
+            raise TokenmillError(f"steps_serving needs a build or one file, and {self._name} is raw shards.")
+        firsts, ends = merged(np.column_stack(self._sequence.orders[member].touching(*merged(ranges).T))).T
+        return self._schedule().serving(member, runs(firsts, ends - firsts))
 
     def state_dict(self, batches: int | None = None) -> dict[str, Any]:
         """Where the run stands, as plain JSON values. It is the same on every rank.
@@ -205,39 +255,47 @@ class Loader:
         DataLoader workers iterate over copies of the loader. With them, pass as `batches` how many this
         rank has consumed since the loader was made or its state was loaded.
         """
-        schedule = self._schedule()
         if batches is None and self._dealt is not None:  # torchdata keeps a state for each worker
-            return make_state(self._stream, self._settings, schedule.windows_after(self._dealt))
+            return self._state_after(self._dealt)
         if batches is None and self._in_workers.is_set() and not self._yielded:
             raise TokenmillError(
                 "DataLoader workers read this loader, so it cannot know how far training has come. "
                 "Call state_dict(batches=N), with the batches consumed since it was made or resumed."
             )
         batches = self._yielded if batches is None else _integer("batches", batches, 0)
-        if schedule.steps is not None and batches > (left := schedule.steps - schedule.first_step):
+        if (left := self._schedule().batches) is not None and batches > left:
             raise TokenmillError(
                 f"batches={batches} is more than the {left} that this loader had to give. "
                 "Count them from where it was made or its state was loaded."
             )
-        return make_state(self._stream, self._settings, schedule.windows_after(batches))
+        return self._state_after(batches)
+
+    def _state_after(self, batches: int) -> dict[str, Any]:
+        place = self._schedule().place_after(batches)
+        return make_state(place, self._streams, self._sequence.weave.turns, self._settings)
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_new_build: bool = False) -> None:
-        """Go on from a state, at any batch size and world size.
+        """Go on from a state, at any batch size and world size, and with any weights and members in a blend.
 
         With `allow_new_build`, the state may come from a build that differs only in stages not yet begun.
         """
-        windows = read_state(state, self._stream, self._settings, allow_new_build)
-        if (total := self._schedule().windows) is not None and windows > total:
-            raise TokenmillError(
-                f"the state is {windows:,} windows into its run, and this loader ends after {total:,}. Raise epochs."
-            )
-        self._seek(windows)
+        sequence = self._sequence
+        place = read_state(state, self._streams, sequence.weave.turns, self._settings, allow_new_build)
+        for member in sequence.ends:
+            assert sequence.epochs is not None
+            if (count := place.counts[member]) > (total := sequence.epochs * sequence.orders[member].windows):
+                raise TokenmillError(
+                    f"the state is {count:,} windows into {self._streams[member].name}, and this loader ends after "
+                    f"{total:,}. Raise epochs."
+                )
+        self._seek(place)
 
     def close(self) -> None:
         """Stop reading ahead, and let go of files and buffers."""
         self._feed = None
-        if self._stream.folder is not None:
-            self._stream.folder.close()
+        for stream in self._streams:
+            if stream.folder is not None:
+                stream.folder.close()
 
     def __enter__(self) -> Self:
         return self
@@ -262,44 +320,53 @@ class Loader:
         if self._begun is not None:
             return self._begun
         rank, world_size = find_rank(self._rank, self._world_size)
-        return Schedule(
-            self._order, self._epochs, self._drop_last, self._batch_size, rank, world_size, self._resumed_at
-        )
+        return Schedule(self._sequence, self._drop_last, self._batch_size, rank, world_size, self._skip_steps)
+
+    @property
+    def _name(self) -> str:
+        return self._streams[0].name if len(self._streams) == 1 else "the blend"
 
     def _require_a_batch(self) -> None:
-        schedule, seq_len = self._schedule(), self._settings["seq_len"]
-        if self._order.windows and (schedule.steps != 0 or self._resumed_at):
+        schedule, sequence, seq_len = self._schedule(), self._sequence, self._settings["seq_len"]
+        empty = [m for m, order in enumerate(sequence.orders) if sequence.weave.turns[m] and not order.windows]
+        if not empty and (schedule.steps != 0 or schedule.resumed_at):
             return
-        tokens = sum(end - start for start, end in self._stream.stretches)
-        needed = schedule.global_batch * seq_len + (not self._settings["packed"])
+        member = empty[0] if empty else min(sequence.ends, key=sequence.ends.__getitem__)
+        stream, share = self._streams[member], sequence.weave.turns[member] / sum(sequence.weave.turns)
+        tokens = sum(end - start for start, end in stream.stretches)
+        windows = max(int(sequence.count(member, np.array(schedule.resumed_at + schedule.global_batch))), 1)
+        needed = f"{windows * seq_len + (stream.row_tokens is None):,}{' of them' * (share < 1)}"
         ranks = f" on each of {schedule.world_size} ranks" if schedule.world_size > 1 else ""
         advice = "Lower batch_size or seq_len, or pass drop_last=False to pad."
-        if len(self._stream.stretches) > 1:
+        if len(stream.stretches) > 1:
             advice += " A window cannot cross from one raw shard into the next."
         raise TokenmillError(
-            f"{self._stream.name} has {tokens:,} tokens, and one batch of {self._batch_size} x {seq_len}"
-            f"{ranks} needs {needed:,}. {advice if tokens > 1 else 'Give it more data.'}"
+            f"{stream.name} has {tokens:,} tokens, and one batch of {self._batch_size} x {seq_len}"
+            f"{ranks} needs {needed}. {advice if tokens > 1 else 'Give it more data.'}"
         )
 
-    def _seek(self, windows: int) -> None:
-        self._resumed_at, self._yielded, self._ended = windows, 0, False
+    def _start_again(self) -> None:
+        self._seek(replace(RunPlace.start(len(self._streams)), skip_steps=self._sequence.resumed.skip_steps))
+
+    def _seek(self, place: RunPlace) -> None:
+        self._sequence, self._yielded, self._ended = replace(self._sequence, resumed=place), 0, False
         self._begun = self._feed = self._dealt = None
         self._in_workers = WorkerFlag()
 
     def _open_feed(self, skip: int, stride: int) -> Generator[Batch, None, None]:
         self._require_a_batch()
-        schedule, reader = self._schedule(), self._reader
-        most = max(GROUP_TOKENS // (self._batch_size * self._order.width), 1)
-        groups = map(reader.read, schedule.groups(self.step + skip, stride, most))
+        most = max(GROUP_TOKENS // (self._batch_size * (self._settings["seq_len"] + 1)), 1)
+        groups = starmap(self._reader.read, self._schedule().groups(self._yielded + skip, stride, most))
         batches = (batch for group in read_ahead(groups, GROUPS_AHEAD) for batch in group)
         return deliver(batches, self._chosen_device.here(), self._int32)
 
     def _batches(self) -> Iterator[Batch]:
         # The feed belongs to the loader and not to this iterator, so that there is only one position.
         if self._ended:
-            self._seek(0)
+            self._start_again()
         elif self._begun and find_rank(self._rank, self._world_size)[1] > self._begun.world_size:
-            self._seek(self._begun.windows_after(self._yielded))  # the process group started after a batch
+            # The process group started after a batch. The steps to skip were meant for its batch size.
+            self._seek(replace(self._begun.place_after(self._yielded), skip_steps=self._sequence.resumed.skip_steps))
         while not self._ended:
             if self._feed is None or self._feed_process != os.getpid():  # its thread does not survive a fork
                 self._feed, self._feed_process = self._open_feed(0, 1), os.getpid()
@@ -312,8 +379,9 @@ class Loader:
                     self._begun = None
                 raise
             self._yielded += batch is not None
-            if batch is None or self.step == self._schedule().steps:
+            if batch is None or self._yielded == self._schedule().batches:
                 self._ended, self._feed = True, None
+                self._tell_what_ran_out()
             if batch is not None:
                 yield batch
 
@@ -329,3 +397,13 @@ class Loader:
                 self._dealt = self._yielded + made * workers
                 yield batch
         self._ended = True  # a persistent worker starts again
+        if worker == 0:
+            self._tell_what_ran_out()
+
+    def _tell_what_ran_out(self) -> None:
+        if len(ends := self._sequence.ends) > 1 and self._schedule().rank == 0:
+            name = redact(self._names[min(ends, key=ends.__getitem__)])
+            message = (
+                "the blend ends after %s steps, since %s has run out. To go on, raise epochs or resume without it."
+            )
+            log.warning(message, f"{len(self):,}", name)

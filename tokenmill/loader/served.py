@@ -4,6 +4,7 @@ import json
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from tokenmill.format.files import BuildFiles
 from tokenmill.format.splits import INDEX_BLOCK, SplitReader, ranges
 from tokenmill.loader.checkpoint import MOST_HEADER_BYTES, read_outline
 from tokenmill.loader.windows.order import WindowOrder
-from tokenmill.loader.windows.resume import checked_state, damaged_state, require_version
+from tokenmill.loader.windows.resume import build_states, damaged_state
 from tokenmill.storage.location import Location
 from tokenmill.storage.pinned.folder import Array
 
@@ -29,10 +30,23 @@ def run_state(build: BuildFiles, state: Mapping[str, Any] | str | os.PathLike[st
     """
     if isinstance(state, Mapping):
         return _of_build(build, state)
-    file = Location.of(state)
-    saved = _read(file)
+    saved = saved_state(state)
+    with _naming(Location.of(state)):
+        return _of_build(build, saved)
+
+
+def saved_state(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The one loader's state in a file from `save_state`, or in JSON."""
+    saved = _read(file := Location.of(path))
+    with _naming(file):
+        build_states(state := _only_state(saved))
+    return state
+
+
+@contextmanager
+def _naming(file: Location) -> Iterator[None]:
     try:
-        return _of_build(build, _only_state(saved))
+        yield
     except TokenmillError as error:
         raise TokenmillError(f"{file}: {error}") from None
 
@@ -77,13 +91,9 @@ def _only_state(saved: Any) -> Any:
 
 
 def _of_build(build: BuildFiles, saved: Any) -> dict[str, Any]:
-    require_version(saved)
-    members, id = saved.get("blend", [saved]), build.manifest["id"]
-    if not isinstance(members, list) or not members:
-        raise damaged_state("its blend lists no build")
-    states = [checked_state(member) for member in members]
-    if not (state := next((each for each in states if each["build"] == id), None)):
-        others = ", ".join(each["build"][:12] for each in states)
+    states, id = build_states(saved), build.manifest["id"]
+    if not (state := states.get(id)):
+        others = ", ".join(each[:12] for each in states)
         raise TokenmillError(
             f"the state is from another build ({others}) than {build.url} ({id[:12]}). "
             "Name the build that the run read."
@@ -98,7 +108,7 @@ def _of_build(build: BuildFiles, saved: Any) -> dict[str, Any]:
     packing = build.manifest["packing"]
     if state["packed"] != (packing is not None) or (packing and packing["row_tokens"] != state["seq_len"]):
         raise damaged_state("its rows are not those of the build")
-    if state["windows"] >= 2**63 or (state["windows"] and not _order(build, state).windows):
+    if state["windows"] and not _order(build, state).windows:
         raise damaged_state("it counts windows that the build does not have")
     return json.loads(json.dumps(state))
 

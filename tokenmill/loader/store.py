@@ -16,7 +16,9 @@ from tokenmill.format.arrays import StoredArray
 from tokenmill.format.codec import TextCodec
 from tokenmill.format.files import BuildFiles, find_manifest, no_build, pin_sized, split_name
 from tokenmill.format.manifest import MANIFEST, PIECE
+from tokenmill.format.masks import Masks, masks_of
 from tokenmill.format.tokenstore import TOKENSTORE_FIELDS, TOKENSTORE_FORMAT
+from tokenmill.loader.opening import unless_recipe
 from tokenmill.storage.pinned.folder import Array, PinnedFolder
 
 _TOKENIZER = "tokenizer.json"
@@ -33,6 +35,7 @@ class _Documents:
     bos: int | None
     build: BuildFiles | None = None
     pieces: tuple[StoredArray, StoredArray, int] | None = None  # their order by document, and a row's size
+    masks: Masks | None = None
 
 
 def _open_build(folder: PinnedFolder, manifest: bytes, split: str) -> _Documents:
@@ -53,6 +56,7 @@ def _open_build(folder: PinnedFolder, manifest: bytes, split: str) -> _Documents
         bos=special.get("bos"),
         build=build,
         pieces=pieces,
+        masks=masks_of(build, split),
     )
 
 
@@ -83,6 +87,12 @@ def _is_tokenstore(manifest: bytes) -> bool:
         return False
 
 
+def _joined(parts: list[Array]) -> Array:
+    whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    whole.flags.writeable = False
+    return whole
+
+
 class TokenStore:
     """The documents of one split, as read-only arrays of ids with their BOS and EOS.
 
@@ -91,7 +101,7 @@ class TokenStore:
     """
 
     def __init__(self, build: str | os.PathLike[str], split: str = "train") -> None:
-        self._folder, manifest = find_manifest(build)
+        self._folder, manifest = find_manifest(unless_recipe(build))
         if manifest is None:
             raise no_build(self._folder.url)
         self._name = f'split "{split}" of {self._folder.url}'
@@ -127,7 +137,8 @@ class TokenStore:
     def __iter__(self) -> Iterator[Array]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: int) -> Array:
+    def _places(self, index: int) -> tuple[int, list[tuple[int, int]]]:
+        """A document's number from 0, and the token ranges that hold it."""
         if self._closed:
             raise TokenmillError(f"the TokenStore of {self._name} is closed.")
         documents, index = self._documents, operator.index(index)
@@ -137,10 +148,11 @@ class TokenStore:
         start, end = documents.offsets.read(index, index + 2, mapped=True).tolist()
         if not start + 1 + (self.bos is not None) < end <= documents.total:
             raise self._damaged(f"document {index} has the offsets {start} and {end}")
-        if documents.pieces:
-            ids = self._join_pieces(index, end - start, *documents.pieces)
-        else:
-            ids = documents.tokens.read(start, end, mapped=True)
+        return index, self._pieces(index, end - start, *documents.pieces) if documents.pieces else [(start, end)]
+
+    def __getitem__(self, index: int) -> Array:
+        index, places = self._places(index)
+        ids = _joined([self._documents.tokens.read(start, end, mapped=True) for start, end in places])
         if ids[-1] != self.eos:
             raise self._damaged(f"document {index} ends with {ids[-1]}, not the EOS {self.eos}")
         if self.bos is not None and ids[0] != self.bos:
@@ -149,7 +161,14 @@ class TokenStore:
             raise self._damaged(f"document {index} holds {largest}, outside a vocabulary of {self.vocab_size}")
         return ids
 
-    def _join_pieces(self, index: int, length: int, pieces: StoredArray, order: StoredArray, row_tokens: int) -> Array:
+    def mask(self, index: int) -> Array:
+        """For each of a document's ids, whether it is trained as a target. With no masks in the build, all are."""
+        masks, (_, places) = self._documents.masks, self._places(index)
+        return _joined([masks.read(start, end) if masks else np.ones(end - start, bool) for start, end in places])
+
+    def _pieces(
+        self, index: int, length: int, pieces: StoredArray, order: StoredArray, row_tokens: int
+    ) -> list[tuple[int, int]]:
         def piece(rank: int) -> tuple[int, int, int, int]:
             at = int(order.read(rank, rank + 1, mapped=True)[0])
             *before, found = pieces.read(max(at - 1, 0), at + 1, mapped=True).tolist()
@@ -157,7 +176,7 @@ class TokenStore:
                 raise self._damaged(f"piece {at} starts neither a row nor where the one before it ends")
             return found
 
-        parts: list[Array] = []
+        parts: list[tuple[int, int]] = []
         have = 0
         try:
             # Every document has a piece, so only the extra pieces can push this one's first along.
@@ -165,17 +184,15 @@ class TokenStore:
             rank = index + bisect_left(ranks, index, key=lambda rank: piece(rank)[1])
             while have < length:
                 position, document, start, size = piece(rank + len(parts))
-                if (document, start) != (index, have):
+                if (document, start) != (index, have) or position + size > len(self._documents.tokens):
                     break
-                parts.append(self._documents.tokens.read(position, position + size, mapped=True))
+                parts.append((position, position + size))
                 have += size
         except IndexError:
             have = -1
         if have != length:
             raise self._damaged(f"the pieces of document {index} do not add up to its {length} tokens")
-        ids = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        ids.flags.writeable = False
-        return ids
+        return parts
 
     def _damaged(self, what: str) -> TokenmillError:
         return TokenmillError(f"{self._name} is damaged: {what}. Copy it again, or rebuild it.")

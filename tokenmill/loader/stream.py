@@ -10,7 +10,24 @@ from tokenmill.errors import TokenmillError, suggest
 from tokenmill.format.arrays import StoredArray
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import PIECE, Span
-from tokenmill.storage.pinned.folder import PinnedFolder
+from tokenmill.format.masks import Masks, masks_of
+from tokenmill.format.search import runs
+from tokenmill.format.source_column import DocumentSources
+from tokenmill.format.splits import SplitReader, take
+from tokenmill.loader.windows.ranges import merged
+from tokenmill.storage.pinned.folder import Array, PinnedFolder
+
+
+@dataclass(frozen=True)
+class StreamRequest:
+    """What a loader asks of a build."""
+
+    split: str
+    source: str | None
+    dtype: str | None
+    boundaries: bool
+    sources: bool
+    mask_documents: Array = field(default_factory=merged)
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,10 @@ class ServedTokens:
     padding_id: int = 0
     row_tokens: int | None = None
     places: StoredArray | None = None  # the pieces of packed rows, else the offsets
+    masks: Masks | None = None
+    masked_documents: Array = field(default_factory=merged)  # the token ranges of those that the program named
+    sources: list[str] = field(default_factory=list)
+    document_sources: DocumentSources | None = None
 
     @cached_property
     def id(self) -> str:
@@ -40,15 +61,17 @@ class ServedTokens:
     def in_memory(self) -> "ServedTokens":
         if self.folder is None:
             return self
-        places = None if self.places is None else self.places.in_memory()
-        held = replace(self, tokens=self.tokens.in_memory(), places=places, folder=None)
+        parts = {name: getattr(self, name) for name in ("tokens", "places", "masks", "document_sources")}
+        held = replace(self, folder=None, **{n: part.in_memory() for n, part in parts.items() if part is not None})
         self.folder.close()
         return held
 
 
-def build_stream(build: BuildFiles, split: str, source: str | None, boundaries: bool) -> ServedTokens:
+def build_stream(build: BuildFiles, request: StreamRequest) -> ServedTokens:
     """One split of a build, or one source's range of it."""
-    split, manifest = build.split_name(split), build.manifest
+    split, source, manifest = build.split_name(request.split), request.source, build.manifest
+    if request.dtype not in (None, manifest["dtype"]):
+        raise TokenmillError(f"{build.url} holds {manifest['dtype']}, not {request.dtype}. Leave dtype out.")
     record, name = manifest["splits"][split], f'split "{split}" of {build.url}'
     stretch = (0, record["tokens"])
     if source is not None:
@@ -61,8 +84,10 @@ def build_stream(build: BuildFiles, split: str, source: str | None, boundaries: 
     tokens, packing, places = build.tokens(split), manifest["packing"], None
     if packing:
         places = build.array(f"{split}.pieces.bin", PIECE)
-    elif boundaries:
+    elif request.boundaries or request.sources:
         places = build.array(f"{split}.offsets.bin", "<u8")
+    held_out = [] if split == "train" else [span["name"] for span in record["spans"]]  # perhaps another build's
+    sources = list(dict.fromkeys([*manifest.get("sources", ()), *held_out]))
     return ServedTokens(
         name=name,
         tokens=tokens,
@@ -75,4 +100,24 @@ def build_stream(build: BuildFiles, split: str, source: str | None, boundaries: 
         padding_id=manifest["special_ids"]["eos"] or 0,
         row_tokens=packing["row_tokens"] if packing else None,
         places=places,
+        masks=masks_of(build, split),
+        masked_documents=_token_ranges(build, split, request.mask_documents),
+        sources=sources,
+        document_sources=DocumentSources(build, split, sources) if request.sources else None,
     )
+
+
+def _token_ranges(build: BuildFiles, split: str, documents: Array) -> Array:
+    """Where the tokens of these ranges of documents lie."""
+    if not len(documents):
+        return documents
+    reader = SplitReader(build, split)
+    if (last := documents[-1, 1] - 1) >= (count := reader.record["documents"]):
+        raise TokenmillError(
+            f'mask_documents holds {last}, and split "{split}" of {build.url} has {count:,} documents, counted from 0. '
+            "Each build numbers its own: take the numbers from `tokenmill trace`."
+        )
+    if not reader.packed:
+        return merged(take(reader.offsets, documents.reshape(-1)))
+    pieces = reader.pieces_of(runs(documents[:, 0], documents[:, 1] - documents[:, 0]).tolist())
+    return merged(np.column_stack([pieces.position, pieces.position + pieces.length]))

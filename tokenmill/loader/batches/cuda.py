@@ -18,7 +18,7 @@ COPIES_AHEAD = 2
 RING_BUFFERS = 4
 _ALIGNMENT = 16
 # Few kernels take unsigned types, so the ids travel as signed ones and are masked when widened.
-_TRAVELS_AS = {"uint16": torch.int16, "uint32": torch.int32, "int32": torch.int32, "bool": torch.bool}
+_TRAVELS_AS = {"uint16": torch.int16, "uint32": torch.int32}
 
 
 class SideStream:
@@ -81,10 +81,10 @@ def _receive(copy: _Copy, side: SideStream, wide: torch.dtype) -> Batch:
         return widened
 
     side.claim(copy.data, copy.event)
-    tensors = {
-        name: copy.data[offset : offset + array.nbytes].view(_TRAVELS_AS[array.dtype.name]).view(array.shape)
-        for (name, array), offset in zip(copy.batch.arrays.items(), copy.offsets, strict=True)
-    }
+    tensors = {}
+    for (name, array), offset in zip(copy.batch.arrays.items(), copy.offsets, strict=True):
+        dtype = _TRAVELS_AS.get(array.dtype.name) or getattr(torch, array.dtype.name)
+        tensors[name] = copy.data[offset : offset + array.nbytes].view(dtype).view(array.shape)
     return finish(tensors, copy.batch.max_seqlen, widen, torch.Tensor.masked_fill_)
 
 

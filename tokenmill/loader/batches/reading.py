@@ -1,29 +1,30 @@
-"""Read windows into batches on the host, with the ids still as narrow as they are stored."""
+"""Put windows together as batches on the host, with the ids still as narrow as they are stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tokenmill.errors import TokenmillError
-from tokenmill.format.search import SortedTable, runs
-from tokenmill.loader.stream import ServedTokens
+from tokenmill.loader.batches.rows import ReadWindows, WindowReader, painted
 from tokenmill.storage.pinned.folder import Array
 
 IGNORE = -100  # the target that torch's cross entropy skips
-NO_WINDOW = -1  # in place of a start: the row is padding
+NO_MEMBER = -1  # in place of a row's build: the row is padding
 
 
 @dataclass(frozen=True)
 class HostBatch:
-    #: "ids" [rows, seq_len + 1]; "ignored" [rows, seq_len], where y is padding; with boundaries,
-    #: "position_ids" [rows, seq_len] and "cu_seqlens". One copy takes them all to a device.
+    #: "ids" [rows, seq_len + 1]; "ignored" [rows, seq_len], where y is padding or not trained; with boundaries,
+    #: "position_ids" [rows, seq_len] and "cu_seqlens"; with sources, "source" [rows, seq_len].
+    #: One copy takes them all to a device.
     arrays: dict[str, Array]
     max_seqlen: int = 0
 
 
 Batch = tuple[Any, ...]
+#: For each build in a group of batches: its rows there, and what they hold.
+_Shares = list[tuple[Array, ReadWindows]]
 
 
 def finish(arrays: dict[str, Any], max_seqlen: int, widen: Callable[[Any], Any], fill: Any) -> Batch:
@@ -34,72 +35,90 @@ def finish(arrays: dict[str, Any], max_seqlen: int, widen: Callable[[Any], Any],
     x, y = widen(arrays["ids"][:, :-1]), widen(arrays["ids"][:, 1:])
     if "ignored" in arrays:
         fill(y, arrays["ignored"], IGNORE)
-    if "cu_seqlens" not in arrays:
-        return x, y
-    info = {"position_ids": widen(arrays["position_ids"]), "cu_seqlens": arrays["cu_seqlens"]}
-    return x, y, info | {"max_seqlen": max_seqlen}
+    info = {}
+    if "cu_seqlens" in arrays:
+        info = {"position_ids": widen(arrays["position_ids"]), "cu_seqlens": arrays["cu_seqlens"]}
+        info["max_seqlen"] = max_seqlen
+    if "source" in arrays:
+        info["source"] = widen(arrays["source"])
+    return (x, y, info) if info else (x, y)
 
 
 class BatchReader:
-    def __init__(self, stream: ServedTokens, *, seq_len: int, width: int, boundaries: bool, int32: bool) -> None:
-        self._stream = stream
-        self._seq_len, self._width = seq_len, width
-        self._boundaries = boundaries
-        self._must_fit_int32 = int32 and stream.tokens.dtype.itemsize == 4
-        if stream.places is not None:
-            self._places = SortedTable(stream.places, "position" if stream.row_tokens else None)
+    def __init__(self, readers: Sequence[WindowReader], *, seq_len: int, boundaries: bool, sources: bool) -> None:
+        self._readers, self._seq_len = readers, seq_len
+        self._boundaries, self._sources = boundaries, sources
+        self._dtype = np.result_type(*(reader.stream.tokens.dtype for reader in readers))
 
-    def read(self, starts: Array) -> list[HostBatch]:
-        """The batches whose windows start at `starts`, which is [batches, batch_size]."""
-        batch_size, seq_len = starts.shape[1], self._seq_len
-        real = np.flatnonzero(starts != NO_WINDOW)
-        firsts = starts.reshape(-1)[real]
-        ids = self._stream.tokens.gather(firsts, self._width)
-        if self._must_fit_int32 and ids.max(initial=0) >= 2**31:
-            raise TokenmillError(f"{self._stream.name} holds the id {ids.max()}, too large for int32=True.")
-        filled = np.zeros(starts.size, np.int64)  # each row's real tokens
-        filled[real] = self._width
-        begins = None  # where in each row a document begins
-        if self._boundaries:
-            begins = np.zeros((starts.size, seq_len), bool)
-        if self._stream.places is not None and len(real):
-            self._place_documents(firsts, real, filled, begins)
-        if ids.shape != (starts.size, seq_len + 1):
-            padded = np.full((starts.size, seq_len + 1), self._stream.padding_id, ids.dtype)
-            padded[real, : self._width] = ids
-            ids = padded
-        return [
-            self._batch(ids[rows], filled[rows], None if begins is None else begins[rows])
-            for rows in (slice(row, row + batch_size) for row in range(0, starts.size, batch_size))
+    def read(self, members: Array, starts: Array) -> list[HostBatch]:
+        """The batches of these windows. Both arrays are [batches, batch_size]."""
+        shares = [
+            (rows, reader.read(starts.reshape(-1)[rows]))
+            for member, reader in enumerate(self._readers)
+            if len(rows := np.flatnonzero(members == member))
         ]
+        filled = np.zeros(starts.size, np.int32)
+        for rows, windows in shares:
+            filled[rows] = windows.filled
+        group = {"ids": self._ids(shares, starts.size)}
+        if (ignored := self._ignored(shares, filled)) is not None:
+            group["ignored"] = ignored
+        if self._boundaries or self._sources:
+            begins, sources = self._segments(shares, filled)
+        if self._sources:
+            group["source"] = painted(sources, begins, (starts.size, self._seq_len))
+        size = starts.shape[1]
+        batches = [
+            {name: each[row : row + size] for name, each in group.items()} for row in range(0, starts.size, size)
+        ]
+        if not self._boundaries:
+            return list(map(HostBatch, batches))
+        short = np.flatnonzero((filled > 0) & (filled < self._seq_len))
+        begins = np.sort(np.append(begins, short * self._seq_len + filled[short]))  # padding is a segment of its own
+        tokens = size * self._seq_len
+        by_batch = np.split(begins % tokens, np.searchsorted(begins, np.arange(1, len(batches)) * tokens))
+        return [_with_boundaries(arrays, own) for arrays, own in zip(batches, by_batch, strict=True)]
 
-    def _place_documents(self, firsts: Array, rows: Array, filled: Array, begins: Array | None) -> None:
-        length = min(self._width, self._seq_len)
-        entries = self._places.around(firsts, length)
-        positions = self._places.keys(entries)
-        low, high = np.searchsorted(positions, firsts), np.searchsorted(positions, firsts + length)
-        sound = (positions[1:] > positions[:-1]).all()
-        if self._stream.row_tokens:
-            filled[rows] = positions[high - 1] + entries["length"][high - 1] - firsts
-            sound &= (high > low).all() and (positions[low] == firsts).all() and (filled <= length).all()
-        if not sound:
-            raise TokenmillError(f"{self._stream.name} has a damaged index. Run `tokenmill verify`.")
-        if begins is not None:
-            counts = high - low
-            columns = positions[runs(low, counts)] - np.repeat(firsts, counts)
-            begins[np.repeat(rows, counts), columns] = True
+    def _ids(self, shares: _Shares, count: int) -> Array:
+        shape = count, self._seq_len + 1
+        if shares and shares[0][1].ids.shape == shape:
+            return shares[0][1].ids
+        ids = np.empty(shape, self._dtype)
+        if sum(windows.ids.size for _, windows in shares) < ids.size:
+            ids.fill(self._readers[0].stream.padding_id)
+        for rows, windows in shares:
+            ids[rows, : windows.ids.shape[1]] = windows.ids
+        return ids
 
-    def _batch(self, ids: Array, filled: Array, begins: Array | None) -> HostBatch:
-        arrays, seq_len = {"ids": ids}, self._seq_len
-        if filled.min() <= seq_len:
-            arrays["ignored"] = np.arange(1, seq_len + 1, dtype=np.int32) >= filled[:, None].astype(np.int32)
-        if begins is None:
-            return HostBatch(arrays)
-        begins[:, 0] = True
-        padded = np.flatnonzero(filled < seq_len)
-        begins[padded, filled[padded]] = True  # padding is a segment of its own
-        edges = np.append(np.flatnonzero(begins), begins.size).astype(np.int32)
-        lengths = np.diff(edges)
-        positions = np.arange(begins.size, dtype=np.int32) - np.repeat(edges[:-1], lengths)
-        arrays |= {"position_ids": positions.reshape(begins.shape), "cu_seqlens": edges}
-        return HostBatch(arrays, int(lengths.max()))
+    def _ignored(self, shares: _Shares, filled: Array) -> Array | None:
+        masked = [(rows, windows.trained) for rows, windows in shares if windows.trained is not None]
+        padded = np.flatnonzero(filled <= self._seq_len)
+        if not masked and not len(padded):
+            return None
+        size = -(-self._seq_len // 8)
+        bits = np.zeros((len(filled), size), np.uint8)
+        for rows, trained in masked:
+            bits[rows, : trained.shape[1]] = ~trained
+        targets = filled[padded, None] - 1 - np.arange(0, 8 * size, 8, dtype=np.int32)  # from each byte's first on
+        bits[padded] |= np.uint8(255) << targets.clip(0, 8).astype(np.uint8)
+        return np.unpackbits(bits, axis=1, count=self._seq_len, bitorder="little").view(bool)
+
+    def _segments(self, shares: _Shares, filled: Array) -> tuple[Array, Array]:
+        """Where in the flattened group each row and each document begins, and its source."""
+        begins = [np.flatnonzero(filled == 0) * self._seq_len]
+        sources = [np.zeros(len(begins[0]), np.uint8)]
+        for rows, windows in shares:
+            assert windows.segments is not None
+            begins.append(rows[windows.segments.rows] * self._seq_len + windows.segments.columns)
+            if windows.segments.sources is not None:
+                sources.append(windows.segments.sources)
+        order = np.argsort(joined := np.concatenate(begins), kind="stable")
+        return joined[order], np.concatenate(sources)[order if self._sources else []]
+
+
+def _with_boundaries(arrays: dict[str, Array], begins: Array) -> HostBatch:
+    rows, width = arrays["ids"].shape
+    edges = np.append(begins, rows * (width - 1)).astype(np.int32)
+    lengths = np.diff(edges)
+    positions = np.arange(edges[-1], dtype=np.int32) - np.repeat(edges[:-1], lengths)
+    return HostBatch(arrays | {"position_ids": positions.reshape(rows, -1), "cu_seqlens": edges}, int(lengths.max()))

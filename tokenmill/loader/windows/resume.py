@@ -1,13 +1,21 @@
 """A loader's stored state, and the rules for continuing from one."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, NotRequired, Self, TypedDict, cast
 
-from tokenmill.errors import TokenmillError
+import numpy as np
+
+from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.shape import misshapen
 from tokenmill.loader.stream import ServedTokens
 from tokenmill.loader.windows.order import ORDERS
+from tokenmill.loader.windows.ranges import FAR, merged
+from tokenmill.storage.pinned.folder import Array
+
+log = logging.getLogger("tokenmill")
 
 #: Covers the layout of the state and the order of the windows.
 STATE_VERSION = 1
@@ -36,16 +44,73 @@ class BuildState(TypedDict):
     skipped: NotRequired[list[list[int]]]  # [start, end) ranges of those windows, in order
 
 
+class BlendState(TypedDict):
+    version: int
+    blend: list[dict[str, Any]]  # a `BuildState` for each build that the run has ever had
+    turns: dict[str, int]  # the weights, by the ids of the builds that have any
+    since: int  # windows since those were set
+
+
+class SavedSkips(TypedDict):
+    """Either kind of state may have this too."""
+
+    skip_steps: NotRequired[list[list[int]]]
+
+
+@dataclass(frozen=True)
+class RunPlace:
+    """Where a run stands. `counts` and `skipped` go by the loader's members."""
+
+    counts: list[int]
+    skipped: list[Array]
+    since: int = 0
+    #: Builds that have left the blend. Their places are kept for their return, and for `after`.
+    absent: list[BuildState] = field(default_factory=list)
+    #: Rows of a first step, an end step, that first step's first window, and the windows in each of those steps.
+    skip_steps: Array = field(default_factory=lambda: np.empty((0, 4), np.int64))
+
+    @classmethod
+    def start(cls, members: int) -> Self:
+        return cls([0] * members, [merged()] * members)
+
+    @property
+    def windows(self) -> int:
+        return sum(self.counts) + sum(state["windows"] for state in self.absent)
+
+
 def _stages(stream: ServedTokens) -> list[dict[str, Any]]:
     return [{"name": s["name"], "start": s["start"], "end": s["end"], "hash": s["hash"]} for s in stream.stages]
 
 
-def make_state(stream: ServedTokens, settings: dict[str, Any], windows: int) -> dict[str, Any]:
-    state = {"version": STATE_VERSION, "windows": windows, "build": stream.id}
-    return state | settings | {"stages": _stages(stream)}
+def _settings(stream: ServedTokens, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {"split": stream.split, **settings, "packed": stream.row_tokens is not None}
 
 
-def require_version(state: Any) -> None:
+def _turns(ids: Sequence[str], turns: Sequence[int]) -> dict[str, int]:
+    return {id: count for id, count in zip(ids, turns, strict=True) if count}
+
+
+def make_state(
+    place: RunPlace, streams: Sequence[ServedTokens], turns: Sequence[int], settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    states = [
+        {"version": STATE_VERSION, "windows": count, "build": stream.id}
+        | _settings(stream, settings)
+        | {"stages": _stages(stream)}
+        | ({"skipped": skipped.tolist()} if len(skipped) else {})
+        for stream, count, skipped in zip(streams, place.counts, place.skipped, strict=True)
+    ] + [dict(state) for state in place.absent]
+    weights = _turns([stream.id for stream in streams], turns)
+    blend = BlendState(version=STATE_VERSION, blend=states, turns=weights, since=place.since)
+    state = dict(blend) if len(states) > 1 else states[0]
+    return state | ({"skip_steps": place.skip_steps.tolist()} if len(place.skip_steps) else {})
+
+
+def damaged_state(fault: str) -> TokenmillError:
+    return TokenmillError(f"the loader's state is damaged ({fault}). Pass what Loader.state_dict() returned.")
+
+
+def _require(state: Any, shape: Any) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise TokenmillError("this is not a loader's state. Pass what Loader.state_dict() returned.")
     if state["version"] != STATE_VERSION:
@@ -53,29 +118,100 @@ def require_version(state: Any) -> None:
             f"the loader's state has version {state['version']}, and this tokenmill reads version "
             f"{STATE_VERSION}. Upgrade tokenmill."
         )
-
-
-def damaged_state(fault: str) -> TokenmillError:
-    return TokenmillError(f"the loader's state is damaged ({fault}). Pass what Loader.state_dict() returned.")
-
-
-def checked_state(state: Any) -> BuildState:
-    require_version(state)
-    if fault := next(misshapen(dict(state), BuildState, {}), None):
+    if fault := next(misshapen(dict(state), shape, {}), None):
         raise damaged_state(fault)
-    if state["windows"] < 0 or state["seq_len"] < 1 or state["order"] not in ORDERS:
+
+
+def _in_order(ranges: list[list[int]], end: int) -> bool:
+    edges = [0, *chain.from_iterable(ranges), end]
+    return all(len(each) == 2 for each in ranges) and edges == sorted(edges)
+
+
+def _checked(state: Any) -> BuildState:
+    _require(state, BuildState)
+    if not 0 <= state["windows"] <= FAR or state["seq_len"] < 1 or state["order"] not in ORDERS:
         raise damaged_state("its windows, seq_len or order cannot be")
-    skipped = state.get("skipped", [])
-    edges = [0, *chain.from_iterable(skipped), state["windows"]]
-    if any(len(each) != 2 for each in skipped) or edges != sorted(edges):
+    if not _in_order(state.get("skipped", []), state["windows"]):
         raise damaged_state("its skipped windows are not ranges in order")
     return cast(BuildState, {key: state[key] for key in BuildState.__annotations__ if key in state})
 
 
-def read_state(state: Any, stream: ServedTokens, settings: dict[str, Any], allow_new_build: bool) -> int:
-    """The count of windows at which to go on, if this loader would have given the same ones so far."""
-    state = checked_state(state)
-    windows = state["windows"]
+def build_states(state: Any) -> dict[str, BuildState]:
+    """The place in each build, by its id, from a state of either kind."""
+    if not isinstance(state, Mapping) or "blend" not in state:
+        return {(only := _checked(state))["build"]: only}
+    _require(state, BlendState)
+    states = {each["build"]: each for each in map(_checked, state["blend"])}
+    if not 0 < len(states) == len(state["blend"]):
+        raise damaged_state("its blend lists no build, or one twice")
+    if not 0 <= state["since"] <= sum(each["windows"] for each in states.values()):
+        raise damaged_state("its weights are older than its run")
+    return states
+
+
+def _saved_skips(state: Any) -> Array:
+    _require(state, SavedSkips)
+    rows = state.get("skip_steps", [])
+    sound = all(len(row) == 4 and row[3] > 0 and 0 <= row[2] < 2 * FAR - (row[1] - row[0]) * row[3] for row in rows)
+    if not sound or not _in_order([row[:2] for row in rows], FAR):
+        raise damaged_state("its skip_steps are not ranges in order")
+    return np.array(rows, np.int64).reshape(-1, 4)
+
+
+def read_state(
+    state: Any,
+    streams: Sequence[ServedTokens],
+    turns: Sequence[int],
+    settings: Mapping[str, Any],
+    allow_new_build: bool,
+) -> RunPlace:
+    """The place at which to go on, if each build would have given this loader the same windows so far."""
+    absent = build_states(state)
+    weights = state.get("turns") if "blend" in state else dict.fromkeys(absent, 1)
+    since = state["since" if "blend" in state else "windows"]
+    found = [absent.pop(stream.id, None) for stream in streams]
+    if len(streams) == len(absent) == 1 and found == [None]:
+        found = [absent.popitem()[1]]
+    for index, stream in enumerate(streams):
+        found[index] = found[index] or _pop_forerunner(absent, stream)
+    for stream, saved in zip(streams, found, strict=True):
+        if saved:
+            _require_same_windows(saved, stream, _settings(stream, settings), allow_new_build)
+    joined = [stream.name for stream, saved in zip(streams, found, strict=True) if not saved]
+    left = ", ".join(id[:12] for id in absent if id in weights)
+    if not any(found) and not allow_new_build:
+        raise TokenmillError(
+            f"the state is from other builds ({left}) than any that this loader reads. "
+            "To go on with these, each from its first window, pass allow_new_build=True."
+        )
+    if joined and left:  # a build that was made again has another id, and may hold what the run has seen
+        log.warning(
+            "%s left the blend, and %s joins from its first window. If that was rebuilt, build it `after` the run.",
+            left,
+            " and ".join(map(redact, joined)),
+        )
+    ids = [saved["build"] if saved else stream.id for stream, saved in zip(streams, found, strict=True)]
+    return RunPlace(
+        counts=[saved["windows"] if saved else 0 for saved in found],
+        skipped=[merged(saved.get("skipped", []) if saved else []) for saved in found],
+        since=since if _turns(ids, turns) == weights else 0,
+        absent=list(absent.values()),
+        skip_steps=_saved_skips(state),
+    )
+
+
+def _pop_forerunner(absent: dict[str, BuildState], stream: ServedTokens) -> BuildState | None:
+    """A build that began as this one does. Starting this one afresh would repeat its windows."""
+    opening = [stage["hash"] for stage in stream.stages[:1]]
+    alike = [
+        state for state in absent.values() if state["windows"] and [s["hash"] for s in state["stages"][:1]] == opening
+    ]
+    return absent.pop(max(alike, key=lambda state: state["windows"])["build"]) if opening and alike else None
+
+
+def _require_same_windows(
+    state: Mapping[str, Any], stream: ServedTokens, settings: Mapping[str, Any], allow_new_build: bool
+) -> None:
     for name, value in settings.items():
         if state[name] != value:
             raise TokenmillError(
@@ -90,7 +226,6 @@ def read_state(state: Any, stream: ServedTokens, settings: dict[str, Any], allow
             )
         if problem := _begun_difference(state, _stages(stream)):
             raise TokenmillError(f"{other}, and {problem}.")
-    return windows
 
 
 def _begun_difference(state: Mapping[str, Any], new: list[dict[str, Any]]) -> str | None:

@@ -19,6 +19,7 @@ REGION_BITS = 21
 RESIDENT_REGIONS = 16
 #: A map has a descriptor of its own, so a folder holds up to OPEN_FILES + RESIDENT_REGIONS: two fit macOS's 256.
 OPEN_FILES = 64
+FEWEST_OPEN_FILES = 4  # a shard, its masks, an index, and the next shard
 
 
 @contextmanager
@@ -50,14 +51,16 @@ class _Handle:
 
 
 class DiskFolder:
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, sharers: int = 1) -> None:
+        """That many folders, read together, hold about the descriptors of one."""
+        self.url, self._sharers = url, sharers
+        self._open_files = max(OPEN_FILES // sharers, min(OPEN_FILES, FEWEST_OPEN_FILES))
         # Not by the file itself, which knows its folder: that cycle would keep a dropped reader's files open.
         self._handles: dict[tuple[str, tuple[int, int, int]], _Handle] = {}
         self._resident: set[tuple[mmap.mmap, int]] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DiskFolder, (self.url,)
+        return DiskFolder, (self.url, self._sharers)
 
     def read(self, name: str) -> bytes | None:
         path = os.path.join(self.url, name)
@@ -88,7 +91,7 @@ class DiskFolder:
         if not stat.S_ISREG(status.st_mode):
             return None
         file = DiskFile(self, path, status)
-        if len(self._handles) < OPEN_FILES:
+        if len(self._handles) < self._open_files:
             self.handle(file)  # an open file outlives a publish
         return file
 
@@ -100,7 +103,7 @@ class DiskFolder:
                 handle = _Handle(file.url)
             except FileNotFoundError:
                 raise replaced(file.url) from None
-        if len(self._handles) >= OPEN_FILES:
+        if len(self._handles) >= self._open_files:
             for oldest in list(self._handles)[:1]:
                 self._handles.pop(oldest, None)
         self._handles[file.key] = handle
@@ -109,7 +112,8 @@ class DiskFolder:
     def touch(self, mapped: mmap.mmap, regions: Sequence[int]) -> None:
         """Note regions about to be read. Past the limit, unmap the earlier ones: the page cache has them."""
         wanted = {(mapped, region) for region in regions}
-        if len(self._resident | wanted) > RESIDENT_REGIONS:
+        resident = self._resident | wanted
+        if len(resident) > RESIDENT_REGIONS or len({each for each, _ in resident}) > self._open_files:
             earlier, self._resident = list(self._resident), set()
             for each in {each for each, _ in earlier}:
                 each.madvise(mmap.MADV_DONTNEED)

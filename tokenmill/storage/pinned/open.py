@@ -16,5 +16,5 @@ def resolve(path: str | os.PathLike[str]) -> str:
     return Location.of(path).url
 
 
-def open_folder(url: str) -> PinnedFolder:
-    return RemoteFolder(url) if is_url(url) else DiskFolder(url)
+def open_folder(url: str, sharers: int = 1) -> PinnedFolder:
+    return RemoteFolder(url) if is_url(url) else DiskFolder(url, sharers)

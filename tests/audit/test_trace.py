@@ -1,5 +1,6 @@
+import json
 import random
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def served(x, y):
     return [[int(xs[0]), *ys[ys != -100].tolist()] for xs, ys in zip(x, y, strict=True)]
 
 
-@pytest.mark.parametrize("order", ["curriculum", "sequential", "shuffled", "random"])
+@pytest.mark.parametrize("order", ["curriculum", "stages", "sequential", "shuffled", "random"])
 @pytest.mark.parametrize("kind", ["sharded", "packed", "wide"])
 def test_a_step_names_rows_that_encode_to_what_the_loader_served(builds, kind, order):
     built, rng = builds(kind), random.Random(kind + order)
@@ -42,6 +43,66 @@ def test_a_step_names_rows_that_encode_to_what_the_loader_served(builds, kind, o
     batches = list(zip(range(80), Loader(built.path, **options), strict=False))
     for step, (x, y) in rng.sample(batches, 2):
         assert rebuilt(built, tokenmill.trace(built.path, step=step, **options)) == served(x, y)
+
+
+@pytest.mark.parametrize(
+    ("given", "steps"),
+    [("20-22", [20, 21, 22]), (["21", 3, "20..21"], [21, 3, 20]), (range(4, 9, 2), [4, 6, 8]), ("0.1k", [100])],
+)
+def test_several_steps(tmp_path, given, steps):
+    path, options = build(tmp_path).path, {"batch_size": 2, "seq_len": 16}
+    one_by_one = [document for step in steps for document in tokenmill.trace(path, step=step, **options)]
+    assert tokenmill.trace(path, step=given, **options) == one_by_one
+    assert [step for step, _ in groupby(d.step for d in one_by_one)] == steps
+
+
+@pytest.mark.parametrize(("kind", "order"), [("sharded", "stages"), ("packed", "curriculum"), ("wide", "shuffled")])
+def test_a_document_s_steps_are_those_whose_trace_holds_it(builds, kind, order):
+    built = builds(kind)
+    options = {"seq_len": ROW, "order": order, "seed": 3, "epochs": 2, "skip_steps": range(5, 12)}
+    steps = range(len(Loader(built.path, batch_size=16, **options)))
+    everything = tokenmill.trace(built.path, step=steps, batch_size=16, **options)
+    assert {d.step for d in everything if d.skipped} == set(range(5, 12))
+    numbers = [next(d.document for d in everything if d.skipped), *random.Random(kind).sample(range(200), 20)]
+    for document in tokenmill.trace(built.path, document=numbers, batch_size=8, world_size=2, **options):
+        met = {
+            (d.step, *divmod(d.sequence, 8)) for d in everything if d.document == document.document and not d.skipped
+        }
+        assert {(window["step"], window["rank"], window["row"]) for window in document.windows} == met
+        assert document.steps == sorted({step for step, _, _ in met})
+
+
+def test_a_blend_s_steps_before_and_after_new_weights(tmp_path):
+    builds = [
+        build(tmp_path, name, sources={name: {"path": write_jsonl(tmp_path / f"{name}.jsonl", texts(name, 60))}})
+        for name in "ab"
+    ]
+    by_url, options = (
+        {str(each): each for each in builds},
+        {"batch_size": 5, "seq_len": 24, "order": "shuffled", "seed": 2},
+    )
+
+    def traced(weights, step, **more):
+        documents = tokenmill.trace(weights, step=step, **more)
+        return [
+            rebuilt(by_url[row[0].build], row)[0]
+            for row in (list(g) for _, g in groupby(documents, lambda d: d.sequence))
+        ]
+
+    even, uneven = dict.fromkeys(by_url, 1), dict(zip(by_url, (3, 1), strict=True))
+    first = Loader(even, **options)
+    *_, batch = islice(first, 7)
+    assert traced(even, 6, **options) == served(*batch)
+    (tmp_path / "state.json").write_text(json.dumps(first.state_dict()))
+    second = Loader(uneven, **options)
+    second.load_state_dict(first.state_dict())
+    *_, batch = islice(second, 4)
+    resumed = {"batch_size": 5, "state": tmp_path / "state.json"}
+    assert traced(uneven, 10, **resumed) == served(*batch) != traced(uneven, 10, **options)
+    met = tokenmill.trace(uneven, step=10, **resumed)[0]
+    assert 10 in tokenmill.trace(uneven, document=met.document, member=met.build, **resumed)[0].steps
+    with pytest.raises(TokenmillError, match="Give --member"):
+        tokenmill.trace(uneven, document=0, **resumed)
 
 
 def test_the_padded_last_step_of_one_source_of_val(builds):
@@ -128,6 +189,11 @@ def test_a_build_behind_latest_json(tmp_path):
         ("plain", {}, "exactly one of"),
         ("plain", {"token": 1, "step": 1}, "exactly one of"),
         ("plain", {"token": -1}, "from 0"),
+        ("plain", {"token": "1.5"}, "a whole number"),
+        ("plain", {"token": "9-5"}, "Write 5-9"),
+        ("plain", {"step": "0-1T", "seq_len": 8, "batch_size": 2}, "up to 1,000 steps"),
+        ("plain", {"document": "1M"}, "there is no document 1000000"),
+        ("plain", {"document": 1, "batch_size": 2}, "--seq-len to list its steps"),
         ("plain", {"token": 10**30}, "there is no token"),
         ("plain", {"token": 1, "split": "tset"}, 'Did you mean "test"'),
         ("plain", {"window": 1}, "--seq-len"),

@@ -1,6 +1,7 @@
 """The commands that read a build, run as a user runs them."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -64,6 +65,32 @@ def test_trace_a_step(built):
     tokens = [built.encode(built.text(d["source"], d["file"], d["row"]))[d["start"] : d["end"]] for d in documents]
     assert np.concatenate(tokens).tolist() == np.hstack([x[:, :1], y]).ravel().tolist()
     assert "sequence 1 of the batch" in run("trace", built, "--step", 150, *flags)
+
+
+def test_trace_takes_repeats_ranges_and_counts(built):
+    shown = run("trace", built, "--step", 20, "--step", "22-23", "--batch-size", 1, "--seq-len", 8, "--skip-steps", 22)
+    assert re.findall(r"── step (\d+)(, which the run skips)?", shown) == [
+        ("20", ""),
+        ("22", ", which the run skips"),
+        ("23", ""),
+    ]
+    assert run("trace", built, "--token", "1k", "--token", "1.5k").count("▶") == 2
+
+
+def test_trace_a_document_of_a_blend(built):
+    other = build(built.path.parent, "other", seed=1)
+    flags = ["--batch-size", 1, "--seq-len", 5000, "--order", "sequential"]
+    loader = Loader({str(built): 1, str(other): 1}, batch_size=1, seq_len=5000, order="sequential")
+    (step,) = (step for step in (0, 1) if loader.window_builds(step) == [str(other)])
+    assert f"Served at 1 step: {step}\n" in run(
+        "trace", f"{built}=1", f"{other}=1", "--document", 0, "--member", other, *flags
+    )
+
+
+def test_inspect_as_json(built):
+    assert json.loads(run("inspect", built, "--json"))["id"] == built.manifest["id"]
+    record = json.loads(run("inspect", built, "--dropped", "unused", "--source", "web", "--json"))
+    assert record["documents"] == built.manifest["sources"]["web"]["dropped"]["unused"]
 
 
 def test_trace_prints_no_control_character_and_tells_padding(tmp_path):

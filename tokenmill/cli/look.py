@@ -37,6 +37,7 @@ def _show(renderable: "RenderableType") -> None:
     show(renderable)
 
 
+@_with_progress()
 def inspect(
     build: Build,
     samples: Annotated[int, Option(min=0, help="Documents to show from each source.")] = 1,
@@ -112,9 +113,7 @@ def _blend(builds: list[str]) -> str | dict[str, float]:
 def trace(
     builds: Annotated[
         list[str],
-        Argument(
-            metavar="BUILD...", help="A build or its recipe. For a blend, each as BUILD=WEIGHT, in the run's order."
-        ),
+        Argument(metavar="BUILD", help="A build or its recipe. For a blend, each as BUILD=WEIGHT, in the run's order."),
     ],
     token: Annotated[list[str] | None, Option(metavar="N", help="A token's position.")] = None,
     window: Annotated[list[str] | None, Option(metavar="N", help="A window's number. Needs --seq-len.")] = None,
@@ -162,7 +161,7 @@ def trace(
     Example: tokenmill trace out/mix --step 20-24 --batch-size 32 --seq-len 1024
     """
     from tokenmill.audit.tracing import excerpts
-    from tokenmill.audit.tracing.numbers import is_one
+    from tokenmill.audit.tracing.numbers import are_single
     from tokenmill.audit.tracing.trace import trace
 
     options = dict(
@@ -185,13 +184,13 @@ def trace(
     )
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     documents = trace(_blend(builds), split, **given)
-    one_token = is_one(token or [])
+    single = are_single(token or [])
     if as_json:
-        print(excerpts.as_json(documents, one_token=one_token))
+        print(excerpts.as_json(documents, one_token=single and len(token or []) == 1))
     elif document:
         _show(excerpts.with_steps(documents, full=full))
     else:
-        _show(excerpts.as_text(documents, one_token=one_token, full=full))
+        _show(excerpts.as_text(documents, one_token=single, full=full))
 
 
 @_with_progress()

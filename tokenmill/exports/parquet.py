@@ -31,6 +31,8 @@ _SCHEMA = pa.schema(
         "stage": pa.string(),
     }
 )
+#: A dictionary of ids saves 2% of the bytes, and takes 40% longer to write.
+_WRITING = {"compression": "zstd", "use_dictionary": ["source", "file", "stage"], "write_statistics": False}
 
 
 def write(folder: FileSet, portions: list[Portion]) -> None:
@@ -40,9 +42,7 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
         for number, (_, groups) in enumerate(groupby(_row_groups(portion), lambda pair: pair[0] // FILE_TOKENS)):
             with (
                 folder.create(f"{portion.split.name}-{number:05}.parquet") as file,
-                pq.ParquetWriter(
-                    pa.PythonFile(file, "w"), _SCHEMA, compression="zstd", write_statistics=False
-                ) as writer,
+                pq.ParquetWriter(pa.PythonFile(file, "w"), _SCHEMA, **_WRITING) as writer,
             ):
                 for _, group in groups:
                     writer.write_batch(group)

@@ -1,7 +1,7 @@
 """The tokens, windows, steps or documents that a user asks `trace` for: `20`, `1M`, `20-24`, or several."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -31,17 +31,26 @@ def _range(kind: str, given: object) -> range:
     return range(ends[0], ends[-1] + 1)
 
 
-def is_one(typed: list[str]) -> bool:
-    return len(typed) == 1 and not _TO.search(typed[0])
+def are_single(typed: list[str]) -> bool:
+    """Whether there are numbers, and no range among them."""
+    return bool(typed) and not any(map(_TO.search, typed))
+
+
+def ranges_of(kind: str, given: Numbers) -> Iterator[range]:
+    """A typed range includes both its ends."""
+    if isinstance(given, range) and given.step == 1:
+        yield from [_range(kind, given)] if given else ()
+    elif isinstance(given, Iterable) and not isinstance(given, str):
+        yield from (_range(kind, item) for item in given)
+    else:
+        yield _range(kind, given)
 
 
 def parse_numbers(kind: str, given: Numbers, most: int) -> list[range]:
-    """A typed range includes both its ends."""
-    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     found, total = [], 0
-    for item in [given] if isinstance(given, range) and given.step == 1 else items:
-        found.append(_range(kind, item))
-        if (total := total + found[-1].stop - found[-1].start) > most:
+    for each in ranges_of(kind, given):
+        found.append(each)
+        if (total := total + each.stop - each.start) > most:
             raise TokenmillError(f"trace takes up to {most:,} {kind}s at a time. Ask for fewer.")
     if not found:
         raise TokenmillError(f"the list of {kind}s is empty.")

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from tokenmill.audit.tracing.numbers import parse_numbers
+from tokenmill.audit.tracing.numbers import ranges_of
 from tokenmill.audit.tracing.traced import TracedDocument, documents_at
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.splits import SplitReader
-from tokenmill.loader import Loader, served
-
-_MOST_SKIPPED = 10_000_000
+from tokenmill.loader import Loader
+from tokenmill.loader.served import saved_state
+from tokenmill.loader.windows.resume import build_states
 
 
 def window_width(split: SplitReader, seq_len: int) -> int:
@@ -23,18 +23,16 @@ def _settled(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The run's settings: as given, or else as its state has them."""
     options = dict(given)
     if (state := options.get("state")) is not None:
-        state = options["state"] = state if isinstance(state, Mapping) else served.saved_state(state)
-        saved = (state.get("blend") or [state])[0]
-        options |= {
-            key: saved[key] for key in ("seq_len", "order", "seed") if options.get(key) is None and key in saved
-        }
+        state = options["state"] = state if isinstance(state, Mapping) else saved_state(state)
+        saved: Mapping[str, Any] = next(iter(build_states(state).values()))
+        options |= {key: saved[key] for key in ("seq_len", "order", "seed") if options.get(key) is None}
     if options.get("batch_size") is None or options.get("seq_len") is None:
         purpose = " to list its steps" * (kind == "document")
         raise TokenmillError(f"--{kind} needs the run's --batch-size (per rank) and --seq-len{purpose}.")
     if options.get("rank") and options.get("world_size") is None:
         raise TokenmillError("--rank needs the run's --world-size.")
-    if skipped := options.get("skip_steps"):
-        options["skip_steps"] = list(chain.from_iterable(parse_numbers("skipped step", skipped, _MOST_SKIPPED)))
+    if (skipped := options.get("skip_steps")) is not None:
+        options["skip_steps"] = list(ranges_of("skipped step", skipped))
     # Left to itself, the loader would take its rank from the environment of whoever traces.
     return options | {name: value for name, value in (("rank", 0), ("world_size", 1)) if options.get(name) is None}
 
@@ -45,6 +43,7 @@ class Run:
     is_blend: bool
     loader: Loader
     options: dict[str, Any]
+    skipped: list[range]
 
     @staticmethod
     def open(splits: list[SplitReader], weights: list[float] | None, kind: str, given: Mapping[str, Any]) -> "Run":
@@ -52,23 +51,24 @@ class Run:
         options, urls = _settled(kind, given), [split.build.url for split in splits]
         state = options.pop("state", None)
         loader = Loader(dict(zip(urls, weights, strict=True)) if weights else urls[0], splits[0].name, **options)
+        skipped = options.get("skip_steps") or []
         if state is not None:
             loader.load_state_dict(state)
-        return Run(splits, bool(weights), loader, options)
+            skipped += [range(first, end) for first, end, *_ in state.get("skip_steps", [])]
+        return Run(splits, bool(weights), loader, options, skipped)
 
     def _named(self, split: SplitReader) -> str | None:
         return redact(split.build.url) if self.is_blend else None
 
     def _windows(self, step: int) -> Iterator[tuple[str, int]]:
         """Each row's build, and its start there."""
-        starts = self.loader.window_starts(step).tolist()
-        urls = self.loader.window_builds(step) if self.is_blend else [self.splits[0].build.url] * len(starts)
-        return zip(urls, starts, strict=True)
+        return zip(self.loader.window_builds(step), self.loader.window_starts(step).tolist(), strict=True)
 
     def documents_of(self, steps: list[int]) -> list[TracedDocument]:
         """Those of this rank's batches, by step and then by row."""
         rows = [(step, row, *window) for step in steps for row, window in enumerate(self._windows(step))]
-        skipped, source = set(self.options.get("skip_steps") or ()), self.options.get("source")
+        skipped = {step for step in steps if any(step in each for each in self.skipped)}
+        source = self.options.get("source")
         found: list[list[TracedDocument]] = [[] for _ in rows]
         for split in self.splits:
             width = window_width(split, self.options["seq_len"])
@@ -91,7 +91,7 @@ class Run:
         for document in documents:
             pieces = split.pieces_of([document.document])
             ranges = list(zip(pieces.position.tolist(), (pieces.position + pieces.length).tolist(), strict=True))
-            serving = self.loader.steps_serving(ranges, split.build.url if self.is_blend else None)
+            serving = self.loader.steps_serving(ranges, split.build.url)
             windows = [window._asdict() for window in serving if rank in (None, window.rank)]
             steps = sorted({window["step"] for window in windows})
             yield replace(document, steps=steps, windows=windows, build=self._named(split))

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -151,6 +152,33 @@ def test_a_large_input_is_sampled(project, monkeypatch):
     assert len(built_texts(project)) == 9000
 
 
+def test_names_that_tell_no_format(project):
+    for split in ("train", "valid", "test"):
+        project.write(f"wiki/wiki.{split}.raw", f"{split} text")
+    project.write("wiki/README.md", "notes")
+    project.write("dump", [{"body": "a row"}])
+    text, recipe = drafted("wiki", "dump")
+    assert [each["format"] for each in recipe["sources"].values()] == ["text", "json"] and "wiki.valid.raw" in text
+    assert built_texts(project) == ["a row", "train text"]
+
+
+def test_what_is_not_read_or_cannot_be_left_out_is_said(project):
+    project.write("d/book.txt", "word " * 20_000)
+    project.write("d/scan.pdf", b"%PDF")
+    project.write("lists.jsonl", [{"title": "A title", "paragraphs": TEXTS[:3]}])
+    with zipfile.ZipFile("train.zip", "w") as archive:
+        archive.writestr("x/train.jsonl", jsonl(["one"]))
+        archive.writestr("x/test.jsonl", jsonl(["two"]))
+    said = " ".join(drafted("d", "lists.jsonl", "train.zip")[0].replace("#", "").split())
+    for words in (
+        "is read: d/scan.pdf",
+        "It is one document",
+        "text in paragraphs",
+        "training: train.zip/x/test.jsonl",
+    ):
+        assert words in said
+
+
 def test_instructions_keep_their_input(project):
     project.write("a.json", json.dumps([{"instruction": "Add.", "input": "1 2", "output": "3, it is"}]))
     drafted("a.json")
@@ -164,6 +192,9 @@ def test_instructions_keep_their_input(project):
         ("a.csv", "x,y\n1,2\n", "no column of text. Its columns: x, y"),
         ("a.jsonl", "", "has no rows"),
         ("a.txt", "é".encode("cp1252"), "Set encoding"),
+        ("a.txt", "é".encode("cp1252"), "    path: a.txt"),
+        ("a.csv", "".join(f"1,{text * 3}\n" for text in TEXTS[:3]), "no header"),
+        ("a.pdf", b"%PDF-1.4", "Extract their text"),
         ("a.jsonl", [{"prompt": CHAT[:1], "completion": CHAT[1:]}], "join the two"),
     ],
 )

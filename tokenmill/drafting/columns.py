@@ -26,6 +26,7 @@ from tokenmill.sources.units import InputFile
 
 #: Shorter cells, in a column of no telling name, are more likely labels than documents.
 PROSE_CHARACTERS = 40
+NAME_CHARACTERS = 80
 FEW_ROWS = 5  # a file of settings has one, which may hold a sentence
 _CONTEXTS = ("input", "context")
 _LETTER = re.compile(r"[^\W\d]")
@@ -45,6 +46,10 @@ class Guess:
 
 def _others(kind: str, names: list[str]) -> str:
     return f"Other columns with {kind}: {some(names, 8)}." if names else ""
+
+
+def _listed_characters(cells: list[Any]) -> int:
+    return sum(len(item) for cell in cells if isinstance(cell, list) for item in cell if isinstance(item, str))
 
 
 def _of_head(head: Head, file: InputFile) -> Guess:
@@ -73,9 +78,14 @@ def _of_head(head: Head, file: InputFile) -> Guess:
     if not by_size:
         return Guess(sure=False, fault=f"{file.name} has no column of text. Its columns: {listed(head)}.")
     longest, *others = by_size
+    if len(longest) > NAME_CHARACTERS and file.format in ("csv", "tsv"):
+        fix = "Put a line above it that names the columns, such as label,text."
+        return Guess(sure=False, fault=f"{file.name} seems to have no header: its first line holds text. {fix}")
     comment = f"A guess: {longest} is the longest. {_others('text', others)} text may list several." if others else ""
     is_prose = sizes[longest] >= PROSE_CHARACTERS * max(len(head[longest]), FEW_ROWS)
-    return Guess({"text": longest}, comment, sizes[longest], sure=False, is_prose=is_prose)
+    if lists := [name for name, cells in head.items() if _listed_characters(cells) > sizes[longest]]:
+        comment += f" Check this: there is more text in {some(lists)}, as lists. To train on one, save it joined."
+    return Guess({"text": longest}, comment.strip(), sizes[longest], sure=False, is_prose=is_prose)
 
 
 def _of_rows(file: InputFile, reading: Reading) -> Guess:

@@ -1,10 +1,12 @@
 """The sources for a file, a folder or a glob: one for each way in which its files are read."""
 
+import codecs
 import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,25 +18,54 @@ from tokenmill.errors import TokenmillError
 from tokenmill.format.output import BUILD_FILE
 from tokenmill.plan.warnings.files import LARGE_TEXT_BYTES
 from tokenmill.recipe.model import Input
+from tokenmill.sources.archives.members import SURVEY_BYTES, members
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.files import open_stream
 from tokenmill.sources.folders.choosing import TOKENIZER_FILES, is_note
 from tokenmill.sources.folders.strays import is_data, stray_files
-from tokenmill.sources.listing import Listing, list_paths
+from tokenmill.sources.kinds import ARCHIVES, kind_of
+from tokenmill.sources.listing import Listing, UnknownFormat, list_paths
 from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES, Reading
-from tokenmill.sources.units import InputFile
+from tokenmill.sources.units import InputFile, member_file
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
 
 #: Of more files than this, those with like names are taken to be alike.
 OPENED_LOCAL, OPENED_REMOTE = 200, 16
+OPENED_ARCHIVES = 2
 END_OF_TEXT = "<|endoftext|>"
 #: What a compressed text is taken to unpack to, for each byte.
 UNPACKED = 4
+FIRST_BYTES = 4096
+LONG_DOCUMENT_BYTES = 50_000
 
 
-def _listed(paths: Sequence[str]) -> Listing:
-    return list_paths(paths, Input(), os.getcwd(), [home()])
+def _listed(paths: Sequence[str], forced: Mapping[str, str]) -> Listing:
+    return list_paths(paths, Input.model_validate(forced), os.getcwd(), [home()])
+
+
+def _format_keys(typed: Sequence[str]) -> dict[str, str]:
+    """Where no file's name tells its format, as with `wiki.train.raw`, the largest one's start does."""
+    files = _listed(typed, {"format": "parquet"}).files  # any format lists them all, and this one opens none
+    largest = max(files, key=lambda file: file.size)
+    with blamed_on(as_text := replace(largest, format="text"), Reading()), open_stream(as_text, []) as stream:
+        start = stream.read(FIRST_BYTES).removeprefix(codecs.BOM_UTF8)
+    if start.startswith(b"PAR1"):
+        return {"format": "parquet"}
+    if b"\0" in start or start.startswith(b"%PDF"):
+        raise TokenmillError(
+            f"{largest.name} is not text, JSON, CSV, Parquet or Arrow, nor is any file beside it. "
+            "Extract their text, and name those files."
+        )
+    return {"format": "json" if re.match(rb'\s*(\[\s*)?{\s*"', start) else "text"}
+
+
+def _with_format(typed: Sequence[str]) -> tuple[Listing, dict[str, str]]:
+    with suppress(UnknownFormat):
+        listing = _listed(typed, {})
+        if not (listing.left_out and all(is_note(file.name) for file in listing.files)):
+            return listing, {}
+    return _listed(typed, forced := _format_keys(typed)), forced
 
 
 def family(name: str) -> str:
@@ -61,10 +92,28 @@ def _separator(files: Sequence[InputFile], encoding: str) -> tuple[dict[str, str
     if END_OF_TEXT in text and all(map(is_data, files)):
         return {"separator": END_OF_TEXT}, []
     too_large = largest.size * (UNPACKED if largest.compression else 1) > MAX_DOCUMENT_BYTES
+    if len(files) == 1 and LONG_DOCUMENT_BYTES <= len(start) < LARGE_TEXT_BYTES:
+        return {}, ['It is one document. To shuffle it and hold some out, cut it, as with separator: "\\n\\n".']
     if len(start) < LARGE_TEXT_BYTES or (len(files) > 1 and not too_large):
         return {}, []
     separator = next((each for each in ("\n\n\n", "\n\n") if text.count(each) >= 10), "\n")
     return {"separator": separator}, ["A guess: set separator to what lies between its documents."]
+
+
+def _held_out_members(files: Sequence[InputFile]) -> list[str]:
+    """A recipe cannot choose among an archive's members. Those near the start of the first few are looked at."""
+    held = []
+    for archive in [file for file in files if file.format in ARCHIVES][:OPENED_ARCHIVES]:
+        seen: list[InputFile] = []
+        room = SURVEY_BYTES
+        with blamed_on(archive, Reading()), closing(members(archive, head_only=True)) as found:
+            for path, member in ((path, member) for path, member in found if member):
+                seen.append(member_file(replace(archive, order_name=""), path))
+                if (room := room - FIRST_BYTES - (0 if archive.format == "zip" else member.size)) < 0:
+                    break
+        held += [file.name for file in stray_files(seen).get("held-out file", [])]
+    fix = "To leave them out, unpack the archive, and run init on its folder."
+    return [f"Check this: held-out files will go into training: {some(held)}. {fix}"] if held else []
 
 
 def _is_ours(file: InputFile, names: set[str]) -> bool:
@@ -77,13 +126,14 @@ def _is_ours(file: InputFile, names: set[str]) -> bool:
     return bool(BUILD_FILE.fullmatch(leaf) or leaf in (*TOKENIZER_FILES, "vocab.txt"))
 
 
-def _chosen(listing: Listing) -> tuple[dict[InputFile, Guess], list[str]]:
+def _chosen(listing: Listing, keep_notes: bool) -> tuple[dict[InputFile, Guess], list[str]]:
     """The files to train on, and comments on the rest."""
     names = {*listing.left_out, *(file.name for file in listing.files)}
     if not (files := [file for file in listing.files if not _is_ours(file, names)]):
         raise TokenmillError(
             f"{listing.files[0].name} is a recipe, or part of a build. Name the files that hold your text."
         )
+    files = [file for file in files if keep_notes or not is_note(file.name)] or files
     guesses = _guesses(files)
     has_documents = any(guess.sure and not guess.fault for guess in guesses.values())
     usable = [file for file, each in guesses.items() if not each.fault and (each.is_prose or not has_documents)]
@@ -94,7 +144,9 @@ def _chosen(listing: Listing) -> tuple[dict[InputFile, Guess], list[str]]:
     kept = {file: guesses[file] for file in usable if file not in stray or len(stray) == len(usable)}
     left = {f"{noun}s": [file for file in own if file not in kept] for noun, own in strays.items()}
     left["files in which no text was found"] = [file for file in files if file not in kept and file not in stray]
-    return kept, [f"Left out, as {why}: {some([file.name for file in own])}." for why, own in left.items() if own]
+    named = {why: [file.name for file in own] for why, own in left.items()}
+    named["files in no format that is read"] = [name for name in listing.left_out if not kind_of(name)[0]]
+    return kept, [f"Left out, as {why}: {some(own)}." for why, own in named.items() if own]
 
 
 def _by_keys(guesses: dict[InputFile, Guess]) -> list[list[InputFile]]:
@@ -106,7 +158,9 @@ def _by_keys(guesses: dict[InputFile, Guess]) -> list[list[InputFile]]:
     return list(groups.values())
 
 
-def _paths(typed: Sequence[str], listing: Listing, files: list[InputFile], recipe: Location) -> list[str]:
+def _paths(
+    typed: Sequence[str], listing: Listing, files: list[InputFile], recipe: Location, forced: Mapping[str, str]
+) -> list[str]:
     first = listing.files[0]
     if typed[1:]:
         return numbered_paths([file.name for file in files])
@@ -119,7 +173,7 @@ def _paths(typed: Sequence[str], listing: Listing, files: list[InputFile], recip
 
     def read_by(paths: list[str]) -> set[str]:
         takes_recipe = any(recipe.url.startswith(Location.of(path).url + "/") for path in paths)
-        return {file.url.removeprefix(root_url) for file in _listed(paths).files} | {*inside * takes_recipe}
+        return {file.url.removeprefix(root_url) for file in _listed(paths, forced).files} | {*inside * takes_recipe}
 
     every = [*(file.order_name for file in listing.files), *inside, *notes]
     return paths_for(typed[0], root.removesuffix("/") or ".", [file.order_name for file in files], every, read_by)
@@ -127,8 +181,8 @@ def _paths(typed: Sequence[str], listing: Listing, files: list[InputFile], recip
 
 def file_sources(typed: Sequence[str], name: str, recipe: Location) -> list[DraftSource]:
     """`typed` is one path, or some numbered files. `recipe` is where the recipe will be, which may be among them."""
-    listing = _listed(typed)
-    guesses, comments = _chosen(listing)
+    listing, forced = _with_format(typed)
+    guesses, comments = _chosen(listing, keep_notes=not forced)
     sources = []
     for files in (groups := _by_keys(guesses)):
         guess = next((guesses[file] for file in files if guesses[file].keys), Guess())
@@ -136,6 +190,9 @@ def file_sources(typed: Sequence[str], name: str, recipe: Location) -> list[Draf
             guess = replace(guess, keys={key: value for key, value in guess.keys.items() if key != "text"})
         cut, doubts = _separator(files, guess.keys.get("encoding", "utf-8"))
         own = name if len(groups) == 1 else f"{name}_{re.split(r'[./0-9]', files[0].order_name)[0]}"
-        said = [*filter(None, [guess.comment]), *doubts, *(comments if files is groups[0] else [])]
-        sources.append(DraftSource(own, {"path": _paths(typed, listing, files, recipe)} | guess.keys | cut, said))
+        said = [*filter(None, [guess.comment]), *doubts, *_held_out_members(files)]
+        said += comments if files is groups[0] else []
+        sources.append(
+            DraftSource(own, {"path": _paths(typed, listing, files, recipe, forced)} | forced | guess.keys | cut, said)
+        )
     return sources

@@ -121,7 +121,12 @@ def write_recipe(
     tell("Opening the tokenizer")
     keys, said = _tokenizer(tokenizer, any("messages" in each.keys for each in sources.values()))
     tell("Trying the recipe")
-    draft = tried(Draft(keys, list(sources.values()), said + comments), build)
+    draft = Draft(keys, list(sources.values()), said + comments)
+    try:
+        draft = tried(draft, build)
+    except TokenmillError as error:
+        shown = recipe_text(draft, recipe.parent.url).rstrip()
+        raise error.reworded(f"{error}\n{to} was not written. To mend it by hand, start from:\n\n{shown}") from None
     output = _free(Path(recipe.url).stem, lambda name: os.path.lexists(f"{recipe.parent.url}/out/{name}"))
     text = recipe_text(replace(draft, keys=keys | {"output": f"out/{output}"} | draft.keys), recipe.parent.url)
     os.makedirs(recipe.parent.url, exist_ok=True)

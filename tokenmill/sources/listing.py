@@ -27,6 +27,10 @@ _ARCHIVE_ENDING = re.compile(r"(\.tar)?\.\w+$", re.IGNORECASE)
 Found = dict[str, tuple[int, str]]  # size and identity, by path below a folder
 
 
+class UnknownFormat(TokenmillError):
+    """There are files, and no name tells its format."""
+
+
 @dataclass
 class Listing:
     files: list[InputFile] = field(default_factory=list)
@@ -134,7 +138,7 @@ def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) 
         raise TokenmillError(f"{root} has no splits. Remove split, and point path at the files that you want.")
     if single:
         if not (kind := format_of(root.name, given.format)):
-            raise TokenmillError(f"the name {root} does not tell its format. Set format, as in format: jsonl.")
+            raise UnknownFormat(f"the name {root} does not tell its format. Set format, as in format: jsonl.")
         return Listing([_input_file(shown, root.url, found[""], root.name, kind, given.format)])
 
     ours = tuple(place.url[len(root.url) + 1 :] for place in avoid if place.url.startswith(root.url + "/"))
@@ -156,7 +160,8 @@ def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) 
             listing.files.append(_input_file(name, (root / path).url, found[path], path, kind, given.format))
     if not listing.files:
         hint = f"To read files such as {listing.left_out[0]}, set format." if listing.left_out else "Check path."
-        raise TokenmillError(f"no files to read in {Location.of(typed, folder)}. {hint}")
+        kind_of_error = UnknownFormat if listing.left_out else TokenmillError
+        raise kind_of_error(f"no files to read in {Location.of(typed, folder)}. {hint}")
     if any(file.format not in ARCHIVES for file in listing.files):  # then a zip of pictures is no mistake
         listing.files = [f.with_options(beside_data=True) if f.format in ARCHIVES else f for f in listing.files]
     return listing

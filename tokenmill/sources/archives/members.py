@@ -1,7 +1,7 @@
 """An archive's members, chosen as a folder's files are, each opened for its own format's reader."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import fields, replace
 from functools import cached_property
 from itertools import pairwise
@@ -142,7 +142,7 @@ def _opened(archive: InputFile, entry: ArchiveEntry) -> OpenMember:
     return OpenMember(**keys, archive=archive, open=_opener(entry))
 
 
-def members(archive: InputFile, head_only: bool) -> Iterator[tuple[str, OpenMember | None]]:
+def members(archive: InputFile, head_only: bool) -> Generator[tuple[str, OpenMember | None], None, None]:
     """Each member's path, and the member unless it is left out. It can be read until the next one is asked for."""
     seen: set[int] = set()
     left_out = None

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from tokenmill.sources.kinds import COMPRESSIONS
+from tokenmill.sources.folders.choosing import leaf_of
+from tokenmill.sources.kinds import COMPRESSIONS, kind_of
 from tokenmill.sources.units import InputFile
 
 HELD_OUT = re.compile(r"(?<![a-z])(test(ing|set)?|val|valid(ation)?|dev|eval(uation)?|h[eo]ld[-_]?out)(?![a-z])")
@@ -17,7 +18,10 @@ def is_held_out(name: str) -> bool:
 
 
 def is_data(file: InputFile) -> bool:
-    return file.format != "text" or bool(_PROSE.search(file.order_name.lower()))
+    """Or else code. `wiki.test.raw` is data by its name."""
+    leaf = leaf_of(file.order_name)
+    names_a_split = not kind_of(leaf)[0] and (TRAINING.search(leaf) or HELD_OUT.search(leaf))
+    return file.format != "text" or bool(_PROSE.search(leaf) or names_a_split)
 
 
 def stray_files(files: Sequence[InputFile]) -> dict[str, list[InputFile]]:

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.support.chats import TOKENIZER, write_sources
 from tests.support.hub import parquet
 from tests.support.project import Built, finish, jsonl, sentences
 from tests.support.servers import wait_for
@@ -60,6 +61,35 @@ def test_dask_from_s3_to_s3_gives_the_local_bytes_though_a_worker_dies(
     places["output"] = f"{s3}/mended"
     mended = project.build(sources | {"web": f"{s3}/data"}, options, tokenizer=gpt2, **places, **KEYS)
     assert (mended.manifest["id"], mended.tokenized) == (local.id, 1)
+
+
+def test_masks_cleaning_and_a_function_that_the_workers_lack_give_the_local_bytes_and_so_does_after(
+    project, cluster, s3, s3_server, monkeypatch
+):
+    cluster.add_worker()
+    sources = write_sources(project)
+    # It runs on a worker only from the text that it was sent.
+    code = project.write("clean.py", "import pathlib\npathlib.Path(__file__).unlink(True)\nfix = str.lower")
+    sources["text"] = {"path": sources["text"], "map": "clean.py:fix", "redact": "ip"}
+    sources["text"]["quality"] = {"gopher": {"min_words": 6, "min_stop_words": "off", "min_alphabetic_words": "off"}}
+    text = (project.folder / code).read_text()
+    keys = {"tokenizer": TOKENIZER, "shuffle": True, "shard_tokens": "30k", "dedup": "near"}
+    monkeypatch.setattr(pack, "JOB_TOKENS", 1)
+    cluster.client(workers=1).close()
+    manifests = []
+    for root, options in ((str(project.folder), {}), (s3, {"dask": cluster.address})):
+        common = keys | {"cache": f"{root}/cache"}
+        for own in (
+            {"output": f"{root}/first", "validation": "5%", "stages": [{"mix": {"text": "5k", "chat": "30k"}}]},
+            {"output": f"{root}/next", "after": f"{root}/first"},
+        ):
+            project.write(code, text)
+            manifests.append(project.build(sources, options, **common | own).manifest)
+    for local, remote in zip(manifests[:2], manifests[2:], strict=True):
+        assert (local["id"], local["files"]["train.mask.bin"]) == (remote["id"], remote["files"]["train.mask.bin"])
+        assert local["sources"]["text"]["dropped"] == remote["sources"]["text"]["dropped"]
+    assert manifests[3]["sources"]["text"]["dropped"].keys() >= {"gopher", "served", "held_out"}
+    verify(f"{s3}/next")
 
 
 def test_workers_are_checked_before_any_work(project, cluster, s3, s3_server, tmp_path):

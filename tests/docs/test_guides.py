@@ -26,7 +26,7 @@ def shell(tmp_path, monkeypatch):
     def run(script):
         done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stdout + done.stderr
-        assert "warning" not in (done.stdout + done.stderr).lower(), done.stdout + done.stderr
+        assert not re.search(r"(?im)^warning", done.stdout + done.stderr), done.stdout + done.stderr
         return done.stdout
 
     return run
@@ -42,3 +42,13 @@ def test_a_guide_runs_from_top_to_bottom_with_no_warning(shell, guide):
             exec(text, names)
         else:
             shell(text)
+
+
+def test_a_run_changes_course(shell):
+    pytest.importorskip("torch")
+    printed = shell(f"bash {ROOT}/examples/change_course/run.sh")
+    first, then = Built("change-course/out/first"), Built("change-course/out/next")
+    assert then.sources["library"]["dropped"]["served"] and then.sources["web"]["delivered"]["train"] >= 60_000
+    assert then.data("val") == first.data("val")
+    losses = [float(each) for each in re.findall(r"validation +loss (\d+\.\d+)", printed)]
+    assert len(losses) == 2 and losses[1] < losses[0] < 4

@@ -21,7 +21,11 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 def commands(command, path=()):
     if hasattr(command, "commands"):
-        return {key: found for name, each in command.commands.items() for key, found in commands(each, (*path, name)).items()}
+        return {
+            key: found
+            for name, each in command.commands.items()
+            for key, found in commands(each, (*path, name)).items()
+        }
     return {path: command}
 
 

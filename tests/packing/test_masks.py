@@ -47,9 +47,9 @@ def test_every_token_keeps_its_mask(project, small_units, seed):
 def test_a_lost_or_damaged_mask_is_made_again_and_the_build_holds_its_template(project):
     sources = write_sources(project)
     built = project.build(sources, tokenizer=TOKENIZER, stages=STAGES)
-    first, second = project.folder.glob("cache/parts/*/*mask*")
-    first.unlink()
-    second.write_bytes(bytes(len(second.read_bytes())))
+    *_, lost, damaged = sorted(project.folder.glob("cache/parts/*/*.sidecar"), key=lambda path: path.stat().st_size)
+    lost.unlink()
+    damaged.write_bytes(bytes(damaged.stat().st_size))
     (project.folder / "plain.jinja").unlink()
     again = tokenmill.build(built.folder / "manifest.json", output=project.folder / "again", direct=True)
     assert (again["id"], again["files"]["train.mask.bin"]) == (built.id, built.manifest["files"]["train.mask.bin"])

@@ -9,7 +9,7 @@ from typing import IO, cast
 
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.archives.entries import ArchiveEntry
-from tokenmill.sources.archives.rereading import Stretch
+from tokenmill.sources.archives.rereading import ByteRange
 from tokenmill.sources.archives.tar import tar_content, tar_entries
 from tokenmill.sources.archives.zip import zip_entries
 from tokenmill.sources.files import OpenMember, open_stored, stored_head
@@ -33,7 +33,7 @@ Verdict = tuple[ArchiveEntry, str | None]  # its format; None if it is left out
 def _opener(entry: ArchiveEntry) -> Callable[[], IO[bytes]]:
     assert entry.content
     content = entry.content()
-    held = Stretch(content, entry.start, entry.size).read(HELD_BYTES)
+    held = ByteRange(content, entry.start, entry.size).read(HELD_BYTES)
     if len(held) == entry.size:
         return lambda: io.BytesIO(held)
 
@@ -41,7 +41,7 @@ def _opener(entry: ArchiveEntry) -> Callable[[], IO[bytes]]:
         near = held[position : position + size]
         return near + content(entry.start + position + len(near), size - len(near)) if len(near) < size else near
 
-    return lambda: cast(IO[bytes], Stretch(read_at, 0, entry.size))
+    return lambda: cast(IO[bytes], ByteRange(read_at, 0, entry.size))
 
 
 def _formats(archive: InputFile, entries: Iterable[ArchiveEntry]) -> dict[str, str | None]:

@@ -67,7 +67,7 @@ def positional(stored: IO[bytes]) -> ReadAt:
     return read_at
 
 
-class Stretch(SeekableBytes):
+class ByteRange(SeekableBytes):
     """`size` bytes from `start`, as a file."""
 
     def __init__(self, read_at: ReadAt, start: int, size: int) -> None:

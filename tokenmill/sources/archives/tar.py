@@ -6,7 +6,7 @@ from typing import IO, Any, cast
 
 from tokenmill.concurrency import check_stop
 from tokenmill.sources.archives.entries import ArchiveEntry, entry_path
-from tokenmill.sources.archives.rereading import ReadAt, Rereader, Stretch, positional
+from tokenmill.sources.archives.rereading import ReadAt, Rereader, ByteRange, positional
 from tokenmill.sources.content.compression import content_pieces
 from tokenmill.sources.content.signatures import codec_of
 
@@ -36,7 +36,7 @@ def tar_content(stored: IO[bytes], head: bytes, size: int) -> ReadAt:
     read_at = positional(stored)
     if (codec := codec_of(head)) is None:
         return read_at
-    return Rereader(lambda: content_pieces(cast(IO[bytes], Stretch(read_at, 0, size)), codec)).read_at
+    return Rereader(lambda: content_pieces(cast(IO[bytes], ByteRange(read_at, 0, size)), codec)).read_at
 
 
 def _after_the_end(read_at: ReadAt, start: int) -> int | None:

@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.archives.entries import ArchiveEntry, entry_path
-from tokenmill.sources.archives.rereading import ReadAt, Rereader, Stretch, positional
+from tokenmill.sources.archives.rereading import ReadAt, Rereader, ByteRange, positional
 from tokenmill.sources.content.compression import OUTPUT_BYTES, Inflater, decompressor, stream_pieces
 
 _MAGIC = b"PK\x03\x04"
@@ -48,7 +48,7 @@ def _checked_pieces(read_at: ReadAt, info: zipfile.ZipInfo, limit: int, name: st
     if magic != _MAGIC or start + info.compress_size > limit:  # members that overlap can unpack to anything
         raise ValueError("a member is not where the archive's directory says")
     size = checksum = 0
-    for piece in _unpacked(cast(IO[bytes], Stretch(read_at, start, info.compress_size)), info, name):
+    for piece in _unpacked(cast(IO[bytes], ByteRange(read_at, start, info.compress_size)), info, name):
         size, checksum = size + len(piece), zlib.crc32(piece, checksum)
         if size >= info.file_size and (size, checksum) != (info.file_size, info.CRC):  # no reader asks for more
             raise ValueError("a member fails its checksum")

@@ -3,8 +3,9 @@
 import codecs
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from tokenmill.drafting.draft import some
@@ -20,7 +21,7 @@ from tokenmill.sources.files import open_stream
 from tokenmill.sources.formats.json_array import likely_field
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.origins.hub import STREAMED
-from tokenmill.sources.read import head_of
+from tokenmill.sources.read import head_of, rows_of
 from tokenmill.sources.rows import LIKELY_TEXT, LISTED_EXCHANGE, ColumnError, Reading, listed
 from tokenmill.sources.units import InputFile
 
@@ -88,10 +89,16 @@ def _of_head(head: Head, file: InputFile) -> Guess:
     return Guess({"text": longest}, comment.strip(), sizes[longest], sure=False, is_prose=is_prose)
 
 
+def _why_no_rows(file: InputFile, reading: Reading) -> str:
+    with blamed_on(file, reading), closing(rows_of(file, 0, None, reading)) as batches:
+        why = next((each for rows in islice(batches, 1) for each in rows.bad.values()), None)
+    return f"{file.name} has no rows that can be read. Of its first: {why}." if why else f"{file.name} has no rows."
+
+
 def _of_rows(file: InputFile, reading: Reading) -> Guess:
     head = head_of(file, reading)
     if not head:  # the members of an archive may be plain text
-        return Guess() if file.format in ARCHIVES else Guess(sure=False, fault=f"{file.name} has no rows.")
+        return Guess() if file.format in ARCHIVES else Guess(sure=False, fault=_why_no_rows(file, reading))
     guess = _of_head(head, file)
     if file.format != "json" or reading.field or guess.sure or max(map(len, head.values())) > 1:
         return guess

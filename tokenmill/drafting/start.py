@@ -96,7 +96,8 @@ def _tokenizer(named: str | None, has_chat: bool) -> tuple[dict[str, Any], list[
         return {"tokenizer": {"path": BYTES}}, [f"A token is a byte here, since {path} could not be downloaded."]
     own = {"path": path, "eos": tokenizer.base_separator, "bos": tokenizer.template_bos}
     keys = {"tokenizer": {key: value for key, value in own.items() if value}}
-    comments = ["Any tokenizer with a chat template will do."] if has_chat and not named else []
+    advice = "Any tokenizer with a chat template will do. This one's has no tool calls: init --tokenizer names another."
+    comments = [advice] if has_chat and not named else []
     return keys | ({"dtype": "uint32"} if tokenizer.dtype == "uint32" else {}), comments
 
 

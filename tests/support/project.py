@@ -33,19 +33,29 @@ def jsonl(rows):
 
 
 @cache
-def library_encoder(path):
+def library_encoder(path, specials_as_text=True):
     """Texts to ids by the `tokenizers` library alone."""
     import tokenizers
 
     tokenizer = tokenizers.Tokenizer.from_file(str(path))
     if hasattr(tokenizer, "compile"):
         compiled = tokenizer.compile()
-        options = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
+        options = {"add_special_tokens": False, "padding": None, "truncation": None}
+        options["encode_special_tokens"] = specials_as_text
         return lambda texts: [list(each.ids) for each in compiled.encode_batch(texts, **options)]
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    tokenizer.encode_special_tokens = True
+    tokenizer.encode_special_tokens = specials_as_text
     return lambda texts: [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+@cache
+def library_decoder(path):
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
 
 
 class Built:

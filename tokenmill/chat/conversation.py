@@ -9,6 +9,10 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _SAID = (*REASONING_KEYS, "content")
 
 
+class NoContent(str):
+    """The empty content of a message that had none. Some templates tell the two apart."""
+
+
 class _Dropped(Exception):
     pass
 

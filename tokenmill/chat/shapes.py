@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from tokenmill.chat.conversation import REASONING_KEYS, Conversation
+from tokenmill.chat.conversation import REASONING_KEYS, Conversation, NoContent
 
 ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text")
@@ -166,7 +166,7 @@ def _message(given: dict[str, Any], what: str) -> dict[str, Any]:
     content = _taken(fields, _CONTENT_KEYS)
     calls = [fields.pop(key) for key in ("tool_calls", "function_call") if key in fields]
     if name in _CALLING:
-        content, calls = "", [*calls, content]
+        content, calls = None, [*calls, content]
     calls = [_tool_call(call, what) for each in calls for call in _objects(each, f"the tool call of {what}")]
     if calls and role != "assistant":
         raise BadShape(f"{what} has a tool call under the role {role}. Only the assistant's are rendered, so move it")
@@ -178,7 +178,7 @@ def _message(given: dict[str, Any], what: str) -> dict[str, Any]:
     for key in REASONING_KEYS:
         if key in fields:
             fields[key] = _content(fields[key], "assistant", f"the {key} of {what}")
-    message = {"role": role, "content": "" if content is None else _content(content, role, what)} | fields
+    message = {"role": role, "content": NoContent() if content is None else _content(content, role, what)} | fields
     return message | {"tool_calls": calls} if calls else message
 
 

@@ -93,20 +93,31 @@ class Encoder:
 
     def encode(self, texts: pa.LargeBinaryArray, spot_check: bool) -> EncodedBatch:
         with _turn_for(texts):
+            encoded, hashes = self._encode(texts, spot_check)
+            return self.with_ends(encoded, hashes)
+
+    def bare(self, texts: pa.LargeBinaryArray, spot_check: bool) -> tuple[Encoded, bytes]:
+        """The texts' own ids, and their hashes."""
+        with _turn_for(texts):
             return self._encode(texts, spot_check)
 
-    def _encode(self, texts: pa.LargeBinaryArray, spot_check: bool) -> EncodedBatch:
+    def _encode(self, texts: pa.LargeBinaryArray, spot_check: bool) -> tuple[Encoded, bytes]:
         as_bytes = texts.to_pylist()
         hashes = b"".join(map(xxhash.xxh3_128_digest, as_bytes))
         if self._accelerator:
             encoded = self._accelerator.encode(texts, as_bytes)
             if spot_check and as_bytes and not self._agrees(as_bytes, encoded, hashes[0]):
                 raise Disagreement
-        else:
-            try:
-                encoded = self._reference.encode(list(map(bytes.decode, as_bytes)))
-            except Exception as error:  # the library raises bare Exception
-                raise TokenmillError(f"the tokenizer {self._tokenizer.name} cannot encode a text: {error}") from None
+            return encoded, hashes
+        return self.by_reference(list(map(bytes.decode, as_bytes))), hashes
+
+    def by_reference(self, texts: list[str]) -> Encoded:
+        try:
+            return self._reference.encode(texts)
+        except Exception as error:  # the library raises bare Exception
+            raise TokenmillError(f"the tokenizer {self._tokenizer.name} cannot encode a text: {error}") from None
+
+    def with_ends(self, encoded: Encoded, hashes: bytes) -> EncodedBatch:
         if self._parse_specials:
             encoded = self._without_own_ends(encoded)
         lengths = (np.diff(encoded.offsets) + self._tokenizer.specials).astype(np.uint32)
@@ -120,15 +131,19 @@ class Encoder:
             self._lost[each] = not each.isspace() and np.array_equal(once.document(index), twice.document(index))
         return {each for each in characters if self._lost[each]}
 
-    def _without_own_ends(self, encoded: Encoded) -> Encoded:
-        """Rendered text may bring its own BOS and EOS, and neither is doubled."""
+    def own_ends(self, encoded: Encoded) -> tuple[np.ndarray, np.ndarray]:
+        """Which documents bring their own BOS, and which their own EOS. Only rendered text can."""
         tokens, starts, ends = encoded.tokens, encoded.offsets[:-1], encoded.offsets[1:]
-        if not len(tokens):
-            return encoded
+        if not (len(tokens) and self._parse_specials):
+            return np.zeros(len(starts), bool), np.zeros(len(starts), bool)
         closes = (ends > starts) & (tokens.take(ends - 1, mode="clip") == self._tokenizer.eos)
-        opens = (ends - closes > starts) & (tokens.take(starts, mode="clip") == self._tokenizer.bos)
+        return (ends - closes > starts) & (tokens.take(starts, mode="clip") == self._tokenizer.bos), closes
+
+    def _without_own_ends(self, encoded: Encoded) -> Encoded:
+        """So that neither is doubled."""
+        (opens, closes), starts, ends = self.own_ends(encoded), encoded.offsets[:-1], encoded.offsets[1:]
         offsets = np.append(0, np.cumsum(ends - starts - opens - closes))
-        return Encoded(np.delete(tokens, np.append(starts[opens], ends[closes] - 1)), offsets)
+        return Encoded(np.delete(encoded.tokens, np.append(starts[opens], ends[closes] - 1)), offsets)
 
     def _agrees(self, texts: list[bytes], encoded: Encoded, luck: int) -> bool:
         """Compare a stretch of the batch, of at least one document, with the reference's tokens for it."""

@@ -44,9 +44,13 @@ def base_separator(files: TokenizerFiles, config: TokenizerConfig, specials: Col
     return separator if eos in template or "eos_token" in template else None
 
 
-def _has_every_byte(definition: dict[str, Any], ids: dict[str, int]) -> bool:
+def is_byte_level(definition: dict[str, Any]) -> bool:
     steps = _steps(definition.get("pre_tokenizer")) + _steps(definition.get("normalizer"))
-    if any(step.get("type") == "ByteLevel" for step in steps):
+    return any(step.get("type") == "ByteLevel" for step in steps)
+
+
+def _has_every_byte(definition: dict[str, Any], ids: dict[str, int]) -> bool:
+    if is_byte_level(definition):
         characters = byte_characters()
         return all(characters[byte] in ids for byte in _UTF8_BYTES)
     return bool(definition["model"].get("byte_fallback")) and all(f"<0x{byte:02X}>" in ids for byte in _UTF8_BYTES)

@@ -1,0 +1,243 @@
+"""Run a stranger's template as `transformers` does, but on a fixed date, and metered."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from functools import partial, wraps
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from tokenmill.chat.meter import Meter, Runaway, TemplateFault
+
+TODAY = datetime(2025, 1, 1)
+NO_MARKS = ("", "")
+
+_MARK = "tokenmill_generation_marks"
+_OPERATORS = {nodes.Mul: "multiplied", nodes.Pow: "raised", nodes.Mod: "remainder"}
+_METERING = ("spend", "read", "made", "cut", "printed", "added", "concatenated", *_OPERATORS.values())
+_FREE_FILTERS = ("length", "count", "default", "d", "first", "last", "items")
+#: One gives another text each time, and the others take a time that their input's size does not bound.
+_WITHHELD_FILTERS = ("random", "pprint", "urlize", "striptags")
+_READING_TESTS = (
+    *("in", "lower", "upper", "==", "eq", "equalto", "!=", "ne", ">", "gt", "greaterthan", ">=", "ge"),
+    *("<", "lt", "lessthan", "<=", "le"),
+)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.Block, nodes.CallBlock)
+_INTERNALS = "reaches for Python's internals"
+
+
+def _applied(name: str, first: nodes.Expr, *others: nodes.Expr) -> nodes.Filter:
+    """As a filter, which compiles to a plain call. A template cannot spell a name with a space."""
+    return nodes.Filter(first, f"meter {name}", list(others), [], None, None, lineno=first.lineno)
+
+
+class _Generation(Extension):
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        opens, closes = (
+            nodes.Output([nodes.Getitem(nodes.Name(_MARK, "load"), nodes.Const(side), "load")]) for side in (0, 1)
+        )
+        return nodes.Scope([opens, *body, closes]).set_lineno(line)
+
+
+def _steps(node: nodes.Node) -> int:
+    """In one pass through it, with none through its inner loops."""
+    inner = [node.iter, *node.else_] if isinstance(node, nodes.For) else node.iter_child_nodes()
+    return 1 + sum(map(_steps, inner))
+
+
+class _Metered(NodeTransformer):
+    """Sends whatever can repeat or grow through the meter."""
+
+    def visit(self, node: Any, *_: Any, **__: Any) -> Any:
+        if isinstance(node, nodes.Add):
+            terms: list[nodes.Expr] = []
+            while isinstance(node, nodes.Add):
+                node, terms = node.left, [node.right, *terms]
+            return _applied("added", *map(self.visit, [node, *terms]))
+        self.generic_visit(node)
+        match node:
+            case nodes.Getattr(attr=name) | nodes.Getitem(arg=nodes.Const(value=str(name))) if name.startswith(
+                "__"
+            ) and name.endswith("__"):
+                raise TemplateFault(f"{_INTERNALS} ({name[:40]}, on line {node.lineno})")
+            case nodes.For() | nodes.Macro() | nodes.CallBlock() | nodes.Block():
+                cost = _applied("spend", nodes.Const(8 + sum(map(_steps, node.iter_child_nodes())), lineno=node.lineno))
+                if isinstance(node, nodes.For) and node.test:
+                    node.test = nodes.And(cost, node.test, lineno=node.lineno)
+                else:
+                    node.body.insert(0, nodes.ExprStmt(cost, lineno=node.lineno))
+            case nodes.Mul() | nodes.Pow() | nodes.Mod():
+                return _applied(_OPERATORS[type(node)], node.left, node.right)
+            case nodes.Sub():
+                return _applied("made", node)
+            case nodes.Concat():
+                return _applied("concatenated", *node.nodes)
+            case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
+                return _applied("made", node)
+            case nodes.Getitem(arg=nodes.Slice()):
+                return _applied("cut", node)
+            case nodes.Output():
+                node.nodes = [each if _is_counted(each) else _applied("printed", each) for each in node.nodes]
+            case nodes.Compare():
+                for operand in node.ops:
+                    if not isinstance(operand.expr, nodes.Const):
+                        operand.expr = _applied("read", operand.expr)
+        return node
+
+
+def _is_counted(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.TemplateData | nodes.Const | nodes.Filter) and (
+        getattr(node, "name", None) not in _FREE_FILTERS
+    )
+
+
+def _sought(tree: nodes.Template) -> Iterator[nodes.Const]:
+    """The strings that the template looks for in other strings."""
+    for node in tree.find_all((nodes.Compare, nodes.Call, nodes.Filter)):
+        match node:
+            case nodes.Compare():
+                operands = [node.expr, *(each.expr for each in node.ops)]
+            case nodes.Call(node=nodes.Getattr()) | nodes.Filter(name="replace"):
+                operands = node.args[:1]
+            case _:
+                operands = []
+        yield from (each for each in operands if isinstance(each, nodes.Const) and isinstance(each.value, str))
+
+
+class _Variables(Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # what it holds may change after it was metered
+
+
+def _reject(message: Any) -> NoReturn:
+    raise TemplateFault(f"rejects it: {str(message)[:300].strip().removesuffix('.')}")
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def strftime_now(pattern: str) -> str:
+    return TODAY.strftime(pattern[:200])
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols], optimized=False)
+        self._meter, self.concat = meter, meter.joined  # type: ignore[assignment, misc]
+        self.globals = {name: self.globals[name] for name in ("range", "dict", "cycler", "joiner")}
+        self.globals |= {"namespace": _Variables, "raise_exception": _reject, "strftime_now": strftime_now}
+        self.filters = {
+            name: function if name in _FREE_FILTERS else self._metered(name, function)
+            for name, function in (self.filters | {"tojson": _to_json}).items()
+            if name not in _WITHHELD_FILTERS
+        }
+        self.filters |= {f"meter {name}": getattr(meter, name) for name in _METERING}
+        self.tests |= {name: self._metered(name, self.tests[name]) for name in _READING_TESTS}
+
+    def _metered(self, name: str, function: Any) -> Any:
+        passed = int(hasattr(function, "jinja_pass_arg"))
+
+        @wraps(function)
+        def metered(*given: Any, **named: Any) -> Any:
+            subject, *others = given[passed:]
+            if name in ("join", "sum"):
+                subject = list(subject)
+            call = partial(function, *given[:passed], subject, *others, **named)
+            return self._meter.called(name, call, subject, [*others, *(named[key] for key in sorted(named)[::-1])])
+
+        return metered
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The usual lookups are spared the general checks, which take most of a rendering's time."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (kind is LoopContext or kind is _Variables) and attribute[0] != "_" and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise TemplateFault(f"{_INTERNALS} ({attribute[:40]})")
+        return super().unsafe_undefined(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:  # type: ignore[override]
+        self._meter.spend(16)
+        name, subject = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+        if type(function) is Macro or function is _Variables or (type(subject) is dict and name == "get"):
+            if getattr(function, "catch_varargs", False) or getattr(function, "catch_kwargs", False):
+                self._meter.made([given, [value for key, value in named.items() if not key.startswith("_")]])
+            return super().call(context, function, *given, **named)
+        if name == "join":
+            given = tuple(map(list, given))
+        subject = getattr(getattr(function, "__wrapped__", None), "__self__", subject)  # as str.format is
+        arguments = [*given, *(value for key, value in named.items() if key not in ("_loop_vars", "_block_vars"))]
+        return self._meter.called(name, partial(super().call, context, function, *given, **named), subject, arguments)
+
+
+def _fault(error: Exception) -> TemplateFault:
+    if isinstance(error, TemplateFault):
+        return error
+    if isinstance(error, RecursionError):
+        return Runaway("nests or calls itself too deeply")
+    if isinstance(error, OverflowError):
+        return Runaway(f"builds something too large ({str(error)[:100].removesuffix('.')})")
+    if isinstance(error, TemplateSyntaxError):
+        return TemplateFault(f"is not valid Jinja, on line {error.lineno}: {str(error.message).removesuffix('.')}")
+    kind = "" if isinstance(error, TemplateError) else f"{type(error).__name__}: "
+    verb = "does what the sandbox forbids" if isinstance(error, SecurityError) else "fails"
+    return TemplateFault(f"{verb} ({kind}{str(error)[:200].removesuffix('.')})")
+
+
+class Sandbox:
+    """For one thread at a time. Raises only TemplateFault."""
+
+    def __init__(
+        self, text: str, variables: Mapping[str, str], meter: Meter, respell: Callable[[str], str] = str
+    ) -> None:
+        """`respell` changes the strings that the template looks for."""
+        self.wants_parts = False  # whether a content is handed over as a list of parts
+        self._environment = environment = _Environment(meter)
+        self._variables = {**environment.globals, **variables, "documents": None}
+        try:
+            tree = environment.parse(text)
+            sought = list(_sought(tree))
+            self.sought = list(dict.fromkeys(each.value for each in sought))
+            for each in sought:
+                each.value = respell(each.value)
+            self.marked = _has_marks(tree)
+            self.reads_its_marks = any(map(_has_marks, tree.find_all(_CAPTURING)))
+            self._template = environment.from_string(_Metered().visit(tree).set_environment(environment))
+        except Exception as error:
+            raise _fault(error) from None
+
+    def render(self, messages: list[Any], tools: Any, prompt: bool = False, marks: tuple[str, str] = NO_MARKS) -> str:
+        """`marks` are written where `{% generation %}` opens and closes."""
+        if self.wants_parts:
+            messages = [each | {"content": [{"type": "text", "text": each.get("content", "")}]} for each in messages]
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, _MARK: marks}
+        try:
+            context = Context(self._environment, self._variables | given, None, self._template.blocks)
+            return self._environment.concat(self._template.root_render_func(context))
+        except Exception as error:
+            raise _fault(error) from None
+
+
+def _has_marks(node: nodes.Node) -> bool:
+    return any(each.name == _MARK for each in node.find_all(nodes.Name))

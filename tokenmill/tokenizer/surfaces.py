@@ -1,0 +1,60 @@
+"""The bytes that each token stands for. `tokenizers` 1.x gives no offsets, so they are counted from these."""
+
+import re
+from functools import lru_cache
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from tokenmill.tokenizer import traits
+from tokenmill.tokenizer.resolve import Tokenizer, token_ids
+from tokenmill.tokenizer.utf8 import text_buffer
+
+_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _arrow(kind: pa.DataType, length: int, *buffers: np.ndarray | bytes) -> pa.Array:
+    """`pa.array` would import pandas."""
+    return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)])
+
+
+def binary(texts: list[bytes]) -> pa.LargeBinaryArray:
+    return _arrow(pa.large_binary(), len(texts), np.cumsum([0, *map(len, texts)]), b"".join(texts))
+
+
+class Surfaces:
+    """They spell the text as the tokenizer has normalised it, with any space that it adds."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        definition = orjson.loads(tokenizer.data)
+        model, ids = definition["model"], token_ids(definition)
+        added = {token["content"] for token in definition.get("added_tokens") or []}
+        bytes_of = {ord(character): byte for byte, character in enumerate(traits.byte_characters())}
+        is_byte_level = traits.is_byte_level(definition)
+        prefix, suffix = (model.get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix"))
+
+        def surface(token: str) -> bytes:
+            if token in added:
+                return token.encode()
+            token = token.removeprefix(prefix).removesuffix(suffix) or token
+            if is_byte_level:
+                return token.translate(bytes_of).encode("latin-1", "replace")
+            if model.get("byte_fallback") and (byte := _BYTE.fullmatch(token)):
+                return bytes.fromhex(byte[1])
+            return token.replace("▁", " ").encode()
+
+        table = [b""] * tokenizer.vocab_size
+        for token, id_ in ids.items():
+            table[id_] = surface(token)
+        self._table = binary(table)
+        self.is_special = np.zeros(tokenizer.vocab_size, bool)
+        self.is_special[[ids[each] for each in tokenizer.special_spellings]] = True
+
+    def of(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes of them all, and where each token starts in those, with the end last."""
+        indices = _arrow(pa.from_numpy_dtype(tokens.dtype), len(tokens), np.ascontiguousarray(tokens))
+        return text_buffer(self._table.take(indices))
+
+
+surfaces_of = lru_cache(1)(Surfaces)

@@ -8,6 +8,7 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 import pytest
 
+from tests.audit.builds import labelled_documents
 from tokenmill.exports.export import export
 
 SEQUENCE = 32
@@ -81,3 +82,16 @@ def test_olmo_core(written):
         assert tokens == in_whole_sequences(chain(*documents))
         edges = utilities.iter_document_indices(path, use_array_if_local=False, dtype=dtype.type)
         assert list(edges) == list(pairwise(accumulate(map(len, documents), initial=0)))
+
+
+def test_olmo_core_reads_the_masks(chats, tmp_path):
+    export(str(chats("plain")), "olmo", str(tmp_path))
+    ids = {"pad_token_id": 50256, "eos_token_id": 50256, "vocab_size": 50257}
+    dataset = reader("olmo_core.data").NumpyFSLDataset(
+        str(tmp_path / "train.npy"),
+        sequence_length=SEQUENCE,
+        label_mask_paths=[str(tmp_path / "train.mask.npy")],
+        **ids,
+    )
+    read = [trained for i in range(len(dataset)) for trained in dataset[i]["label_mask"].tolist()]
+    assert read == in_whole_sequences(chain(*(mask for _, mask in labelled_documents(chats("plain")))))

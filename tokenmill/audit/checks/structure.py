@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.format.manifest import MANIFEST
+from tokenmill.format.manifest import MANIFEST, sources_of
 from tokenmill.format.provenance import Provenance
 from tokenmill.format.search import runs
 from tokenmill.format.splits import INDEX_BLOCK, Pieces, SplitReader, ranges, take
@@ -141,15 +141,10 @@ def token_problem(
     return f"token {start + wrong} is an EOS inside a document."
 
 
-def rendered_documents(split: SplitReader) -> Callable[[Array], Array] | None:
+def rendered_documents(split: SplitReader) -> Callable[[Array], Array]:
     """Which of some documents may hold special tokens: conversations, and text under `special_tokens: parse`."""
-    manifest = split.build.manifest
-    if split.name != "train" and "splits_from" in manifest:
-        return None  # another recipe made the split
-    given = manifest["recipe"].get("sources", {})
-    names = [name for name, keys in given.items() if keys.get("special_tokens") == "parse"]
-    names += [name for name, source in manifest["sources"].items() if source.get("masked")]
-    return documents_from(split, names)
+    sources = sources_of(split.build.manifest, split.name)
+    return documents_from(split, [name for name, each in sources.items() if each.get("parsed") or each.get("masked")])
 
 
 def documents_from(split: SplitReader, names: list[str]) -> Callable[[Array], Array]:

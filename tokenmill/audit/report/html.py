@@ -185,7 +185,7 @@ def _sample_text(sample: Sample) -> str:
     """The highlight only repeats what the marks say."""
     if not sample.marked:
         return clipped(sample.text, SAMPLE_CHARACTERS)
-    return Markup(marks.TRAINED.sub(r"<mark>\g<0></mark>", escape(sample.text)))
+    return Markup(marks.TRAINED.sub(r"<mark>\g<0></mark>", str(escape(sample.text))))
 
 
 def _revisions(manifest: Manifest) -> Iterator[tuple[str, str]]:

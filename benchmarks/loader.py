@@ -3,7 +3,7 @@
     python benchmarks/loader.py [--device cuda] [--folder DIR]
 
 It measures tokens per second, the time to open and resume at three sizes, and resident memory over a
-sweep. It exits with 1 if a target is missed.
+sweep. It exits with 1 if a target is missed. The rows for sources=True need pyarrow, to write their build.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,27 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # a bare clone is enough
 
 from tokenmill.loader import Loader
+from tokenmill.loader.windows.order import ORDERS
 
 BATCH_SIZE, SEQ_LEN = 64, 1024
 DOCUMENT_TOKENS = 700
+SOURCES = ["web", "code", "books", "math", "chat"]
 ROUNDS = 7
 SPEEDUP_TARGET = 15  # on the CPU, in the default order
+FEATURE_TARGET = 0.5  # of the plain loader's speed in the same order
 OPEN_RATIO_TARGET = 2
 GROWTH_TARGET_MB = 128
 
 
-def write_build(folder: Path, tokens: int, *, sparse: bool = False) -> Path:
+def write_sources(path: Path, documents: int) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    numbers = np.random.default_rng(0).integers(len(SOURCES), size=documents, dtype=np.int32)
+    pq.write_table(pa.table({"source": pa.DictionaryArray.from_arrays(numbers, SOURCES)}), path, row_group_size=1 << 17)
+
+
+def write_build(folder: Path, tokens: int, *, sparse: bool = False, masked: bool = False) -> Path:
     """The least that the loader needs of a build. A sparse one takes no disk and reads as zeros."""
     folder.mkdir()
     ids = np.random.default_rng(0).integers(50257, size=1 << 22, dtype=np.uint16)
@@ -46,13 +58,24 @@ def write_build(folder: Path, tokens: int, *, sparse: bool = False) -> Path:
     edges = {"main": (0, tokens * 9 // 10), "anneal": (tokens * 9 // 10, tokens)}
     train = {
         "tokens": tokens,
-        "shards": [{"file": "train.bin", "tokens": tokens}],
+        "documents": len(offsets) - 1,
+        "padding": 0,
+        "shards": [{"file": "train.bin", "tokens": tokens, "sha256": ""}],
         "spans": [{"name": name, "start": a, "end": b, "hash": name} for name, (a, b) in edges.items()],
     }
+    if masked:  # turns of about 100 tokens
+        turns = np.random.default_rng(0).integers(1, 200, size=tokens // 90)
+        np.packbits(np.repeat(np.arange(len(turns)) % 2 == 1, turns)[:tokens], bitorder="little").tofile(
+            folder / "train.mask.bin"
+        )
+        train["trained"] = tokens // 2
+    if not sparse and find_spec("pyarrow"):
+        write_sources(folder / "train.docs.parquet", len(offsets) - 1)
     manifest = {
-        "format": "tokenmill", "format_version": 1, "status": "complete", "id": str(tokens),
-        "dtype": "uint16", "vocab_size": 50257, "special_ids": {"eos": 50256}, "packing": None,
-        "splits": {"train": train}, "files": {"train.offsets.bin": {"bytes": offsets.nbytes}},
+        "format": "tokenmill", "format_version": 1 + masked, "status": "complete", "id": folder.name,
+        "dtype": "uint16", "vocab_size": 50257, "special_ids": {"eos": 50256, "bos": None}, "packing": None,
+        "splits": {"train": train}, "sources": dict.fromkeys(SOURCES),
+        "files": {file.name: {"bytes": file.stat().st_size, "sha256": ""} for file in folder.iterdir()},
     }  # fmt: skip
     (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
@@ -87,8 +110,14 @@ def tokens_per_second(get_batch: Callable[[], Any], seconds: float, device: str)
     return batches * BATCH_SIZE * SEQ_LEN / (time.perf_counter() - started)
 
 
+def median_rates(cases: dict[Any, Callable[[], Any]], device: str) -> dict[Any, float]:
+    """Of interleaved rounds."""
+    rounds = [[tokens_per_second(get_batch, 0.4, device) for get_batch in cases.values()] for _ in range(ROUNDS)]
+    return dict(zip(cases, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
 def speed(build: Path, device: str) -> float:
-    """Print the median of interleaved rounds, and return the default order's ratio to nanoGPT."""
+    """Print each order's speed, and return the default order's ratio to nanoGPT."""
     import torch
 
     if device == "cpu":
@@ -96,19 +125,37 @@ def speed(build: Path, device: str) -> float:
     loader = partial(Loader, build, batch_size=BATCH_SIZE, seq_len=SEQ_LEN, epochs=None, device=device)
     cases: dict[str, Callable[[], Any]] = {
         "nanoGPT get_batch": partial(nanogpt_batch, build / "train.bin", device),
-        **{order: loader(order=order).get_batch for order in ("curriculum", "sequential", "shuffled", "random")},
+        **{order: loader(order=order).get_batch for order in ORDERS},
         "curriculum, boundaries": loader(boundaries=True).get_batch,
         "random, in memory": loader(order="random", in_memory=True).get_batch,
     }
-    rates: dict[str, list[float]] = {name: [] for name in cases}
-    for _ in range(ROUNDS):
-        for name, get_batch in cases.items():
-            rates[name].append(tokens_per_second(get_batch, 0.4, device))
-    medians = {name: statistics.median(values) for name, values in rates.items()}
+    medians = median_rates(cases, device)
     print(f"batch {BATCH_SIZE} x {SEQ_LEN} on {device}")
     for name, rate in medians.items():
         print(f"  {name:24} {rate / 1e6:8.0f}M tokens/s {rate / medians['nanoGPT get_batch']:6.1f}x")
     return medians["curriculum"] / medians["nanoGPT get_batch"]
+
+
+def features(plain: Path, device: str) -> float:
+    """Print what each feature leaves of the plain loader's speed in the same order, and return the least."""
+    tokens = (plain / "train.bin").stat().st_size // 2
+    blend = {write_build(plain.with_name(f"member-{n}"), tokens // 10): n + 1 for n in range(10)}
+    kinds: dict[str, tuple[Any, dict[str, Any]]] = {
+        "plain": (plain, {}),
+        "masks": (write_build(plain.with_name("masked"), tokens, masked=True), {}),
+        "blend of ten": (blend, {}),
+        **({"sources": (plain, {"sources": True})} if find_spec("pyarrow") else {}),
+        "100 documents masked": (plain, {"mask_documents": range(0, 100_000, 1000)}),
+    }
+    loader = partial(Loader, batch_size=BATCH_SIZE, seq_len=SEQ_LEN, epochs=None, device=device)
+    shares = []
+    for order in ("curriculum", "stages"):
+        cases = {name: loader(data, order=order, **options).get_batch for name, (data, options) in kinds.items()}
+        print(f"against the plain loader, order {order}")
+        for name, rate in (rates := median_rates(cases, device)).items():
+            shares.append(rate / rates["plain"])
+            print(f"  {name:24} {rate / 1e6:8.0f}M tokens/s {shares[-1]:6.2f}x")
+    return min(shares)
 
 
 def opening(folder: Path) -> float:
@@ -160,17 +207,19 @@ def memory(build: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--folder", help="where to put 2.2 GB of scratch files")
+    parser.add_argument("--folder", help="where to put 2.6 GB of scratch files")
     parser.add_argument("--sweep", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.sweep:
         return sweep(Path(args.sweep[0]), args.sweep[1])
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        speedup = speed(write_build(Path(scratch, "speed"), 10**8), args.device)
+        plain = write_build(Path(scratch, "speed"), 10**8)
+        speedup, least_share = speed(plain, args.device), features(plain, args.device)
         if args.device != "cpu":
             return None
         met = {
             f"{SPEEDUP_TARGET} times nanoGPT": speedup >= SPEEDUP_TARGET,
+            "half of the plain speed with each feature": least_share >= FEATURE_TARGET,
             "the same opening time at any size": opening(Path(scratch)) <= OPEN_RATIO_TARGET,
             "flat memory": memory(write_build(Path(scratch, "sweep"), 10**9)) <= GROWTH_TARGET_MB,
         }

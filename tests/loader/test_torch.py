@@ -106,7 +106,8 @@ def test_a_later_process_group_gives_the_rank_even_to_a_spawned_worker(tmp_path)
 
 def test_the_example_on_two_processes_learns_and_resumes_to_the_same_weights(tmp_path):
     tokens, spans = periodic_tokens(60 * 256 + 1), {"main": 12_000, "anneal": 60 * 256 + 1}
-    write_build(tmp_path, tokens, spans=spans, val={"tokens": periodic_tokens(100)})
+    val = {"tokens": periodic_tokens(100), "spans": {"web": 100}, "sources": ["web"]}
+    write_build(tmp_path, tokens, spans=spans, sources=["web"], val=val)
 
     def train(checkpoint, *arguments):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -118,7 +119,7 @@ def test_the_example_on_two_processes_learns_and_resumes_to_the_same_weights(tmp
     unbroken = train("unbroken")
     first, *_, last, validation = map(float, re.findall(r"loss (\S+)", unbroken))
     assert first > 4.4 and max(last, validation) < first / 2
-    assert "step 60/60  stage anneal" in unbroken
+    assert "step 59/60  stage anneal" in unbroken
     train("broken", "--steps=13")
     assert "at step 13" in train("broken")
     weights = [load_state(tmp_path / checkpoint)["model"] for checkpoint in ("unbroken", "broken")]

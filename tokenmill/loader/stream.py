@@ -87,7 +87,8 @@ def build_stream(build: BuildFiles, request: StreamRequest) -> ServedTokens:
     elif request.boundaries or request.sources:
         places = build.array(f"{split}.offsets.bin", "<u8")
     held_out = [] if split == "train" else [span["name"] for span in record["spans"]]  # perhaps another build's
-    sources = list(dict.fromkeys([*manifest.get("sources", ()), *held_out]))
+    named = manifest.get("sources")  # not checked on opening, since no token depends on it
+    sources = list(dict.fromkeys([*(named if isinstance(named, dict) else ()), *held_out]))
     return ServedTokens(
         name=name,
         tokens=tokens,

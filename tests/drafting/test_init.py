@@ -14,6 +14,7 @@ from tests.support.project import jsonl, sentences
 from tokenmill import api
 from tokenmill.drafting import start, trial
 from tokenmill.drafting.start import write_recipe
+from tokenmill.vocabulary.folder import tokenizer_files
 
 TEXTS = sentences(60, words=(10, 30))
 CHAT = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "Hello."}]
@@ -191,6 +192,7 @@ def test_instructions_keep_their_input(project):
         ("missing.jsonl", None, "does not exist"),
         ("a.csv", "x,y\n1,2\n", "no column of text. Its columns: x, y"),
         ("a.jsonl", "", "has no rows"),
+        ("a.jsonl", json.dumps(CHAT) + "\n", "not a JSON object"),
         ("a.txt", "é".encode("cp1252"), "Set encoding"),
         ("a.txt", "é".encode("cp1252"), "    path: a.txt"),
         ("a.csv", "".join(f"1,{text * 3}\n" for text in TEXTS[:3]), "no header"),
@@ -224,3 +226,27 @@ def test_hub_datasets(project, hub, tmp_path, monkeypatch):
     assert "Other configs: de." in text and "test_sft" in text
     assert built_texts(project) == ["en story", "one", "two"]
     assert "o/absent is no file or folder here" in project.error(drafted, "o/absent", to="b.yaml")
+
+
+def test_conversations_and_pairs_in_a_folder_and_on_the_hub(project, hub, tmp_path, monkeypatch):
+    project.write("tok/tokenizer.json", tokenizer_files([], ["<|endoftext|>", "<|end|>"])["tokenizer.json"])
+    project.write("tok/tokenizer_config.json", '{"eos_token": "<|endoftext|>"}')
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
+    project.write("tok/chat_template.jinja", turns + "{% if add_generation_prompt %}assistant:{% endif %}")
+    project.write("d/chat.json", json.dumps([{"id": 1, "conversations": CHAT}]))
+    project.write("d/qa.csv", "Question;Answer\nWhy?;Because.\n")
+    hub.serve_this_process(tmp_path, monkeypatch)
+    rows = parquet({"prompt": ["hi"], "messages": [[*CHAT, *CHAT]]})
+    splits = {"train_sft": "a.parquet", "test_sft": "b.parquet"}
+    hub.push("o/sft", {"README.md": card(default=splits), "a.parquet": rows, "b.parquet": rows})
+    hub.push("o/sums", {"data/train.jsonl.gz": gzip.compress(jsonl([{"problem": "1+1", "solution": "2 in all"}]))})
+    assert drafted("d", "o/sft", "o/sums", tokenizer="tok")[1]["sources"] == {
+        "d_chat": {"path": "d/chat.json", "messages": "conversations"},
+        "d_qa": {"path": "d/qa.csv", "prompt": "Question", "completion": "Answer"},
+        "sft": {"hub": "o/sft", "split": "train_sft", "messages": "messages"},
+        "sums": {"hub": "o/sums", "prompt": "problem", "completion": "solution"},
+    }
+    chat = [*b"user:hi", 257, *b"assistant:Hello.", 257]
+    expected = [chat, b"Why?Because.", chat * 2, b"1+12 in all"]
+    documents = project.run("recipe.yaml", strict=True).documents()
+    assert [each.tolist() for each in documents] == [[*each, 256] for each in expected]

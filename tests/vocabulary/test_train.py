@@ -3,7 +3,9 @@
 import json
 import signal
 import sys
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import tokenizers
@@ -183,3 +185,18 @@ def test_ctrl_c_ends_the_trainer_too(project):
     process.send_signal(signal.SIGINT)
     assert finish(process, ok=False).returncode == 130 and not (project.folder / "tok").exists()
     wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, "its end")
+
+
+def test_going_on_to_chat_as_the_docs_say(project, train):
+    page = (Path(__file__).parents[2] / "docs/tokenizer.md").read_text()
+    project.write("tok/chat_template.jinja", page.split("```jinja\n")[1].split("```")[0])
+    messages = [{"role": "user", "content": TEXTS[0]}, {"role": "assistant", "content": TEXTS[1]}]
+    chat = {"path": project.write("chat.jsonl", [{"messages": messages}]), "messages": "messages"}
+    recipe = project.recipe({"chat": chat, "text": project.write("a.jsonl", TEXTS)}, tokenizer="tok")
+    train(recipe, specials=["<|im_start|>", "<|im_end|>"])
+    built, encode = project.run(recipe, strict=True), library_encoder(project.folder / "tok/tokenizer.json")
+    asked, opening, reply, newline = encode([f"user\n{TEXTS[0]}", "assistant\n", TEXTS[1], "\n"])
+    before = [398, *asked, 399, *newline, 398, *opening]
+    assert built.documents()[0].tolist() == [*before, *reply, 399, *newline, 397]
+    mask = np.unpackbits(np.fromfile(built.folder / "train.mask.bin", np.uint8), bitorder="little")
+    assert mask[: built.offsets()[1]].tolist() == [0] * len(before) + [1] * (len(reply) + 1) + [0, 0]

@@ -6,7 +6,7 @@ from typing import IO, Any, cast
 
 from tokenmill.concurrency import check_stop
 from tokenmill.sources.archives.entries import ArchiveEntry, entry_path
-from tokenmill.sources.archives.rereading import ReadAt, Rereader, ByteRange, positional
+from tokenmill.sources.archives.rereading import ByteRange, ReadAt, Rereader, positional
 from tokenmill.sources.content.compression import content_pieces
 from tokenmill.sources.content.signatures import codec_of
 

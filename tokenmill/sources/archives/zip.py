@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.archives.entries import ArchiveEntry, entry_path
-from tokenmill.sources.archives.rereading import ReadAt, Rereader, ByteRange, positional
+from tokenmill.sources.archives.rereading import ByteRange, ReadAt, Rereader, positional
 from tokenmill.sources.content.compression import OUTPUT_BYTES, Inflater, decompressor, stream_pieces
 
 _MAGIC = b"PK\x03\x04"

@@ -78,7 +78,7 @@ def recipe_text(draft: Draft, folder: str) -> str:
         keys["tokenizer"] = keys["tokenizer"] | {"path": _seen_from(folder, path)}
     if len(keys["tokenizer"]) == 1:
         keys["tokenizer"] = keys["tokenizer"]["path"]
-    lines = [*_lines(keys, draft.comments, ""), "", "sources:"]
+    lines = [*_lines({}, draft.comments, ""), *_lines(keys, [], ""), "", "sources:"]
     for each in draft.sources:
         paths = [_seen_from(folder, path) for path in each.keys.get("path", [])]
         own = each.keys | ({"path": paths if paths[1:] else paths[0]} if paths else {})

@@ -14,7 +14,8 @@ from tests.support.hub import parquet
 from tests.support.project import Project, sentences
 from tokenmill.format.manifest import PIECE
 from tokenmill.loader import TokenStore
-from tokenmill.mixing import best_fit, sorting
+from tokenmill.mixing.ordering import best_fit
+from tokenmill.mixing.tables import sorting
 from tokenmill.run import steps
 
 few_texts = st.lists(st.sampled_from([f"text {n:02}" for n in range(25)]), min_size=1, max_size=40)

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.mixing import hash_set, sorting
-from tokenmill.mixing import interleave as interleaving
-from tokenmill.mixing.best_fit import pack_rows
-from tokenmill.mixing.hashing import DistinctCounter, permutation, repeats, scramble
-from tokenmill.mixing.records import DOCUMENT, PADDING, blocks, copies_of
+from tokenmill.mixing.ordering import interleave as interleaving
+from tokenmill.mixing.ordering.best_fit import pack_rows
+from tokenmill.mixing.tables import hash_set, sorting
+from tokenmill.mixing.tables.hashing import DistinctCounter, permutation, repeats, scramble
+from tokenmill.mixing.tables.records import DOCUMENT, PADDING, blocks, copies_of
 from tokenmill.parts.cache import HASH
 from tokenmill.storage import spill
 

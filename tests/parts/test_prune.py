@@ -42,8 +42,8 @@ def test_prune_clears_what_a_killed_run_left_and_spares_a_live_one(project, s3, 
 import sys
 from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
-from tokenmill.storage.staging import staging_folder
-from tokenmill.storage.writer import FileWriter
+from tokenmill.storage.writing.staging import staging_folder
+from tokenmill.storage.writing.writer import FileWriter
 Location.of("cache/parts/ab/{"ab" * 16}.part." + owner_name() + ".tmp").write(b"half")
 with staging_folder(Location("{s3}")) as folder:
     FileWriter(folder / "train.bin")._file._start_sending(0)

@@ -15,7 +15,8 @@ from tests.support.project import sentences
 from tokenmill.audit.checks.verify import verify
 from tokenmill.errors import TransientError
 from tokenmill.exports.export import export
-from tokenmill.format import belonging, files
+from tokenmill.format import files
+from tokenmill.format.checking import belonging
 from tokenmill.loader import Loader, TokenStore
 from tokenmill.packing.publish import tidy
 from tokenmill.parts import prune

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.format.arrays import StoredArray, each_file
-from tokenmill.format.belonging import CHEAP_BYTES
+from tokenmill.format.checking.belonging import CHEAP_BYTES
+from tokenmill.format.checking.own_file import OwnFile
 from tokenmill.format.manifest import LATEST, MANIFEST, Split, parse_manifest
-from tokenmill.format.own_file import OwnFile
 from tokenmill.storage.pinned.folder import PinnedFile, PinnedFolder, Witness, replaced
 from tokenmill.storage.pinned.open import open_folder, resolve
 from tokenmill.storage.sample import SAMPLE_BYTES

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from tokenmill.errors import TokenmillError
-from tokenmill.format.shape import misshapen
-from tokenmill.storage.writer import StoredFile
+from tokenmill.format.checking.shape import misshapen
+from tokenmill.storage.writing.writer import StoredFile
 
 MANIFEST = "manifest.json"
 LATEST = "latest.json"

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.atomic import replacing
 from tokenmill.storage.location import is_url
 from tokenmill.storage.pinned.open import resolve
+from tokenmill.storage.writing.atomic import replacing
 
 
 def local_path(path: str | os.PathLike[str]) -> str:

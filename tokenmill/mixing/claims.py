@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tokenmill.mixing.hash_set import HashSet
-from tokenmill.mixing.records import Destination
-from tokenmill.mixing.untaken import Table
+from tokenmill.mixing.tables.hash_set import HashSet
+from tokenmill.mixing.tables.records import Destination
+from tokenmill.mixing.tables.untaken import Table
 from tokenmill.recipe.model import Recipe
 from tokenmill.storage.spill import Spill, Stored
 

@@ -9,20 +9,20 @@ import numpy as np
 from tokenmill.concurrency import check_stop
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
+from tokenmill.mixing.accounts.ledger import Ledger, OverlapTally
 from tokenmill.mixing.claims import Claims
 from tokenmill.mixing.epochs import allowed_tokens, later_epochs
-from tokenmill.mixing.hashing import permutation
 from tokenmill.mixing.history.recall import History
 from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.layout import ChosenDocuments, tokens_of
-from tokenmill.mixing.ledger import Ledger, OverlapTally
-from tokenmill.mixing.records import DOCUMENT, Destination, reaching, token_count
 from tokenmill.mixing.rules.contamination import CONTAMINATED
 from tokenmill.mixing.rules.held_out import CARRIED
 from tokenmill.mixing.rules.served import PASSES_MADE, SERVED
 from tokenmill.mixing.sieve import FATES, Sieve, columns_for
 from tokenmill.mixing.supply import SourceParts
-from tokenmill.mixing.untaken import Table, Untaken, rows_of
+from tokenmill.mixing.tables.hashing import permutation
+from tokenmill.mixing.tables.records import DOCUMENT, Destination, reaching, token_count
+from tokenmill.mixing.tables.untaken import Table, Untaken, rows_of
 from tokenmill.parts.ahead import columns_in_turn
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.columns.cleaning import SignatureColumn
@@ -35,8 +35,8 @@ from tokenmill.parts.notes import PartNotes
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import Ask
 from tokenmill.sources.bad_rows import describe_places
+from tokenmill.sources.comparing.scores import has_no_score
 from tokenmill.sources.kinds import ARCHIVES
-from tokenmill.sources.scores import has_no_score
 from tokenmill.sources.units import Unit
 from tokenmill.storage.spill import Spill
 

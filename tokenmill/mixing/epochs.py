@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import count
 
 from tokenmill.digest import salt
-from tokenmill.mixing.hashing import permutation
 from tokenmill.mixing.layout import ChosenDocuments, tokens_of
-from tokenmill.mixing.untaken import Table, rows_of
+from tokenmill.mixing.tables.hashing import permutation
+from tokenmill.mixing.tables.untaken import Table, rows_of
 from tokenmill.parts.columns.score import ScoreColumn
 from tokenmill.storage.spill import Spill
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tokenmill.mixing.accounts.ledger import Ledger, OverlapTally
 from tokenmill.mixing.history.recall import History
 from tokenmill.mixing.inputs import InputTable
-from tokenmill.mixing.ledger import Ledger, OverlapTally
 from tokenmill.mixing.supply import SourceParts
 from tokenmill.parts.job import Part
 from tokenmill.storage.spill import Spill, Stored

@@ -9,16 +9,16 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.format.text import count
+from tokenmill.mixing.accounts.ledger import Ledger, OverlapTally
+from tokenmill.mixing.accounts.losses import Losses
 from tokenmill.mixing.claims import Claims
 from tokenmill.mixing.cursor import Selection, SourceCursor
 from tokenmill.mixing.history.recall import History
 from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.layout import ChosenDocuments, Layout, SpanDocuments, tokens_of
-from tokenmill.mixing.ledger import Ledger, OverlapTally
-from tokenmill.mixing.losses import Losses
-from tokenmill.mixing.records import Destination
 from tokenmill.mixing.rules import RULES
 from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
+from tokenmill.mixing.tables.records import Destination
 from tokenmill.parts.columns.overlap import needles_of
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import Ask

@@ -7,10 +7,10 @@ import numpy as np
 
 from tokenmill.digest import salt
 from tokenmill.mixing.claims import Claims
-from tokenmill.mixing.hashing import scramble
-from tokenmill.mixing.records import Destination
 from tokenmill.mixing.rules import RULES
 from tokenmill.mixing.rules.rule import Candidates
+from tokenmill.mixing.tables.hashing import scramble
+from tokenmill.mixing.tables.records import Destination
 from tokenmill.parts.columns.column import AnyColumn, NamedColumns
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.model import Source

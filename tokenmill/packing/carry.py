@@ -10,7 +10,7 @@ from tokenmill.packing.pack import PackedSplit
 from tokenmill.plan.earlier import EarlierBuild
 from tokenmill.storage.location import Location
 from tokenmill.storage.pinned.folder import Array
-from tokenmill.storage.writer import staged
+from tokenmill.storage.writing.writer import staged
 
 
 def _chunks(build: BuildFiles, name: str) -> Iterator[Array]:

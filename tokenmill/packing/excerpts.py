@@ -9,8 +9,8 @@ import numpy as np
 from tokenmill.cleaning.redact import redacted
 from tokenmill.concurrency import in_parallel
 from tokenmill.format.manifest import DroppedExample, Excerpt
+from tokenmill.mixing.accounts.ledger import Ledger
 from tokenmill.mixing.layout import Layout
-from tokenmill.mixing.ledger import Ledger
 from tokenmill.parts.cache import PartCache
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.arrays import binary_array

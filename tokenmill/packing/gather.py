@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from tokenmill.concurrency import Threads, ordered_map, result_of
 from tokenmill.digest import checksum
-from tokenmill.mixing.records import PADDING, token_count
+from tokenmill.mixing.tables.records import PADDING, token_count
 from tokenmill.parts.cache import READ_BYTES, DamagedPart, PartCache, Receipt, reading_part
 from tokenmill.sources.arrays import index_array
 from tokenmill.storage.home import scratch_folder

@@ -8,12 +8,12 @@ import numpy as np
 from tokenmill.format.masks import MASK_SUFFIX
 from tokenmill.format.search import runs
 from tokenmill.mixing.layout import Layout, SpanDocuments
-from tokenmill.mixing.records import PADDING
+from tokenmill.mixing.tables.records import PADDING
 from tokenmill.parts.cache import PartCache
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
 from tokenmill.storage.spill import Spill, Stored
-from tokenmill.storage.writer import FileWriter, StoredFile
+from tokenmill.storage.writing.writer import FileWriter, StoredFile
 
 
 class MaskWriter:

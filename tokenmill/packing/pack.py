@@ -11,10 +11,10 @@ import xxhash
 
 from tokenmill.concurrency import Submissions, Workers
 from tokenmill.format.manifest import SERVED, Packing, Shard, Span, Split
-from tokenmill.mixing.best_fit import pack_rows, windows
 from tokenmill.mixing.layout import Layout, SpanDocuments, tokens_of
-from tokenmill.mixing.order import in_order
-from tokenmill.mixing.records import PADDING, blocks, copies_of, ends, token_count
+from tokenmill.mixing.ordering.best_fit import pack_rows, windows
+from tokenmill.mixing.ordering.order import in_order
+from tokenmill.mixing.tables.records import PADDING, blocks, copies_of, ends, token_count
 from tokenmill.packing.masks import MaskWriter
 from tokenmill.packing.shards import BLOCK_TOKENS, Block, ShardJob, WrittenShards, write_shards
 from tokenmill.packing.tables import SplitTables
@@ -22,7 +22,7 @@ from tokenmill.parts.cache import PartCache
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
 from tokenmill.storage.spill import Spill, Stored
-from tokenmill.storage.writer import StoredFile, staged
+from tokenmill.storage.writing.writer import StoredFile, staged
 
 #: A job writes whole shards, and at least this many tokens.
 JOB_TOKENS = 32 << 20

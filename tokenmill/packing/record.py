@@ -27,9 +27,9 @@ from tokenmill.format.manifest import (
     sources_of,
     version_for,
 )
-from tokenmill.mixing.hashing import DistinctCounter
+from tokenmill.mixing.accounts.ledger import Ledger
 from tokenmill.mixing.layout import Layout
-from tokenmill.mixing.ledger import Ledger
+from tokenmill.mixing.tables.hashing import DistinctCounter
 from tokenmill.packing.excerpts import dropped_examples
 from tokenmill.packing.pack import PackedSplit
 from tokenmill.parts.columns.overlap import needles_of

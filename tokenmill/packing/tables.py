@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.mixing.best_fit import Packed
 from tokenmill.mixing.inputs import InputTable
-from tokenmill.mixing.records import ends, joined
+from tokenmill.mixing.ordering.best_fit import Packed
+from tokenmill.mixing.tables.records import ends, joined
 from tokenmill.storage.location import Location
-from tokenmill.storage.writer import FileWriter, StoredFile
+from tokenmill.storage.writing.writer import FileWriter, StoredFile
 
 ROW_GROUP_DOCUMENTS = 1 << 17
 _NAME = pa.dictionary(pa.int32(), pa.string())

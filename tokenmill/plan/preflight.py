@@ -17,10 +17,10 @@ from tokenmill.plan.problems import attempt
 from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.read import check_columns
 from tokenmill.sources.rows import Reading
-from tokenmill.storage.atomic import TEMPORARY_SUFFIX
 from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
 from tokenmill.storage.retry import describe
+from tokenmill.storage.writing.atomic import TEMPORARY_SUFFIX
 from tokenmill.tokenizer.resolve import Tokenizer
 
 

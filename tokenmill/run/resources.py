@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Self
 from tokenmill.concurrency import STOP, Threads, Workers, setting
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.plan.plan import Plan
-from tokenmill.run.machine import default_workers
-from tokenmill.run.processes import ProcessWorkers
-from tokenmill.run.workers import ThreadWorkers
+from tokenmill.run.executors.machine import default_workers
+from tokenmill.run.executors.processes import ProcessWorkers
+from tokenmill.run.executors.workers import ThreadWorkers
 from tokenmill.sources.origins.copies import forget_copies
 from tokenmill.storage.location import Location
-from tokenmill.storage.staging import staging_folder
+from tokenmill.storage.writing.staging import staging_folder
 from tokenmill.tokenizer.encoder import release_encoders
 
 if TYPE_CHECKING:
-    from tokenmill.run.cluster import Cluster
+    from tokenmill.run.executors.cluster import Cluster
 
 #: Units in flight beyond the cores, when they spend part of their time waiting for a network.
 WAITING_UNITS = 3
@@ -68,7 +68,7 @@ class Resources:
 
     def _connected(self, address: str) -> "Cluster":
         """A refusal stands for the steps that ask later. A cluster that was lost is sought again."""
-        from tokenmill.run.cluster import Cluster
+        from tokenmill.run.executors.cluster import Cluster
 
         plan = self._plan
         with self._lock:

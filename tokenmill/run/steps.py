@@ -26,7 +26,7 @@ from tokenmill.run.reading import read_source
 from tokenmill.run.resources import Resources
 from tokenmill.run.samples import take_samples
 from tokenmill.run.status import Progress, Result
-from tokenmill.storage.writer import staged
+from tokenmill.storage.writing.writer import staged
 from tokenmill.tokenizer.resolve import FILE as TOKENIZER_FILE
 
 #: Selecting and packing this many tokens needs the memory more than a later build needs a warm encoder.

@@ -16,7 +16,8 @@ from tokenmill.chat.shapes import whole_characters
 from tokenmill.sources.arrays import binary_array, mask_array, present, true_rows
 from tokenmill.sources.chats.cells import ChatRows, chat_rows, exchanges, listed_exchanges
 from tokenmill.sources.chats.recognise import is_conversation
-from tokenmill.sources.conditions import passes
+from tokenmill.sources.comparing.conditions import passes
+from tokenmill.sources.comparing.scores import SCORE, scores_of
 from tokenmill.sources.rows import (
     EMPTY_COLUMN,
     LISTED_EXCHANGE,
@@ -29,7 +30,6 @@ from tokenmill.sources.rows import (
     Rows,
     undecodable,
 )
-from tokenmill.sources.scores import SCORE, scores_of
 from tokenmill.tokenizer.utf8 import text_buffer
 
 COLUMN_JOINER = b"\n\n"

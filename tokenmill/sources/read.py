@@ -15,6 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.sources.archives.members import members
 from tokenmill.sources.arrays import python_values
 from tokenmill.sources.chats.recognise import chat_fault, exchange_hint
+from tokenmill.sources.comparing.patterns import check_pattern
 from tokenmill.sources.content.signatures import Misnamed
 from tokenmill.sources.documents import BAD_ROWS_LISTED, Documents, Tally, documents_of
 from tokenmill.sources.faults import FileColumnError
@@ -23,7 +24,6 @@ from tokenmill.sources.folders.partitions import folder_values
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.origins.labels import by_class_number, with_class_numbers
 from tokenmill.sources.origins.stored import check_unchanged
-from tokenmill.sources.patterns import check_pattern
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, ColumnError, Reading, Rows
 from tokenmill.sources.units import InputFile, Unit
 from tokenmill.storage.location import Location

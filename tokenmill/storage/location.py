@@ -11,9 +11,9 @@ from typing import Any
 
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.storage.atomic import replacing
 from tokenmill.storage.retry import http_config, http_status, retrying, s3_config
-from tokenmill.storage.sync import sync_folder
+from tokenmill.storage.writing.atomic import replacing
+from tokenmill.storage.writing.sync import sync_folder
 
 #: What tells a remote file's versions apart, best first. The first one present enters its parts' keys.
 VERSION_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "Last-Modified", "last_modified", "mtime", "created")

@@ -12,15 +12,15 @@ from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
 from tokenmill.mixing.claims import Claims
-from tokenmill.mixing.hashing import scramble
-from tokenmill.mixing.records import DOCUMENT, Destination
 from tokenmill.mixing.sieve import Sieve, columns_for
-from tokenmill.mixing.untaken import rows_of
+from tokenmill.mixing.tables.hashing import scramble
+from tokenmill.mixing.tables.records import DOCUMENT, Destination
+from tokenmill.mixing.tables.untaken import rows_of
 from tokenmill.parts.columns.identity import IdentityColumn, identities
 from tokenmill.parts.columns.score import ScoreColumn
 from tokenmill.parts.transforms.apply import transformed, transforms_for
 from tokenmill.plan.plan import Plan
-from tokenmill.run.machine import usable_cores
+from tokenmill.run.executors.machine import usable_cores
 from tokenmill.sources.arrays import mask_array
 from tokenmill.sources.bad_rows import check_bad_rows
 from tokenmill.sources.documents import Documents

@@ -9,7 +9,7 @@ from typing import Any, NotRequired, Self, TypedDict, cast
 import numpy as np
 
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.format.shape import misshapen
+from tokenmill.format.checking.shape import misshapen
 from tokenmill.loader.stream import ServedTokens
 from tokenmill.loader.windows.order import ORDERS
 from tokenmill.loader.windows.ranges import FAR, merged

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tokenmill.mixing.hash_set import found_at
-from tokenmill.mixing.sorting import sorted_by_key
+from tokenmill.mixing.tables.hash_set import found_at
+from tokenmill.mixing.tables.sorting import sorted_by_key
 from tokenmill.storage.spill import Spill, Stored
 
 #: One record of `served.bin`.

@@ -19,7 +19,7 @@ from tokenmill.format.provenance import Provenance
 from tokenmill.format.splits import INDEX_BLOCK, SplitReader, ranges
 from tokenmill.loader.served import passes
 from tokenmill.mixing.history.passes import PASSES, PassCounts, pass_records
-from tokenmill.mixing.records import reaching
+from tokenmill.mixing.tables.records import reaching
 from tokenmill.parts.columns.identity import identities
 from tokenmill.plan.earlier import EarlierBuild
 from tokenmill.plan.plan import Plan

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tokenmill.mixing.hashing import repeats
 from tokenmill.mixing.rules.rule import Candidates, Rule
+from tokenmill.mixing.tables.hashing import repeats
 from tokenmill.parts.columns.cleaning import SignatureColumn
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.model import Source

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.mixing.claims import Claims
-from tokenmill.mixing.records import Destination
+from tokenmill.mixing.tables.records import Destination
 from tokenmill.parts.columns.column import AnyColumn, NamedColumns
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.model import Source

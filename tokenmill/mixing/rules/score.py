@@ -6,7 +6,7 @@ from tokenmill.mixing.rules.rule import Candidates, Rule
 from tokenmill.parts.columns.score import ScoreColumn
 from tokenmill.plan.plan import Plan, score_column
 from tokenmill.recipe.model import Source
-from tokenmill.sources.scores import has_no_score
+from tokenmill.sources.comparing.scores import has_no_score
 
 
 def _unscored(documents: Candidates) -> np.ndarray | None:

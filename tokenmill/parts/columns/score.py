@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tokenmill.sources.comparing.scores import SCORE
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.scores import SCORE
 
 
 @dataclass(frozen=True)

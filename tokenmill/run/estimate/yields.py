@@ -9,10 +9,10 @@ import numpy as np
 from tokenmill.errors import TokenmillError
 from tokenmill.mixing.claims import Claims
 from tokenmill.mixing.history.recall import likely_served, served_by_source
-from tokenmill.mixing.records import DOCUMENT, Destination
 from tokenmill.mixing.rules.lengths import EMPTY, TOO_LONG, TOO_SHORT
 from tokenmill.mixing.sieve import FATES, Sieve
-from tokenmill.mixing.untaken import rows_of
+from tokenmill.mixing.tables.records import DOCUMENT, Destination
+from tokenmill.mixing.tables.untaken import rows_of
 from tokenmill.plan.plan import Plan
 from tokenmill.run.estimate.sampling import Drawn, Sampler
 from tokenmill.run.reading import SourceReader

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from tokenmill.sources.arrays import present, stored_numbers
-from tokenmill.sources.numbers import WHOLE_FLOATS
+from tokenmill.sources.comparing.numbers import WHOLE_FLOATS
 
 #: Every field costs some bytes in every row, whether the row has it or not.
 MAX_FIELDS = 200

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tokenmill.errors import suggest
 from tokenmill.recipe.where import Comparison
-from tokenmill.sources.patterns import searched
+from tokenmill.sources.comparing.patterns import searched
 from tokenmill.sources.rows import ColumnError, Reading, Rows
 from tokenmill.sources.units import InputFile
 

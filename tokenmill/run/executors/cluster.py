@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from tokenmill.concurrency import SUBJECT, Cores, Workers, pause, setting, ticking
 from tokenmill.errors import TokenmillError, TransientError, raise_together
 from tokenmill.plan.preflight import probe_name
-from tokenmill.run.remote import hear, packed_job, run_packed
+from tokenmill.run.executors.remote import hear, packed_job, run_packed
 from tokenmill.sources.origins.hub import STREAMED
 from tokenmill.sources.origins.stored import check_unchanged, open_bytes
 from tokenmill.sources.units import InputFile
@@ -51,7 +51,7 @@ def version() -> str:
     """The release and a hash of its code, since two checkouts can share a version number."""
     import tokenizers
 
-    package, root = sys.modules["tokenmill"], Path(__file__).parents[1]
+    package, root = sys.modules["tokenmill"], Path(__file__).parents[2]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(root.rglob("*.py")))).hexdigest()[:8]
     return f"tokenmill {package.__version__} (code {code}) on tokenizers {tokenizers.__version__.partition('.')[0]}.x"
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.sources.arrays import present, stored_numbers, true_rows
-from tokenmill.sources.numbers import WHOLE_FLOATS, as_typed, floats_of, is_text, nanoseconds_in, plain_column
+from tokenmill.sources.comparing.numbers import WHOLE_FLOATS, as_typed, floats_of, is_text, nanoseconds_in, plain_column
 from tokenmill.sources.rows import ColumnError
 
 _REST_BYTES = 26

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from tokenmill.concurrency import STOP, Stopped, Threads, Workers, check_stop
 from tokenmill.errors import TransientError
-from tokenmill.run.remote import hear, packed_job
+from tokenmill.run.executors.remote import hear, packed_job
 
 R = TypeVar("R")
 
@@ -52,7 +52,14 @@ class ProcessWorkers(Workers):
         ours, theirs = zip(*(Pipe() for _ in range(self._lanes_each)), strict=True)
         descriptors = [each.fileno() for each in theirs]
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tokenmill.run.worker_process", str(self._cores), *map(str, descriptors)],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "tokenmill.run.executors.worker_process",
+                str(self._cores),
+                *map(str, descriptors),
+            ],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=descriptors,

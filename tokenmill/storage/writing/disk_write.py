@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from tokenmill.concurrency import Threads
-from tokenmill.storage.sync import sync_descriptor
+from tokenmill.storage.writing.sync import sync_descriptor
 
 #: A file goes to the disk in blocks of this size, each while the next one fills.
 WRITE_BACK_BYTES = 16 << 20

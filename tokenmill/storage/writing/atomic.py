@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tokenmill.storage.owner import owner_is_dead, owner_name
-from tokenmill.storage.sync import sync_file, sync_folder
+from tokenmill.storage.writing.sync import sync_file, sync_folder
 
 TEMPORARY_SUFFIX = ".tmp"
 

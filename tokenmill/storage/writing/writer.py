@@ -9,9 +9,9 @@ from types import TracebackType
 from typing import Any, Self, TypedDict
 
 from tokenmill.concurrency import Threads
-from tokenmill.storage.disk_write import DiskWrite
 from tokenmill.storage.location import Location
 from tokenmill.storage.s3 import S3Upload
+from tokenmill.storage.writing.disk_write import DiskWrite
 
 _HASH_ASIDE_BYTES = 1 << 19
 _HASHES_BEHIND = 4

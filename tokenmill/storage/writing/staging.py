@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 
 from tokenmill.concurrency import in_parallel
-from tokenmill.storage.atomic import is_abandoned
 from tokenmill.storage.home import scratch_folder
 from tokenmill.storage.location import Location
 from tokenmill.storage.lock import is_dead_lock
 from tokenmill.storage.owner import owner_is_dead, owner_name
 from tokenmill.storage.s3 import abort_uploads, unfinished_uploads, unstoppable
+from tokenmill.storage.writing.atomic import is_abandoned
 
 PREFIX = ".staging-"
 #: Another machine's process cannot be asked whether it lives, so its folder goes by age.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.mixing.records import DOCUMENT, ends, joined
+from tokenmill.mixing.tables.records import DOCUMENT, ends, joined
 
 #: The size of the tables that come out. It does not change their order.
 TABLE_TOKENS = 1 << 22

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenmill.mixing.hashing import DistinctCounter
-from tokenmill.mixing.losses import Losses
-from tokenmill.mixing.records import Destination
+from tokenmill.mixing.accounts.losses import Losses
 from tokenmill.mixing.sieve import FATES
-from tokenmill.mixing.untaken import Table
+from tokenmill.mixing.tables.hashing import DistinctCounter
+from tokenmill.mixing.tables.records import Destination
+from tokenmill.mixing.tables.untaken import Table
 from tokenmill.parts.job import Part
 from tokenmill.sources.documents import BAD_ROWS_LISTED, EXAMPLES_KEPT
 from tokenmill.sources.units import InputFile, Unit

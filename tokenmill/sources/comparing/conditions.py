@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from tokenmill.recipe.where import Comparison, Number, SpelledNumber, Value, number_in
 from tokenmill.sources.arrays import binary_array, present, stored_numbers, true_rows
-from tokenmill.sources.numbers import WHOLE_FLOATS, as_typed, floats_of, is_text, nanoseconds_in, plain_column
-from tokenmill.sources.patterns import searched
+from tokenmill.sources.comparing.numbers import WHOLE_FLOATS, as_typed, floats_of, is_text, nanoseconds_in, plain_column
+from tokenmill.sources.comparing.patterns import searched
 from tokenmill.sources.rows import ColumnError
 
 _KERNELS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}

@@ -11,7 +11,7 @@ from threading import Event, Lock
 from typing import Any
 
 from tokenmill.concurrency import Cores, Threads, in_background
-from tokenmill.run.remote import run_packed
+from tokenmill.run.executors.remote import run_packed
 
 #: Errors of these packages are sure to survive the way back.
 _KNOWN = "builtins", "tokenmill"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tokenmill.mixing.records import joined
+from tokenmill.mixing.tables.records import joined
 from tokenmill.storage.spill import Spill, Stored
 
 SORT_ROWS = 1 << 20

@@ -8,12 +8,12 @@ import numpy as np
 
 from tokenmill.concurrency import read_ahead
 from tokenmill.digest import salt
-from tokenmill.mixing.hashing import permutation
-from tokenmill.mixing.interleave import Strand, interleave
 from tokenmill.mixing.layout import ChosenDocuments, SpanDocuments, tokens_of
-from tokenmill.mixing.sorting import sorted_by_key
+from tokenmill.mixing.ordering.interleave import Strand, interleave
+from tokenmill.mixing.tables.hashing import permutation
+from tokenmill.mixing.tables.sorting import sorted_by_key
 from tokenmill.recipe.model import Recipe
-from tokenmill.sources.scores import sort_keys
+from tokenmill.sources.comparing.scores import sort_keys
 from tokenmill.storage.spill import Spill
 
 #: A span is shuffled in windows of about this size, which its sources divide by their shares. The parts of

@@ -12,7 +12,7 @@ from tokenmill.format.manifest import MANIFEST, Manifest
 from tokenmill.storage.location import Location, modified_at
 from tokenmill.storage.s3 import size_and_label
 from tokenmill.storage.sample import SAMPLE_BYTES, sample_of
-from tokenmill.storage.writer import StoredFile
+from tokenmill.storage.writing.writer import StoredFile
 
 #: Files that together hold no more than this are hashed whole.
 CHEAP_BYTES = 16 << 20

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.format.manifest import PIECE
-from tokenmill.mixing.records import COPY, PADDING, ends, joined, reaching, token_count
+from tokenmill.mixing.tables.records import COPY, PADDING, ends, joined, reaching, token_count
 
 #: Documents are packed a window at a time, so that none moves far from its place in the curriculum.
 WINDOW_ROWS = 8192

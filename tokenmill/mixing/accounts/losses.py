@@ -8,11 +8,11 @@ import numpy as np
 
 from tokenmill.cleaning.quality import edges, fails, values
 from tokenmill.format.manifest import ThresholdRecord
-from tokenmill.mixing.records import Destination
 from tokenmill.mixing.rules.cleaning import LANGUAGE
 from tokenmill.mixing.rules.duplicates import DUPLICATE, NEAR_DUPLICATE
 from tokenmill.mixing.sieve import FATES
-from tokenmill.mixing.untaken import Table
+from tokenmill.mixing.tables.records import Destination
+from tokenmill.mixing.tables.untaken import Table
 from tokenmill.parts.columns.cleaning import LanguageColumn, SignalsColumn, SignatureColumn
 from tokenmill.recipe.quality import RULE_SETS, Threshold
 from tokenmill.sources.documents import EXAMPLES_KEPT

@@ -1,0 +1,1 @@
+"""Hold a build's files against its manifest."""

@@ -1,0 +1,1 @@
+"""Put the chosen documents in their order."""

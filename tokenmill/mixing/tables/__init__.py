@@ -1,0 +1,1 @@
+"""Tables of documents and hashes, in bounded memory."""

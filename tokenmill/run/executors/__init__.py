@@ -1,0 +1,1 @@
+"""Where units run: on threads, in processes or on Dask."""

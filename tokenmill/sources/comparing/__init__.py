@@ -1,0 +1,1 @@
+"""Compare and sort rows by their columns, for `where` and `order_by`."""

@@ -1,7 +1,7 @@
 # Text and then chat, as one curriculum. docs/chat.md walks through it.
 #   python examples/chat/make_chats.py
 #   tokenmill build examples/chat/recipe.yaml
-#   python examples/train.py examples/chat/out --checkpoint chat.safetensors --steps 120
+#   python examples/train.py examples/chat/out --checkpoint chat.safetensors
 tokenizer: {path: HuggingFaceTB/SmolLM2-135M-Instruct, eos: "<|endoftext|>"}
 output: out
 validation: {stories: 1k, chat: 1k}
@@ -9,5 +9,5 @@ sources:
   stories: {path: raw/stories.jsonl}
   chat:    {path: raw/chats.jsonl, messages: messages}
 stages:
-  - {name: text, mix: {stories: 10k}}
-  - {name: chat, tokens: 20k, mix: {stories: 20%, chat: 80%}}
+  - {name: text, mix: {stories: 4k}}
+  - {name: chat, tokens: 8k, mix: {stories: 20%, chat: 80%}}

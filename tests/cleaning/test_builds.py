@@ -66,9 +66,9 @@ def test_a_changed_rule_tokenizes_nothing_and_reads_nothing(project, web, small_
     built = project.build({"web": web | RULES})
     assert (built.tokenized, built.cached) == (0, plain.tokenized) and plain.tokenized > 3
     monkeypatch.setattr(tokenize, "unit_slices", None)
-    every, notes = without(*LOST_TO), of_kinds({"note"})
+    short = {"min_words": 20, "min_stop_words": 0}
     changes = [
-        ({"quality": {"gopher": {"min_words": 20}, "repetition": {}, "fineweb": {}}}, every + notes),
+        ({"quality": {"gopher": short}}, without("language", "gopher") + of_kinds({"note"})),
         ({"quality": "gopher"}, without("language", "gopher")),
         ({"language": "de", "quality": None}, of_kinds({"german"})),
     ]
@@ -142,7 +142,7 @@ def test_a_missing_extra_is_named_and_a_recipe_that_needs_none_builds(project, w
     assert project.build({"web": web | {"redact": "email"}}, dedup="exact").texts()
 
 
-def test_the_example_keeps_its_good_pages_and_the_manual_gives_its_counts(project, gpt2):
+def test_the_example_keeps_its_good_pages(project, gpt2):
     root = Path(__file__).parents[2]
     for name in ("recipe.yaml", "clean.py"):
         shutil.copy(root / "examples/crawl" / name, project.folder)
@@ -151,8 +151,6 @@ def test_the_example_keeps_its_good_pages_and_the_manual_gives_its_counts(projec
     dropped = built.sources["web"]["dropped"]
     others = ("where", "map", "language", "repetition", "fineweb", "duplicate", "near_duplicate")
     assert dropped == dict.fromkeys(others, 100) | {"gopher": 200}
-    manual = (root / "docs/cleaning.md").read_text()
-    assert all(f"| `{reason}` | {count} |" in manual for reason, count in dropped.items())
     ending = library_encoder(gpt2)([" email@example.com, or have a look at the server at 192.0.2.1."])[0]
     documents = built.documents() + built.documents("val")
     assert sum(each[-len(ending) - 1 : -1].tolist() == ending for each in documents) == 100

@@ -22,7 +22,7 @@ def places(example):
     return [(each["source"], each["row"]) for each in (example, example["match"])]
 
 
-def test_the_first_chosen_keeps_its_place_within_and_across_sources(project, small_units):
+def test_the_first_chosen_keeps_its_place_within_and_across_sources(project):
     own, other = pages(40), pages(10, seed=1)
     a, b = own + mirrored(own[5:8]), own[30:32] + mirrored(own[20:24]) + other
     sources = {"a": project.write("a.jsonl", a), "b": project.write("b.jsonl", b)}
@@ -38,10 +38,9 @@ def test_the_first_chosen_keeps_its_place_within_and_across_sources(project, sma
 
 
 def test_only_a_chosen_document_claims_its_likeness(project):
-    page, later = pages(2)
+    later, page = sorted(pages(2), key=len)
     rows = [f"{page} and this makes it too long to keep", page, later]
-    limit = max(len(page), len(later)) + 1
-    a = {"path": project.write("a.jsonl", rows), "max_length": max(limit, len(rows[0]) - 5), "tokens": 1}
+    a = {"path": project.write("a.jsonl", rows), "max_length": len(page), "tokens": 1}
     built = project.build({"a": a, "b": project.write("b.jsonl", mirrored([page, later]))}, dedup="near")
     assert sorted(built.texts()) == sorted([page, *mirrored([later])])
 
@@ -102,6 +101,6 @@ def test_thousands_of_copies_of_one_page_leave_one_and_the_budget_is_still_met(p
     source = {"path": project.write("a.jsonl", rows), "tokens": len(rows[0]) + 2}
     built = project.build({"a": source}, dedup="near")
     assert built.texts() == [rows[0], others[0]]
-    assert sum(built.sources["a"]["dropped"].values()) == 19_999
+    assert built.sources["a"]["dropped"] == {"duplicate": 11_000, "near_duplicate": 8_999, "unused": 2}
     matched = [each["match"]["row"] for examples in built.sources["a"]["examples"].values() for each in examples]
     assert set(matched) == {0}

@@ -217,7 +217,7 @@ def test_rendered_text_gives_the_librarys_special_tokens_and_no_second_eos(proje
     assert [each.tolist().count(end) for each in built.documents()] == [2, 1, 1, 1, 1, 1]
     assert not verify(str(built.folder)).warnings
 
-    built.manifest["recipe"]["sources"]["rendered"]["special_tokens"] = "text"
+    del built.manifest["sources"]["rendered"]["parsed"]
     project.write("out/manifest.json", json.dumps(built.manifest))
     assert "is an EOS inside a document" in project.error(verify, str(built.folder))
 

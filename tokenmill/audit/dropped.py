@@ -6,10 +6,11 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from tokenmill.audit.report import facts
-from tokenmill.audit.report.funnel import MEANINGS, amount
+from tokenmill.audit.report.funnel import amount
 from tokenmill.audit.terminal import indented, line, quotation, table
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.format.manifest import Excerpt, Manifest, SourceRecord, ThresholdRecord
+from tokenmill.format.reasons import MEANINGS
 from tokenmill.format.text import percent, place, plural
 from tokenmill.recipe.quality import RULE_SETS, thresholds
 

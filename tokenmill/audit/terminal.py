@@ -8,7 +8,6 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from tokenmill.audit.marks import TRAINED
 from tokenmill.format.text import one_line, printable
 
 
@@ -24,6 +23,8 @@ def quotation(text: str, *, marked: bool = False) -> Padding:
     """A document's text, behind a margin that it cannot leave. Colour only repeats what the marks say."""
     shown = Text(printable(text))
     if marked:
+        from tokenmill.audit.marks import TRAINED  # it imports NumPy, which an up-to-date build never needs
+
         shown.highlight_regex(TRAINED, "green")
     return Padding(shown, (0, 0, 1, 4), expand=False)
 

@@ -3,18 +3,8 @@
 from dataclasses import dataclass
 
 from tokenmill.format.manifest import SourceRecord
+from tokenmill.format.reasons import MEANINGS
 from tokenmill.format.text import count, size
-from tokenmill.mixing.rules import RULES
-
-#: Every reason for which a row is dropped, in the order in which a row meets them.
-MEANINGS = {
-    "bad_row": "could not be read",
-    "where": "left out by the source's where",
-    "map": "the source's map function returned None",
-    "no_reply": "a conversation with no reply to train on",
-    **{rule.reason: rule.meaning for rule in RULES},
-    "unused": "read, but past the budget",
-}
 
 
 @dataclass(frozen=True)

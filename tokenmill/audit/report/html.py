@@ -16,8 +16,8 @@ from markupsafe import Markup, escape
 
 from tokenmill.audit import marks
 from tokenmill.audit.report import chart, facts, figures
-from tokenmill.audit.report.funnel import MEANINGS
 from tokenmill.format.manifest import Manifest
+from tokenmill.format.reasons import MEANINGS
 from tokenmill.format.text import clipped, count, percent, place, plural, printable, size
 
 # The page is for people, so long lists end with a count of the rest. The manifest holds them whole.

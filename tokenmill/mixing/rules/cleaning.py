@@ -32,5 +32,5 @@ def _signals(plan: Plan, source: Source) -> SignalsColumn | None:
     return SignalsColumn() if source.quality else None
 
 
-LANGUAGE = Rule("language", "in another language, or in none", _foreign, _language)
-QUALITY = tuple(Rule(name, f"fails a threshold of {name}", partial(_poor, name), _signals) for name in RULE_SETS)
+LANGUAGE = Rule("language", _foreign, _language)
+QUALITY = tuple(Rule(name, partial(_poor, name), _signals) for name in RULE_SETS)

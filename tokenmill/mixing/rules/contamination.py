@@ -20,7 +20,6 @@ def _column(plan: Plan, source: Source) -> OverlapColumn | None:
 
 CONTAMINATED = Rule(
     "contaminated",
-    "shares words with an evaluation set",
     _overlapping,
     _column,
     outranks=True,

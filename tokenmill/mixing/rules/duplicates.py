@@ -30,5 +30,5 @@ def _column(plan: Plan, source: Source) -> SignatureColumn | None:
     return SignatureColumn() if plan.recipe.similarity else None
 
 
-DUPLICATE = Rule("duplicate", "an earlier document has its text", _claimed, outranks=True)
-NEAR_DUPLICATE = Rule("near_duplicate", "an earlier document has most of its text", _near, _column, outranks=True)
+DUPLICATE = Rule("duplicate", _claimed, outranks=True)
+NEAR_DUPLICATE = Rule("near_duplicate", _near, _column, outranks=True)

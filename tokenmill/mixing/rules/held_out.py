@@ -25,4 +25,4 @@ def _in_another_split(documents: Candidates) -> np.ndarray | None:
     return np.logical_or.reduce(found) if found else None
 
 
-HELD_OUT = Rule("held_out", "its text is in another split", _in_another_split, _column, outranks=True)
+HELD_OUT = Rule("held_out", _in_another_split, _column, outranks=True)

@@ -33,8 +33,7 @@ class Candidates:
 
 @dataclass(frozen=True)
 class Rule:
-    reason: str  # as in the manifest
-    meaning: str  # for the report
+    reason: str  # one of format/reasons.py
     #: Which to drop, or None when the rule does not apply. It may look at a document and at those before it.
     drops: Callable[[Candidates], np.ndarray | None]
     #: The column that it needs beside a source's parts, if any.

@@ -21,4 +21,4 @@ def _column(plan: Plan, source: Source) -> ScoreColumn | None:
     return ScoreColumn(field) if (field := score_column(source)) else None
 
 
-NO_SCORE = Rule("no_score", "no number for order_by", _unscored, _column, training_only=True)
+NO_SCORE = Rule("no_score", _unscored, _column, training_only=True)

@@ -12,4 +12,4 @@ def _served(documents: Candidates) -> np.ndarray | None:
     return documents.columns[PASSES_MADE] > 0 if PASSES_MADE in documents.columns else None
 
 
-SERVED = Rule("served", "an earlier run was served it", _served, outranks=True)
+SERVED = Rule("served", _served, outranks=True)

@@ -141,6 +141,11 @@ def test_a_tokenizer_that_normalises_and_adds_spaces(project, chat):
     assert trained == "fl▁é<|im_end|>c▁d<|im_end|>"
 
 
+def test_bytes_that_the_tokenizer_cannot_spell_move_no_edge(chat):
+    built = chat(CHATML, [turns("a\x04\x04\x04\x04 b", "c\x04\x04 d", "e", "f")])
+    assert built.shown == [chatml(turns("a b", "c d", "e", "f")) + EOS]
+
+
 def test_a_changed_template_tokenizes_again(project, chat, smol):
     chat(CHATML, [TWO])
     project.write("chat.jinja", "Hi." + CHATML)

@@ -67,7 +67,7 @@ def _measured(
     texts = list(dict.fromkeys(text for _, text in lead_ins))
     encoded = encode(texts)
     sizes = dict(
-        zip(texts, np.diff(surfaces_of(tokenizer).of(encoded.tokens)[1][encoded.offsets]).tolist(), strict=True)
+        zip(texts, np.diff(surfaces_of(tokenizer).starts(encoded.tokens)[encoded.offsets]).tolist(), strict=True)
     )
     return [at + sizes[text] for at, text in lead_ins]
 
@@ -81,13 +81,12 @@ def _token_edges(
     tokenizer: Tokenizer,
 ) -> np.ndarray:
     """The edges of every trained stretch, among all the batch's tokens."""
-    data, starts = surfaces_of(tokenizer).of(encoded.tokens)
-    spelled, bounds = data.tobytes(), starts[encoded.offsets].tolist()
+    starts = surfaces_of(tokenizer).starts(encoded.tokens)
+    bounds = starts[encoded.offsets].tolist()
     counts = [len(each.edges) for each in rendered]
     firsts = [0, *accumulate(counts)]
     edges = np.fromiter(chain.from_iterable(map(_in_bytes, rendered)), np.int64) + np.repeat(bounds[:-1], counts)
-    changed = [n for n, text in enumerate(texts) if spelled[bounds[n] : bounds[n + 1]] != text]
-    if changed:
+    if changed := surfaces_of(tokenizer).respelled(encoded.tokens, bounds, texts):
         places, first = _special_places(encoded, tokenizer)
         for group in ([n for n in changed if n not in aliased], [n for n in changed if n in aliased]):
             if group:

@@ -38,18 +38,25 @@ class MaskWriter:
 
     def add(self, copies: np.ndarray, trained: Counter[str]) -> np.ndarray:
         """The mask of these copies, whose trained tokens are counted by source. Raises DamagedPart."""
-        lengths = copies["length"].astype(np.int64)
-        bits, targets = np.repeat(copies["part"] != PADDING, lengths), np.cumsum(lengths) - lengths
+        starts, lengths = (copies[key].astype(np.int64) for key in ("start", "length"))
+        # The whole bytes that hold each copy's bits are gathered first: an index for each token costs eight times more.
+        sizes = ((starts & 7) + lengths + 7) >> 3
+        targets = np.cumsum(sizes) - sizes
+        packed = np.repeat(np.where(copies["part"] == PADDING, 0, 0xFF).astype(np.uint8), sizes)
         order = np.argsort(copies["part"], kind="stable")
         parts, firsts = np.unique(copies["part"][order], return_index=True)
-        for part, own in zip(parts.tolist(), np.split(order, firsts[1:]), strict=True):
-            if (source := self._sources.get(part)) in self._masked:
-                at = runs(copies["start"][own].astype(np.int64), lengths[own])
-                found = self._of_part(part)[at >> 3] >> (at & 7).astype(np.uint8) & 1
-                bits[runs(targets[own], lengths[own])] = found
-                trained[source] += int(np.count_nonzero(found))
-            elif source is not None:
-                trained[source] += int(lengths[own].sum())
+        groups = list(zip(parts.tolist(), np.split(order, firsts[1:]), strict=True))
+        for part, own in groups:
+            if self._sources.get(part) in self._masked:
+                packed[runs(targets[own], sizes[own])] = self._of_part(part)[runs(starts[own] >> 3, sizes[own])]
+        stretches = np.column_stack([starts & 7, lengths, 8 * sizes - (starts & 7) - lengths]).ravel()
+        bits = np.unpackbits(packed, bitorder="little").view(bool)
+        bits &= (wanted := np.repeat(np.tile([False, True, False], len(copies)), stretches))
+        before = np.append(0, np.cumsum(np.bitwise_count(np.packbits(bits)), dtype=np.int64))
+        counts, bits = before[targets + sizes] - before[targets], bits[wanted]
+        for part, own in groups:
+            if part in self._sources:
+                trained[self._sources[part]] += int(counts[own].sum())
         waiting = np.append(self._odd, bits)
         whole, self._odd = np.split(waiting, [len(waiting) // 8 * 8])
         self._writer.write(np.packbits(whole, bitorder="little"))

@@ -48,13 +48,24 @@ class Surfaces:
         for token, id_ in ids.items():
             table[id_] = surface(token)
         self._table = binary(table)
+        self._sizes = np.fromiter(map(len, table), np.int32, len(table))
+        self._only_loses = traits.adds_and_changes_nothing(definition, ids)
         self.is_special = np.zeros(tokenizer.vocab_size, bool)
         self.is_special[[ids[each] for each in tokenizer.special_spellings]] = True
 
-    def of(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of them all, and where each token starts in those, with the end last."""
+    def starts(self, tokens: np.ndarray) -> np.ndarray:
+        """Where each token starts in the bytes of them all, with the end last."""
+        starts = np.zeros(len(tokens) + 1, np.int64)
+        np.cumsum(self._sizes.take(tokens), out=starts[1:])
+        return starts
+
+    def respelled(self, tokens: np.ndarray, bounds: list[int], texts: list[bytes]) -> list[int]:
+        """The texts that their tokens do not spell exactly. `bounds` are in the bytes of all the tokens."""
+        if self._only_loses:
+            return [n for n, text in enumerate(texts) if bounds[n + 1] - bounds[n] != len(text)]
         indices = _arrow(pa.from_numpy_dtype(tokens.dtype), len(tokens), np.ascontiguousarray(tokens))
-        return text_buffer(self._table.take(indices))
+        spelled = text_buffer(self._table.take(indices))[0].tobytes()
+        return [n for n, text in enumerate(texts) if spelled[bounds[n] : bounds[n + 1]] != text]
 
 
 surfaces_of = lru_cache(1)(Surfaces)

@@ -65,3 +65,17 @@ def loses_text(definition: dict[str, Any], ids: dict[str, int]) -> bool:
     """Only BPE skips what it cannot spell. The other models refuse it."""
     is_bpe = "merges" in definition["model"]
     return is_bpe and unknown_id(definition, ids) is None and not _has_every_byte(definition, ids)
+
+
+def adds_and_changes_nothing(definition: dict[str, Any], ids: dict[str, int]) -> bool:
+    """Whether a text's tokens spell its own bytes, in order, with at most some left out."""
+    steps, model = _steps(definition.get("pre_tokenizer")), definition["model"]
+    return (
+        not definition.get("normalizer")
+        and [step.get("type") for step in steps].count("ByteLevel") == 1
+        and all(step.get("type") in ("ByteLevel", "Split", "Digits") for step in steps)
+        and not any(step.get("add_prefix_space", step["type"] == "ByteLevel") for step in steps)
+        and "merges" in model
+        and unknown_id(definition, ids) is None
+        and not any(model.get(key) for key in ("byte_fallback", "continuing_subword_prefix", "end_of_word_suffix"))
+    )

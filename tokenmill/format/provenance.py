@@ -33,7 +33,8 @@ class _Seekable(io.RawIOBase):
 
 
 class Provenance:
-    def __init__(self, build: BuildFiles, split: str) -> None:
+    def __init__(self, build: BuildFiles, split: str, columns: list[str] | None = None) -> None:
+        self._columns, self._last = columns, (-1, pa.Table.from_arrays([]))
         self._file = build.file(f"{split}.docs.parquet")
         with self._reading():
             self._parquet = pq.ParquetFile(_Seekable(self._file), pre_buffer=False)
@@ -51,8 +52,10 @@ class Provenance:
             raise TokenmillError(f"{self._file.url} is damaged ({error}). Run `tokenmill verify`.") from None
 
     def _group(self, group: int) -> pa.Table:
-        with self._reading():
-            return self._parquet.read_row_group(group, use_threads=False)
+        if (last := self._last)[0] != group:
+            with self._reading():
+                self._last = last = group, self._parquet.read_row_group(group, self._columns, use_threads=False)
+        return last[1]
 
     def origins(self, documents: list[int]) -> dict[int, dict[str, Any]]:
         """The source, file, row and byte of each of a few documents."""

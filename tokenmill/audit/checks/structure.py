@@ -152,7 +152,7 @@ def documents_from(split: SplitReader, names: list[str]) -> Callable[[Array], Ar
     if not names:
         return lambda documents: np.zeros(len(documents), bool)
     bits, first = np.zeros(split.record["documents"] // 8 + 1, np.uint8), 0
-    for batch in Provenance(split.build, split.name).batches(0, split.record["documents"]):
+    for batch in Provenance(split.build, split.name, ["source"]).batches(0, split.record["documents"]):
         found = pc.indices_nonzero(pc.is_in(batch["source"].cast(pa.string()), pa.array(names)))
         numbers = first + found.to_numpy().astype(np.int64)
         np.bitwise_or.at(bits, numbers >> 3, (1 << (numbers & 7)).astype(np.uint8))

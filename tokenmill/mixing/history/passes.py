@@ -42,10 +42,14 @@ class PassCounts:
         scratch.close()
 
     def of(self, hashes: np.ndarray) -> np.ndarray:
-        order = np.argsort(hashes["high"])
-        high, low, counts = hashes["high"][order], hashes["low"][order], np.zeros(len(hashes), np.int64)
+        """They are looked up in nearly sorted order. With its index in its low bits, a key needs no `argsort`."""
+        counts, mask = np.zeros(len(hashes), np.int64), np.uint64((1 << len(hashes).bit_length()) - 1)
+        keys = np.sort(hashes["high"] & ~mask | np.arange(len(hashes), dtype=np.uint64))
+        order = (keys & mask).view(np.int64)
+        ordered = hashes.take(order)
+        high, low = np.ascontiguousarray(ordered["high"]), ordered["low"]
         for lowest, highest, columns in self._runs:
-            start, end = np.searchsorted(high, lowest), np.searchsorted(high, highest, "right")
+            start, end = np.searchsorted(keys, lowest & ~mask), np.searchsorted(keys, highest | mask, "right")
             if start < end:
                 highs, lows, passes = map(self._spill.mapped, columns)
                 for which, at in found_at((highs, lows), high[start:end], low[start:end]):

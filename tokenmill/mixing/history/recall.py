@@ -94,7 +94,7 @@ def served_by_source(earlier: EarlierBuild) -> dict[str, dict[str, int]]:
     """Of the earlier build's own train split. It reads no token."""
     tallies: dict[str, Counter[str]] = {name: Counter() for name in earlier.manifest["sources"]}
     with earlier.open() as build:
-        split, origins, first = SplitReader(build, "train"), Provenance(build, "train"), 0
+        split, origins, first = SplitReader(build, "train"), Provenance(build, "train", ["source"]), 0
         for counts in passes(build, earlier.state):
             end = first + len(counts)
             lengths, served = np.diff(split.offsets.read(first, end + 1)).astype(np.int64), counts > 0
@@ -139,7 +139,10 @@ def read_history(plan: Plan) -> History:
                 texts = [codec.decode(each[tokenizer.specials - 1 : -1]).encode() for each in documents]
                 signatures.append(spill.put(signatures_of(binary_array(texts))))
 
-    served = PassCounts(_served(plan.after, tokenizer.dtype)) if plan.after else None
-    return History(
-        PassCounts(held_out()), signatures, spill, served, served_by_source(plan.after) if plan.after else {}
-    )
+    with Threads(2) as beside:
+        held, tallies = (
+            beside.submit(PassCounts, held_out()),
+            plan.after and beside.submit(served_by_source, plan.after),
+        )
+        served = PassCounts(_served(plan.after, tokenizer.dtype)) if plan.after else None
+        return History(result_of(held), signatures, spill, served, result_of(tallies) if tallies else {})

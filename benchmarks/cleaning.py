@@ -106,11 +106,11 @@ def warm_up(bench: Bench, files: list[str]) -> None:
     bench.build({"path": str(small), "quality": {"gopher": {"min_alphabetic_words": "off"}}}, "--direct", dedup="near")
 
 
-def copies(files: list[str], folder: Path, count: int, every: int = 1) -> str:
+def copies(files: list[str], folder: Path, count: int) -> str:
     """Each copy puts a letter of its own into the longer words, so that no page is near its other copies."""
     folder.mkdir()
     for number, file in enumerate(files):
-        texts = texts_of(file)[::every]
+        texts = texts_of(file)
         for copy in range(count):
             marked = pc.replace_substring_regex(texts, r"\b([a-z]{5})", rf"\1{'bcdfgklmnp'[copy]}") if copy else texts
             pq.write_table(pa.table({"text": marked}), folder / f"{number}-{copy}.parquet", row_group_size=1000)
@@ -125,11 +125,13 @@ def builds(bench: Bench, given: argparse.Namespace) -> None:
     cases = {
         "plain": partial(bench.build, path, "--direct"),
         "a new mix, plain": partial(bench.build, path, "--direct", keep=("cache",), seed=1),
+        "dedup: near alone": partial(bench.build, path, "--direct", dedup="near"),
         "clean": partial(bench.build, clean, "--direct", dedup="near"),
         "a new mix": partial(bench.build, clean, "--direct", keep=("cache",), dedup="near", seed=1),
         "a moved threshold": partial(bench.build, moved, "--direct", keep=("cache",), dedup="near"),
     }
-    against = {"clean": "plain", "a new mix": "a new mix, plain", "a moved threshold": "a new mix"}
+    against = {"dedup: near alone": "plain", "clean": "plain", "a new mix": "a new mix, plain"}
+    against["a moved threshold"] = "a new mix"
     print_builds(in_turns(cases, given.rounds), against)
 
 
@@ -137,7 +139,7 @@ def tenfold(bench: Bench, given: argparse.Namespace) -> None:
     warm_up(bench, given.files)
     cases = {
         name: partial(
-            bench.build, {"path": copies(given.files, bench.folder / name, count, 2), **CLEAN}, "--direct", dedup="near"
+            bench.build, {"path": copies(given.files, bench.folder / name, count), **CLEAN}, "--direct", dedup="near"
         )
         for name, count in (("once", 1), ("tenfold", 10))
     }

@@ -29,6 +29,15 @@ else:
     settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The few long tests start first, so that no worker is left with them at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("flows", "docs"))
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or xdist would start with the files that have the most tests
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     """Keep the tests away from the user's own cache and Prefect database."""

@@ -21,11 +21,15 @@ class SortedTable:
         return (entries[self._field] if self._field else entries).astype(np.int64)
 
     def _first_key(self, pages: Array) -> Array:
-        if len(unread := np.unique(pages[self._first_keys[pages] == 0])):
+        if not (known := self._first_keys[pages]).all():
+            unread = np.unique(pages[known == 0])
             self._first_keys[unread] = self.keys(self._table.gather(unread * self._page, 1)[:, 0]) + 1
-        return self._first_keys[pages] - 1
+            known = self._first_keys[pages]
+        return known - 1
 
     def _page_of(self, keys: Array) -> Array:
+        if self._pages <= len(keys):  # reading every page's first key then costs no more than the search
+            return np.searchsorted(self._first_key(np.arange(1, self._pages)), keys, side="right")
         low, high = np.zeros(len(keys), np.int64), np.full(len(keys), self._pages)
         while (high - low > 1).any():
             middle = (low + high) // 2

@@ -41,7 +41,7 @@ class BadShape(Exception):
 
 
 def _shown(value: Any) -> str:
-    return ascii(value[:40] if isinstance(value, str | bytes) else value)[:40]
+    return repr(value[:40] if isinstance(value, str | bytes) else value)[:40]
 
 
 def is_blank(value: Any) -> bool:

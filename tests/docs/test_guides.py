@@ -22,6 +22,7 @@ def shell(tmp_path, monkeypatch):
     )
     (commands / "tokenmill").chmod(0o755)
     monkeypatch.setenv("PATH", os.pathsep.join([str(commands), str(Path(sys.executable).parent), os.environ["PATH"]]))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # torch's threads spin while other tests hold the cores
     monkeypatch.chdir(tmp_path)
 
     def run(script):

@@ -25,6 +25,7 @@ _LIBRARIES += [
     *dask.config.get("distributed.worker.http.routes"),
 ]
 _NEED_PREFECT = "tokenmill.__main__", "tokenmill.cli", "tokenmill.flows", "tokenmill.tasks"
+_NEEDS_TORCH = "tokenmill.loader.batches.cuda"
 
 logging.disable(logging.CRITICAL)
 for name in (*_LIBRARIES, "tokenmill.api", "tokenmill.flows.dag", "soaking.actors", "soaking.faults", "soaking.rounds"):
@@ -32,5 +33,6 @@ for name in (*_LIBRARIES, "tokenmill.api", "tokenmill.flows.dag", "soaking.actor
 for package in pkgutil.iter_modules(tokenmill.__path__, "tokenmill."):
     if package.ispkg and package.name not in _NEED_PREFECT:
         for module in pkgutil.walk_packages(importlib.import_module(package.name).__path__, f"{package.name}."):
-            importlib.import_module(module.name)
+            if module.name != _NEEDS_TORCH:
+                importlib.import_module(module.name)
 gc.freeze()

@@ -223,7 +223,7 @@ def test_tools_may_first_appear_late_in_a_file(project):
         ("hello", "is text but not JSON"),
         (str(HELLO), "json.dumps"),
         (7, "is not a list"),
-        ("[" * 5000, "nested too deeply"),
+        pytest.param("[" * 1_000_000, "nested too deeply", id="deep"),
         ([said("assistant", "", tool_calls=[{"name": "f", "arguments": "{a"}])], "is text but not JSON"),
         ([said("assistant", "", tool_calls=[{"name": "f", "arguments": [1]}])], "not an object"),
         ([said("assistant", "", tool_calls=[{"name": "f", "kwargs": {}}])], "under arguments"),

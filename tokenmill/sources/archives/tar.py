@@ -19,9 +19,10 @@ class _Headers:
 
     def __init__(self, read_at: ReadAt, position: int) -> None:
         self._read_at, self._position = read_at, position
+        self._end = position + MAX_HEADER_BYTES + 4 * tarfile.BLOCKSIZE  # newer Pythons read a long name in pieces
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= MAX_HEADER_BYTES:
+        if not 0 <= size <= min(MAX_HEADER_BYTES, self._end - self._position):
             raise ValueError(f"the header at byte {self._position:,} is above the limit of 1 MiB")
         data = self._read_at(self._position, size)
         self._position += len(data)

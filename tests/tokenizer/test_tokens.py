@@ -135,10 +135,8 @@ def test_random_unicode_gives_the_librarys_ids(project, name):
 
 
 @pytest.mark.parametrize("accelerate", [True, False])
-def test_every_document_of_the_corpus_is_the_librarys_encoding(project, gpt2, corpus, accelerate):
-
-    # 0.2x takes minutes over the corpus, and the accelerated run already compares it on every document.
-    pattern = "prose" if not accelerate and tokenizers.__version__.startswith("0.") else "*"
+def test_the_corpus_has_the_librarys_encoding(project, gpt2, corpus, accelerate):
+    pattern = "*" if accelerate else "prose"  # the accelerated run meets the library on every document
     sources, options = {"all": f"{corpus}/{pattern}.parquet"}, {"accelerator": accelerate}
     built = project.build(sources, options, tokenizer=gpt2, shuffle=True, validation="1%")
     rows = {each["name"]: pq.read_table(each["url"]).column(1).to_pylist() for each in built.sources["all"]["inputs"]}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tokenmill.cleaning.minhash import SIGNATURE, signatures_of
-from tokenmill.sources.arrays import binary_array
+from tokenmill.tokenizer.utf8 import binary_array
 
 pytest.importorskip("numba")
 HAN = [chr(point) for point in range(0x4E00, 0x5600)]

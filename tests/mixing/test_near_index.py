@@ -10,8 +10,8 @@ from tokenmill.cleaning.minhash import SIGNATURE, signatures_of
 from tokenmill.mixing.near import buckets, index
 from tokenmill.mixing.near.index import NearIndex
 from tokenmill.mixing.near.kernels import BUCKET
-from tokenmill.sources.arrays import binary_array
 from tokenmill.storage.spill import Spill
+from tokenmill.tokenizer.utf8 import binary_array
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from tokenmill.parts.columns import needles
 from tokenmill.parts.columns.needles import CLEAN, Needles
-from tokenmill.sources.arrays import binary_array
+from tokenmill.tokenizer.utf8 import binary_array
 
 JAPANESE = "鶏が十二羽と羊が七頭います。足は全部で何本ですか。"
 CHINESE = "小明有12个苹果，他给了小红5个，还剩下几个𠮷？"

@@ -5,7 +5,7 @@ import os
 import random
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -49,13 +49,17 @@ def library_encoder(path, specials_as_text=True):
     return lambda texts: [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-@cache
-def library_decoder(path):
+def library(path):
+    """The `tokenizers` library's own reading of a tokenizer.json."""
     import tokenizers
 
     tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    return lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+@cache
+def library_decoder(path):
+    return partial(library(path).decode, skip_special_tokens=False)
 
 
 class Built:

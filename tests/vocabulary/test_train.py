@@ -12,16 +12,11 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.project import Project, finish, library_encoder, sentences
+from tests.support.project import Project, finish, library, library_encoder, sentences
 from tests.support.servers import wait_for
 
 TEXTS = sentences(1500)
 SPECIALS = ["<|user|>", "<|end|>", "<｜tool｜>", "ab"]
-
-
-def library(path):
-    loaded = tokenizers.Tokenizer.from_file(str(path))
-    return loaded.compile() if hasattr(loaded, "compile") else loaded
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,8 @@ from tokenmill.tokenizer.encoder import EncodedBatch, Encoder, encoder_for
 from tokenmill.tokenizer.reference import Encoded
 from tokenmill.tokenizer.resolve import Tokenizer
 from tokenmill.tokenizer.specials import alias_encoder, specials_of
-from tokenmill.tokenizer.surfaces import binary, surfaces_of
+from tokenmill.tokenizer.surfaces import surfaces_of
+from tokenmill.tokenizer.utf8 import binary_array
 
 
 def _special_places(encoded: Encoded, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
@@ -118,7 +119,7 @@ def encode_rendered(
     is_templated = not rendered or rendered[0].specials is not None
     encoder = encoder_for(tokenizer, accelerate, is_templated)
     texts = [each.text.encode() for each in rendered]
-    encoded, hashes = encoder.bare(binary(texts), spot_check)
+    encoded, hashes = encoder.bare(binary_array(texts), spot_check)
     if not rendered:
         return encoder.with_ends(encoded, hashes), np.empty(0, bool), encoder.name
     encoded, aliased = _with_spelled_as_text(rendered, encoded, tokenizer)

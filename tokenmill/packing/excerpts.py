@@ -13,10 +13,10 @@ from tokenmill.mixing.accounts.ledger import Ledger
 from tokenmill.mixing.layout import Layout
 from tokenmill.parts.cache import PartCache
 from tokenmill.plan.plan import Plan
-from tokenmill.sources.arrays import binary_array
 from tokenmill.sources.documents import EXAMPLE_CHARACTERS
 from tokenmill.sources.units import InputFile
 from tokenmill.tokenizer.reference import decode_few
+from tokenmill.tokenizer.utf8 import binary_array
 
 HEAD_TOKENS = 200
 

@@ -1,6 +1,5 @@
 """Between Arrow and NumPy, through their buffers. `pa.array`, `pa.scalar` and `to_numpy` import pandas, slowly."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
@@ -11,13 +10,6 @@ import pyarrow as pa
 from tokenmill.sources.comparing.numbers import is_text, plain_column
 
 TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()}
-
-
-def binary_array(values: Sequence[bytes]) -> pa.LargeBinaryArray:
-    offsets = np.zeros(len(values) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, values), np.int64, len(values)), out=offsets[1:])
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))]
-    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
 
 
 def mask_array(flags: np.ndarray) -> pa.BooleanArray:

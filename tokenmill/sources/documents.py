@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from tokenmill.chat.conversation import Conversation
 from tokenmill.chat.shapes import whole_characters
-from tokenmill.sources.arrays import binary_array, mask_array, present, true_rows
+from tokenmill.sources.arrays import mask_array, present, true_rows
 from tokenmill.sources.chats.cells import ChatRows, chat_rows, exchanges, listed_exchanges
 from tokenmill.sources.chats.recognise import is_conversation
 from tokenmill.sources.comparing.conditions import passes
@@ -30,7 +30,7 @@ from tokenmill.sources.rows import (
     Rows,
     undecodable,
 )
-from tokenmill.tokenizer.utf8 import text_buffer
+from tokenmill.tokenizer.utf8 import binary_array, text_buffer
 
 COLUMN_JOINER = b"\n\n"
 BAD_ROWS_LISTED = 1000

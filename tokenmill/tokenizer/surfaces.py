@@ -9,18 +9,9 @@ import pyarrow as pa
 
 from tokenmill.tokenizer import traits
 from tokenmill.tokenizer.resolve import Tokenizer, token_ids
-from tokenmill.tokenizer.utf8 import text_buffer
+from tokenmill.tokenizer.utf8 import binary_array, text_buffer
 
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-
-
-def _arrow(kind: pa.DataType, length: int, *buffers: np.ndarray | bytes) -> pa.Array:
-    """`pa.array` would import pandas."""
-    return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)])
-
-
-def binary(texts: list[bytes]) -> pa.LargeBinaryArray:
-    return _arrow(pa.large_binary(), len(texts), np.cumsum([0, *map(len, texts)]), b"".join(texts))
 
 
 class Surfaces:
@@ -47,7 +38,7 @@ class Surfaces:
         table = [b""] * tokenizer.vocab_size
         for token, id_ in ids.items():
             table[id_] = surface(token)
-        self._table = binary(table)
+        self._table = binary_array(table)
         self._sizes = np.fromiter(map(len, table), np.int32, len(table))
         self._only_loses = traits.adds_and_changes_nothing(definition, ids)
         self.is_special = np.zeros(tokenizer.vocab_size, bool)
@@ -63,7 +54,8 @@ class Surfaces:
         """The texts that their tokens do not spell exactly. `bounds` are in the bytes of all the tokens."""
         if self._only_loses:
             return [n for n, text in enumerate(texts) if bounds[n + 1] - bounds[n] != len(text)]
-        indices = _arrow(pa.from_numpy_dtype(tokens.dtype), len(tokens), np.ascontiguousarray(tokens))
+        buffers = [None, pa.py_buffer(np.ascontiguousarray(tokens))]  # `pa.array` would import pandas
+        indices = pa.Array.from_buffers(pa.from_numpy_dtype(tokens.dtype), len(tokens), buffers)
         spelled = text_buffer(self._table.take(indices))[0].tobytes()
         return [n for n, text in enumerate(texts) if spelled[bounds[n] : bounds[n + 1]] != text]
 

@@ -1,7 +1,16 @@
-"""Look at the characters beyond ASCII in a buffer of valid UTF-8, without making strings."""
+"""Texts as one buffer of valid UTF-8, and its characters beyond ASCII, without making strings."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+
+
+def binary_array(values: Sequence[bytes]) -> pa.LargeBinaryArray:
+    offsets = np.zeros(len(values) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, values), np.int64, len(values)), out=offsets[1:])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
 
 
 def text_buffer(texts: pa.LargeBinaryArray) -> tuple[np.ndarray, np.ndarray]:

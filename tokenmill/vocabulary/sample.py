@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from tokenmill.mixing.claims import Claims
 from tokenmill.plan.plan import Plan
-from tokenmill.sources.arrays import binary_array, mask_array
+from tokenmill.sources.arrays import mask_array
 from tokenmill.storage.spill import Spill
-from tokenmill.tokenizer.utf8 import text_buffer
+from tokenmill.tokenizer.utf8 import binary_array, text_buffer
 from tokenmill.vocabulary.stock import LOTS, Stock
 from tokenmill.vocabulary.trainer import SEPARATOR
 

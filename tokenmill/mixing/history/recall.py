@@ -23,8 +23,9 @@ from tokenmill.mixing.tables.records import reaching
 from tokenmill.parts.columns.identity import identities
 from tokenmill.plan.earlier import EarlierBuild
 from tokenmill.plan.plan import Plan
-from tokenmill.sources.arrays import binary_array, stored_numbers
+from tokenmill.sources.arrays import stored_numbers
 from tokenmill.storage.spill import Spill, Stored
+from tokenmill.tokenizer.utf8 import binary_array
 
 READ_TOKENS = 2 << 20
 
@@ -140,9 +141,7 @@ def read_history(plan: Plan) -> History:
                 signatures.append(spill.put(signatures_of(binary_array(texts))))
 
     with Threads(2) as beside:
-        held, tallies = (
-            beside.submit(PassCounts, held_out()),
-            plan.after and beside.submit(served_by_source, plan.after),
-        )
+        held = beside.submit(PassCounts, held_out())
+        tallies = beside.submit(served_by_source, plan.after) if plan.after else None
         served = PassCounts(_served(plan.after, tokenizer.dtype)) if plan.after else None
         return History(result_of(held), signatures, spill, served, result_of(tallies) if tallies else {})

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 
 from tokenmill.cleaning.scripts import APOSTROPHES, UNSPACED
 from tokenmill.format.search import runs
-from tokenmill.sources.arrays import binary_array, true_rows
-from tokenmill.tokenizer.utf8 import code_points, text_buffer
+from tokenmill.sources.arrays import true_rows
+from tokenmill.tokenizer.utf8 import binary_array, code_points, text_buffer
 
 _LEFT_OUT = 0xFF  # UTF-8 never holds this byte
 _PADDING = 8

@@ -7,11 +7,11 @@ from typing import Any
 from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError
 from tokenmill.plan.code import UserCode
-from tokenmill.sources.arrays import binary_array
 from tokenmill.sources.bad_rows import describe_places
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE
 from tokenmill.sources.units import Unit
+from tokenmill.tokenizer.utf8 import binary_array
 
 
 class _Failure(Exception):

@@ -8,9 +8,9 @@ import numpy as np
 
 from tokenmill.chat.conversation import Conversation
 from tokenmill.cleaning.redact import REDACT_VERSION, redacted
-from tokenmill.sources.arrays import binary_array
 from tokenmill.sources.documents import Documents, RowNote, Tally
 from tokenmill.sources.units import Unit
+from tokenmill.tokenizer.utf8 import binary_array
 
 
 @dataclass(frozen=True)

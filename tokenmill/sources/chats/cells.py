@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from tokenmill.chat.conversation import Conversation
 from tokenmill.chat.shapes import BadShape, conversation_of, is_blank, mended
-from tokenmill.sources.arrays import binary_array, python_values, true_rows
+from tokenmill.sources.arrays import python_values, true_rows
 from tokenmill.sources.chats.recognise import is_conversation
 from tokenmill.sources.rows import (
     LISTED_EXCHANGE,
@@ -20,6 +20,7 @@ from tokenmill.sources.rows import (
     Rows,
     undecodable,
 )
+from tokenmill.tokenizer.utf8 import binary_array
 
 
 class ChatRows(NamedTuple):

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.recipe.where import Comparison, Number, SpelledNumber, Value, number_in
-from tokenmill.sources.arrays import binary_array, present, stored_numbers, true_rows
+from tokenmill.sources.arrays import present, stored_numbers, true_rows
 from tokenmill.sources.comparing.numbers import WHOLE_FLOATS, as_typed, floats_of, is_text, nanoseconds_in, plain_column
 from tokenmill.sources.comparing.patterns import searched
 from tokenmill.sources.rows import ColumnError
+from tokenmill.tokenizer.utf8 import binary_array
 
 _KERNELS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
 #: The signs of (a row's value - the recipe's) with which the row passes.

@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from tokenmill.errors import TokenmillError
 from tokenmill.recipe.where import Comparison
-from tokenmill.sources.arrays import TEXT_TYPES, binary_array, is_list, present, python_values, true_rows
+from tokenmill.sources.arrays import TEXT_TYPES, is_list, present, python_values, true_rows
 from tokenmill.sources.rows import ColumnError
+from tokenmill.tokenizer.utf8 import binary_array
 
 
 def _pattern(comparison: Comparison, whole: bool = False) -> str:

@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.recipe.where import SpelledNumber
-from tokenmill.sources.arrays import binary_array, present
+from tokenmill.sources.arrays import present
 from tokenmill.sources.formats.json_columns import Irregular, Shape, TableParser, is_exact, object_lines, shape_of
 from tokenmill.sources.formats.records import MAX_NESTING, TOO_DEEP, Fields, Path, is_too_deep
 from tokenmill.sources.rows import OTHER_KEY, ColumnError, Reading, Rows, undecodable
-from tokenmill.tokenizer.utf8 import text_buffer
+from tokenmill.tokenizer.utf8 import binary_array, text_buffer
 
 #: Below the first, Arrow's fixed cost is the larger. Above the second, its index of the block takes too much memory.
 ARROW_BYTES = range(1 << 15, 8 << 20)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from tokenmill.sources.arrays import binary_array
 from tokenmill.sources.files import open_stream
 from tokenmill.sources.rows import (
     BATCH_BYTES,
@@ -18,6 +17,7 @@ from tokenmill.sources.rows import (
     undecodable,
 )
 from tokenmill.sources.units import InputFile
+from tokenmill.tokenizer.utf8 import binary_array
 
 
 def _pieces(text: io.TextIOWrapper, separator: str | None) -> Iterator[str]:

@@ -2,6 +2,8 @@ import json
 import os
 import signal
 import subprocess
+import time
+import urllib.error
 import urllib.request
 
 import pytest
@@ -38,8 +40,14 @@ class Dashboard:
     def ask(self, route, **body):
         request = urllib.request.Request(f"{self.url}/api/{route}", json.dumps(body).encode())
         request.add_header("Content-Type", "application/json")
-        with urllib.request.urlopen(request) as reply:
-            return json.load(reply)
+        for tries_left in reversed(range(20)):
+            try:
+                with urllib.request.urlopen(request) as reply:
+                    return json.load(reply)
+            except urllib.error.HTTPError as error:
+                if error.code != 503 or not tries_left:  # Prefect's word for a busy database: its own client retries
+                    raise
+            time.sleep(0.5)
 
     def runs(self, name):
         return self.ask("flow_runs/filter", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_ASC")

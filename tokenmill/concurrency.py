@@ -1,5 +1,6 @@
 """The only module that starts threads, and what work on them inherits: a stop event, a listener and a subject."""
 
+import atexit
 import logging
 import time
 from collections import deque
@@ -8,7 +9,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
-from threading import Condition, Event, Thread
+from threading import Condition, Event, Thread, current_thread
 from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
@@ -181,6 +182,20 @@ def with_spare_cores(function: Callable[[T], R], items: Iterable[T]) -> Generato
     return ordered_map(shared, function, items, lambda: 2 * shared.count)
 
 
+#: The threads that read ahead, each with whether it has more to make.
+_READING_AHEAD: dict[Thread, Callable[[], bool]] = {}
+EXIT_SECONDS = 2
+
+
+@atexit.register
+def _let_reading_settle() -> None:
+    """Python ends a daemon thread where it stands, and inside C++, as in `np.unique`, that aborts the process."""
+    deadline = time.monotonic() + EXIT_SECONDS
+    for thread, is_busy in _READING_AHEAD.copy().items():
+        while thread.is_alive() and is_busy() and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+
 def read_ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
     """Yield `items`, with up to `depth` more made in the background. An error arrives in its item's place."""
     made: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
@@ -195,10 +210,14 @@ def read_ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
                 made.put((next(iterator), None))
         except BaseException as error:
             made.put((None, error))
+        finally:
+            del _READING_AHEAD[current_thread()]
 
     for _ in range(depth):
         permits.put(None)
-    Thread(target=produce, name="tokenmill-read-ahead", daemon=True).start()
+    thread = Thread(target=produce, name="tokenmill-read-ahead", daemon=True)
+    _READING_AHEAD[thread] = lambda: made.qsize() < depth
+    thread.start()
     try:
         while True:
             item, error = made.get()

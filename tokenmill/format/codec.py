@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,35 +37,37 @@ def make_plain(
     return definition
 
 
+@lru_cache(maxsize=2)  # a program that traces many steps opens the same build for each
+def _load(tokenizer_json: bytes, special_ids: frozenset[int | None], hide_specials: bool) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise TokenmillError("encoding and decoding text needs: pip install tokenizers") from None
+    try:
+        definition = make_plain(json.loads(tokenizer_json), special_ids, hide_specials)
+        tokenizer: Any = Tokenizer.from_str(json.dumps(definition))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except Exception as error:  # tokenizers raises the bare base class
+        raise TokenmillError(f"tokenizer.json cannot be loaded: {error}") from None
+
+
 class TextCodec:
     """Encodes as the builder does. `special_ids` are the build's BOS and EOS."""
 
     def __init__(self, tokenizer_json: bytes, special_ids: Collection[int | None] = ()) -> None:
-        self._json, self._special_ids = tokenizer_json, special_ids
+        self._json, self._special_ids = tokenizer_json, frozenset(special_ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A 0.2x tokenizer loses encode_special_tokens on its way to a worker.
         return TextCodec, (self._json, self._special_ids)
 
-    def _load(self, hide_specials: bool) -> Any:
-        try:
-            from tokenizers import Tokenizer
-        except ImportError:
-            raise TokenmillError("encoding and decoding text needs: pip install tokenizers") from None
-        try:
-            definition = make_plain(json.loads(self._json), self._special_ids, hide_specials)
-            tokenizer: Any = Tokenizer.from_str(json.dumps(definition))
-            return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        except Exception as error:  # tokenizers raises the bare base class
-            raise TokenmillError(f"tokenizer.json cannot be loaded: {error}") from None
-
     @cached_property
     def _encoder(self) -> Any:
-        return self._load(hide_specials=True)
+        return _load(self._json, self._special_ids, hide_specials=True)
 
     @cached_property
     def _decoder(self) -> Any:
-        return self._load(hide_specials=False)
+        return _load(self._json, self._special_ids, hide_specials=False)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no BOS or EOS."""

@@ -1,5 +1,6 @@
 """Fixtures for every test. Imports stay light: the CUDA tests run with only NumPy, torch and pytest."""
 
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -32,6 +33,10 @@ else:
 def pytest_collection_modifyitems(items):
     """The few long tests start first, so that no worker is left with them at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("flows", "docs"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch, Prefect and the tests
 
 
 def pytest_configure(config):

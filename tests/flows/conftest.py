@@ -69,8 +69,9 @@ class Dashboard:
         return "\n".join(line["message"] for line in lines)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def dashboard(tmp_path_factory):
+    """Stopped with its module: an idle server, and any schedule left on it, takes time from the other tests."""
     server = Dashboard(tmp_path_factory.mktemp("dashboard"))
     yield server
     server.stop()

@@ -25,7 +25,7 @@ def test_each_target_is_trained_or_not_and_each_token_has_its_source(tmp_path, m
         layout |= {"dtype": chance.choice(["uint16", "uint32"]), "shard_tokens": chance.choice([None, 9 * seq_len])}
         for id, (document, source, trained) in write_mixed(folder, chance, seq_len, first=first, **layout).items():
             facts[id] = source, trained and document not in hidden
-        blend[folder], masked[folder] = chance.random() + 0.1, hidden
+        blend[folder], masked[folder] = round(chance.random() + 0.1, 2), hidden
     if len(blend) == 1:
         blend, masked = folder, hidden
     options = {"batch_size": chance.randint(1, 7), "seq_len": seq_len, "order": ORDERS[seed % 5], "drop_last": False}

@@ -89,8 +89,9 @@ class S3Server:
         ]  # fmt: skip
 
     def start(self):
+        environment = os.environ | {"GOMAXPROCS": "1"}  # SeaweedFS then idles on less of the tests' time
         with open(self.folder / "server.log", "ab") as log:
-            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, cwd=self.folder)
+            self.process = subprocess.Popen(self.command, env=environment, stdout=log, stderr=log, cwd=self.folder)
         wait_for(lambda: listening(self.port), "the S3 server")
 
     def kill(self):

@@ -2,14 +2,13 @@ import json
 import os
 import signal
 import subprocess
-import time
-import urllib.error
 import urllib.request
 
 import pytest
 
 from tests.support.project import COMMAND
 from tests.support.servers import BIN, answers, free_port, listening, stop, wait_for
+from tokenmill.storage.retry import http_status, retrying
 
 FINAL = "COMPLETED", "FAILED", "CANCELLED", "CRASHED"
 
@@ -40,14 +39,13 @@ class Dashboard:
     def ask(self, route, **body):
         request = urllib.request.Request(f"{self.url}/api/{route}", json.dumps(body).encode())
         request.add_header("Content-Type", "application/json")
-        for tries_left in reversed(range(20)):
-            try:
-                with urllib.request.urlopen(request) as reply:
-                    return json.load(reply)
-            except urllib.error.HTTPError as error:
-                if error.code != 503 or not tries_left:  # Prefect's word for a busy database: its own client retries
-                    raise
-            time.sleep(0.5)
+
+        def post():
+            with urllib.request.urlopen(request) as reply:
+                return json.load(reply)
+
+        # 503 is Prefect's word for a busy database: its own client retries too.
+        return retrying(post, route, [0.5] * 19, lambda error: http_status(error) == 503)
 
     def runs(self, name):
         return self.ask("flow_runs/filter", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_ASC")

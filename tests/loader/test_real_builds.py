@@ -7,9 +7,9 @@ from itertools import accumulate, islice, pairwise
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 import tokenmill
+from tests.support.project import library
 from tokenmill.errors import TokenmillError
 from tokenmill.loader import Loader, TokenStore
 
@@ -28,8 +28,7 @@ def texts():
 
 @pytest.fixture(scope="module")
 def ids_of(texts, gpt2):
-    tokenizer = Tokenizer.from_file(gpt2)
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    tokenizer = library(gpt2)
     return {text: [*tokenizer.encode(text).ids, EOS] for source in texts.values() for text in source}
 
 

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import tokenizers
 from huggingface_hub import hf_hub_download
 
-from tests.support.project import library_encoder, sentences
+from tests.support.project import library, library_encoder, sentences
 from tokenmill.audit.checks.verify import verify
 from tokenmill.loader import TokenStore
 from tokenmill.tokenizer import accelerator, encoder
@@ -203,13 +202,12 @@ def test_offline_the_error_points_to_the_bytes_tokenizer(project, tmp_path):
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"])
 def test_rendered_text_gives_the_librarys_special_tokens_and_no_second_eos(project, name):
-    library = tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-    library = library.compile() if hasattr(library, "compile") else library
+    reference = library(hf_hub_download(name, "tokenizer.json"))
     eos = "</s>" if "t5" in name else "<|endoftext|>"
     texts = [f"a{eos}b", f"<|im_start|>user\nhi<|im_end|> {eos}", "plain"]
     path = project.write("a.jsonl", texts)
     built = project.build({"rendered": {"path": path, "special_tokens": "parse"}, "plain": path}, tokenizer=name)
-    inner, closed, plain = (list(library.encode(text, add_special_tokens=False).ids) for text in texts)
+    inner, closed, plain = (list(reference.encode(text, add_special_tokens=False).ids) for text in texts)
     end = built.manifest["special_ids"]["eos"]
     assert [each.tolist() for each in built.documents()[:3]] == [[*inner, end], closed, [*plain, end]]
     assert [each.tolist().count(end) for each in built.documents()] == [2, 1, 1, 1, 1, 1]

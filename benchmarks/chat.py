@@ -79,7 +79,14 @@ def compare(bench: Bench, label: str, tokenizer: str, given: argparse.Namespace)
         return timed(command, {"PYTHONPATH": given.peer})
 
     keys = {"path": tokenizer, "eos": "<|endoftext|>", "chat_template": str(template)}
-    ours = partial(bench.build, {"path": chats, "messages": "messages"}, "--direct", tokenizer=keys, validation=0)
+    ours = partial(
+        bench.build,
+        {"path": chats, "messages": "messages"},
+        "--direct",
+        tokenizer=keys,
+        validation=0,
+        packing="concatenate",
+    )
     runs = in_turns({"datasets.map": peer, label: ours}, given.rounds)
     train = bench.manifest()["splits"]["train"]
     for count in ("tokens", "trained"):

@@ -78,7 +78,7 @@ def tokenizer_for(template: str, folder: Path) -> Any:
 def built(folder: Path) -> dict[str, tuple[list[int], list[bool]]]:
     (folder / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in CONVERSATIONS.values()))
     (folder / "recipe.yaml").write_text(
-        "{tokenizer: tokenizer, output: out, cache: cache, validation: 0,"
+        "{tokenizer: tokenizer, output: out, cache: cache, validation: 0, packing: concatenate,"
         " sources: {chat: {path: chats.jsonl, messages: messages, on_bad_row: skip}}}"
     )
     tokenmill.build(folder / "recipe.yaml", direct=True)

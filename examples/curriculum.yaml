@@ -1,9 +1,10 @@
-# 1.58B tokens in ascending quality. With no `stages`, the sources follow one another as listed.
+# 1.58B tokens in ascending quality.
 # Try it first with: tokenmill build examples/curriculum.yaml --smoke
 tokenizer: openai-community/gpt2
 # For a 16,384-entry tokenizer of your own, beside this file:
 # tokenizer: {path: tokenizer.json, eos: "<|eos|>"}
 output: out/curriculum
+stages: in_order              # the sources follow one another as listed
 validation: 2M                # shared among the sources in proportion to their tokens
 
 sources:

@@ -46,6 +46,7 @@ def random_recipes(chance: random.Random, folder: Path, large: bool) -> list[dic
     common: dict[str, Any] = {
         "tokenizer": "bytes",
         "sources": {name: {"path": str(folder / name)} for name in names},
+        "stages": "in_order",
         "dtype": "uint32" if large else chance.choice(["auto", "uint32"]),
         "validation": 0 if large else chance.choice([0, 0, "10%", 500]),
     }

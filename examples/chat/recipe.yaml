@@ -4,6 +4,7 @@
 #   python examples/train.py examples/chat/out --checkpoint chat.safetensors
 tokenizer: {path: HuggingFaceTB/SmolLM2-135M-Instruct, eos: "<|endoftext|>"}
 output: out
+packing: concatenate
 validation: {stories: 1k, chat: 1k}
 sources:
   stories: {path: raw/stories.jsonl}

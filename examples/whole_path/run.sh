@@ -16,6 +16,7 @@ edits=(
     --set 'sources.web.language=en'
     --set 'sources.web.redact=[email, ip]'
     --set 'dedup=near'
+    --set 'packing=concatenate'
     --set 'tokenizer=tok'
 )
 tokenmill train-tokenizer recipe.yaml "${edits[@]}" --vocab-size 512 --to tok --special '<|im_start|>' --special '<|im_end|>'

@@ -17,6 +17,7 @@ from rich.console import Console
 from tokenizers import Tokenizer
 
 import tokenmill
+from tests.support.project import completed
 from tokenmill.audit import rows
 from tokenmill.sources import units
 
@@ -122,8 +123,7 @@ def build(folder, output="out", **recipe):
         sources = {"web": {"path": str(folder / "web.parquet")}, "code": {"path": str(folder / "code.jsonl")}}
         recipe = {"sources": sources, "stages": STAGES, "validation": 2000, "test": 1000, **recipe}
     defaults = {"tokenizer": "bytes", "validation": 0, "cache": str(folder / "cache")}
-    given = {key: value for key, value in (defaults | recipe).items() if value is not None}
-    tokenmill.build({**given, "output": str(folder / output)}, direct=True)
+    tokenmill.build(completed(defaults | recipe | {"output": str(folder / output)}), direct=True)
     return Built(folder / output)
 
 

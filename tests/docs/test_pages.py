@@ -43,7 +43,9 @@ def whole_recipe(fragment):
     if not fragment.keys() & (model.Recipe.model_fields.keys() - {"accept"}):
         chat = {"messages": "messages"} if "train_on" in fragment else {}
         fragment = {"sources": {"a": ({} if "hub" in fragment else {"path": "a"}) | chat | fragment}}
-    mixed = [name for stage in fragment.get("stages", ()) for name in stage["mix"]] or ["a"]
+        fragment["packing"] = "concatenate"
+    listed = fragment["stages"] if isinstance(fragment.get("stages"), list) else []
+    mixed = [name for stage in listed for name in stage["mix"]] or ["a"]
     return {"tokenizer": "bytes", "sources": {name: {"path": name} for name in mixed}} | fragment
 
 

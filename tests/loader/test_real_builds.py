@@ -43,6 +43,7 @@ def make(tmp_path_factory, texts, gpt2):
             "tokenizer": {"path": gpt2, "eos": "<|endoftext|>"},
             "output": str(output),
             "cache": str(folder / "cache"),
+            "stages": "in_order",
             "sources": {name: {"path": str(folder / f"{name}.jsonl")} for name in sources},
         }
         tokenmill.build(recipe | settings, direct=True)

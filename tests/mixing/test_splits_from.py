@@ -57,7 +57,7 @@ def test_what_cannot_be_carried_is_refused(project, base):
     project.build({"web": "d"}, output="bare")
     for keys, expected in [
         ({"validation": "1%"}, "validation cannot stand with splits_from"),
-        ({"packing": {"best_fit": 64}}, "Remove packing"),
+        ({"packing": {"best_fit": 64}}, "Set packing: concatenate"),
         ({"dtype": "uint32"}, "Set dtype: uint16"),
         ({"output": "base"}, "would replace"),
         ({"splits_from": "bare"}, "has no val or test"),

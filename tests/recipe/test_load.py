@@ -99,3 +99,26 @@ def test_rounded_shares_are_taken_in_proportion(project, shares, counts):
     assert [source["asked"] for source in built.sources.values()] == counts
     wrong = [{"tokens": 3000, "mix": {"a": "33.3%", "b": "33.3%", "c": "33.1%"}}]
     assert "add up to 99.7%" in project.error(project.build, sources, stages=wrong)
+
+
+def test_several_sources_need_stages_and_masks_need_packing():
+    sources = {"web": {"path": "web"}, "chat": {"path": "chat", "messages": "messages"}}
+    recipe = {"tokenizer": "bytes", "sources": sources}
+    stages, packing = load_recipe(recipe).problems
+    assert "stages: mixed" in stages and "stages: in_order" in stages
+    assert "packing: {best_fit: 2048}" in packing and "packing: concatenate" in packing
+    assert load_recipe(recipe | {"shuffle": False, "packing": "concatenate"}).problems == []
+    wrong = load_recipe(recipe | {"stages": "mix", "packing": "best_fit"}).problems
+    assert "Write mixed, in_order, or a list" in wrong[0] and "{best_fit: 2048}" in wrong[1]
+
+
+def test_mixed_is_one_stage_in_proportion_and_in_order_is_one_for_each_source(project):
+    sources = {
+        "a": {"path": project.write("a.jsonl", [f"a{n:08}" for n in range(900)]), "tokens": 6000},
+        "b": project.write("b.jsonl", [f"b{n:08}" for n in range(200)]),
+    }
+    firsts = [text[0] for text in project.build(sources, stages="mixed", shuffle=True).texts()]
+    assert len(firsts) == 800
+    assert all(abs(firsts[start : start + 100].count("a") - 75) <= 2 for start in range(0, 800, 100))
+    in_order = project.build(sources, stages="in_order", shuffle=True)
+    assert [text[0] for text in in_order.texts()] == ["a"] * 600 + ["b"] * 200

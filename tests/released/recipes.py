@@ -100,7 +100,7 @@ RECIPES = {
 def outcome(name, folder):
     """The build's id, its token files and tables, and the names of the parts and columns that it needs."""
     cache = Path(folder) / "cache"
-    recipe = {"tokenizer": "bytes"} | RECIPES[name]
+    recipe = {"tokenizer": "bytes", "stages": "in_order"} | RECIPES[name]
     manifest = tokenmill.build(recipe, output=Path(folder) / "out", cache=cache, direct=True, workers=1)
     files = {name: file["sha256"][:16] for name, file in manifest["files"].items() if name.endswith(".bin")}
     figures = {name: [source["kept"], source["dropped"]] for name, source in manifest["sources"].items()}

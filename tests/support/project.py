@@ -62,6 +62,16 @@ def library_decoder(path):
     return partial(library(path).decode, skip_special_tokens=False)
 
 
+def completed(recipe):
+    """The recipe without its empty keys, and with the plainest `stages` and `packing` where it needs them."""
+    recipe = {key: value for key, value in recipe.items() if value is not None}
+    if len(recipe["sources"]) > 1:
+        recipe.setdefault("stages", "in_order")
+    if any("messages" in each or "prompt" in each for each in recipe["sources"].values()):
+        recipe.setdefault("packing", "concatenate")
+    return recipe
+
+
 class Built:
     def __init__(self, folder, result=None):
         self.folder = Path(folder)
@@ -94,7 +104,7 @@ class Built:
 
 
 class Project:
-    """Recipes default to the `bytes` tokenizer, file order and no validation."""
+    """Recipes default to the `bytes` tokenizer, file order, sources in order, no best-fit and no validation."""
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -109,7 +119,7 @@ class Project:
     def recipe(self, sources, file="recipe.yaml", **keys):
         sources = {name: {"path": each} if isinstance(each, str) else each for name, each in sources.items()}
         defaults = {"tokenizer": "bytes", "output": "out", "cache": "cache", "shuffle": False, "validation": 0}
-        recipe = {key: value for key, value in (defaults | keys | {"sources": sources}).items() if value is not None}
+        recipe = completed(defaults | keys | {"sources": sources})
         return str(self.folder / self.write(file, yaml.safe_dump(recipe, sort_keys=False)))
 
     def run(self, recipe, **options):

@@ -57,7 +57,7 @@ def plan_tree(plan: Plan, estimate: Estimate) -> RenderableType:
     for (name, mix), asked in zip(estimate.stages, plan.curriculum.stages, strict=True):
         total = sum(tokens or 0 for tokens, _ in mix.values())
         stage = train.add(_node(name, _tokens(total, all(exact for _, exact in mix.values()))))
-        for source, (tokens, exact) in mix.items() if plan.recipe.stages else ():
+        for source, (tokens, exact) in mix.items() if list(mix) != [name] else ():
             ends = dict.fromkeys(f"{100 * end:.3g}%" for end in asked.ramp.get(source, ()))
             stage.add(_node(source, f"{_tokens(tokens, exact)}  {' -> '.join(ends) or percent(tokens or 0, total)}"))
     for split in plan.curriculum.held:

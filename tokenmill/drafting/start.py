@@ -27,6 +27,7 @@ TEXT_TOKENIZER = "openai-community/gpt2"
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: More numbered files than this came from the shell's own glob, and are one source.
 FEW_FILES = 4
+ROW_TOKENS = 2048
 _HUB_NAME = re.compile(r"(hf://datasets/|https://huggingface\.co/datasets/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)/?")
 
 
@@ -121,6 +122,11 @@ def write_recipe(
 
     tell("Opening the tokenizer")
     keys, said = _tokenizer(tokenizer, any("messages" in each.keys for each in sources.values()))
+    if len(sources) > 1:
+        keys["stages"] = "mixed"
+    if any(each.source.masked for each in sources.values()):
+        keys["packing"] = {"best_fit": ROW_TOKENS}
+        said.append("Set best_fit to the seq_len that you train with. A document that fits a row is not cut.")
     tell("Trying the recipe")
     draft = Draft(keys, list(sources.values()), said + comments)
     try:

@@ -54,7 +54,7 @@ class _Spans:
     def _copies(self, span: SpanDocuments, boundaries: "xxhash.xxh3_128") -> Iterator[np.ndarray]:
         recipe = self.plan.recipe
         tables = in_order(span, self.split, len(self.spans), recipe, self.layout.spill)
-        row, position, unpadded = recipe.packing and recipe.packing.best_fit, self.position, 0
+        row, position, unpadded = recipe.row_tokens, self.position, 0
         for documents in windows(tables, row) if row else tables:
             copies = copies_of(documents)
             if row:
@@ -165,7 +165,7 @@ def _write(jobs: Iterable[_Work], layout: Layout, workers: Workers) -> WrittenSh
 def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, workers: Workers, cut: bool) -> PackedSplit:
     """With `cut`, runs of whole shards are jobs of their own. Raises DamagedPart."""
     recipe, tokenizer = plan.recipe, plan.tokenizer
-    row, shard_tokens = recipe.packing and recipe.packing.best_fit, recipe.shard_tokens
+    row, shard_tokens = recipe.row_tokens, recipe.shard_tokens
     if row and shard_tokens:
         shard_tokens = max(shard_tokens // row, 1) * row
     wanted: Counter[int] = Counter()

@@ -84,8 +84,8 @@ def _refuse_other_shape(earlier: EarlierBuild, loaded: Loaded, tokenizer: Tokeni
     carried = f"val and test come from {Location(earlier.url)} byte for byte, so"
     if theirs["dtype"] != (tokenizer.dtype if recipe.dtype == "auto" else recipe.dtype):
         raise TokenmillError(f"{carried} the dtype must be the same. Set dtype: {theirs['dtype']}.")
-    if row != (recipe.packing and recipe.packing.best_fit):
-        fix = f"Set packing: {{best_fit: {row}}}." if row else "Remove packing."
+    if row != recipe.row_tokens:
+        fix = f"Set packing: {{best_fit: {row}}}." if row else "Set packing: concatenate."
         raise TokenmillError(f"{carried} the packing must be the same. {fix}")
 
 

@@ -10,7 +10,7 @@ from tokenmill.recipe.model import Input, Recipe, Stage
 
 
 def conflicts(recipe: Recipe) -> list[str]:
-    return [*_sources(recipe), *_stages(recipe), *_holdouts(recipe)]
+    return [*_sources(recipe), *_undecided(recipe), *_stages(recipe), *_holdouts(recipe)]
 
 
 def _input(given: Input, label: str) -> Iterator[str]:
@@ -37,16 +37,32 @@ def _sources(recipe: Recipe) -> Iterator[str]:
             yield f'source "{name}": train_on applies to conversations. Set messages, or remove it.'
         if source.masked and source.special_tokens == "parse":
             yield f'source "{name}": what a message or a prompt spells stays text. Remove special_tokens.'
-        if recipe.stages and source.tokens is not None:
-            yield f'source "{name}": with stages, budgets stand in each stage\'s mix. Remove its tokens.'
+        if recipe.listed_stages and source.tokens is not None:
+            yield f'source "{name}": with a list of stages, budgets stand in each mix. Remove its tokens.'
     for index, evaluation in enumerate(recipe.decontaminate):
         yield from _input(evaluation, f"decontaminate[{index}]")
+
+
+def _undecided(recipe: Recipe) -> Iterator[str]:
+    """Name the keys that have no default, since only the user knows how the build will be trained on."""
+    if len(recipe.sources) > 1 and recipe.shuffle and not recipe.stages:
+        yield (
+            f"there are {len(recipe.sources)} sources and no stages. Add stages: mixed to train on them together, "
+            "or stages: in_order to train on one after another."
+        )
+    masked = [name for name, source in recipe.sources.items() if source.masked]
+    if masked and recipe.packing is None:
+        yield (
+            f'source "{masked[0]}" has loss masks, so the recipe needs packing. Add packing: {{best_fit: 2048}}, with '
+            "your seq_len, to keep each reply in one row with its prompt. Or add packing: concatenate to lay "
+            "documents end to end, where a training window may start in the middle of one."
+        )
 
 
 def _stages(recipe: Recipe) -> Iterator[str]:
     names: set[str] = set()
     spent: set[str] = set()
-    for index, stage in enumerate(recipe.stages):
+    for index, stage in enumerate(recipe.listed_stages):
         name = stage_name(stage, index)
         if name in names:
             yield f'two stages are called "{name}". Rename one.'

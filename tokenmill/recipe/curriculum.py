@@ -69,10 +69,16 @@ def _stage(stage: Stage, index: int, sources: list[str]) -> StagePlan:
     return StagePlan(stage_name(stage, index), asks, ramp)
 
 
+def _stages(recipe: Recipe) -> list[StagePlan]:
+    if recipe.listed_stages:
+        return [_stage(stage, index, list(recipe.sources)) for index, stage in enumerate(recipe.listed_stages)]
+    asks = {name: Ask(source.tokens) for name, source in recipe.sources.items()}
+    if recipe.stages == "mixed":
+        return [StagePlan("mixed", asks)]
+    return [StagePlan(name, {name: ask}) for name, ask in asks.items()]
+
+
 def curriculum_of(recipe: Recipe) -> Curriculum:
-    stages = [_stage(stage, index, list(recipe.sources)) for index, stage in enumerate(recipe.stages)] or [
-        StagePlan(name, {name: Ask(source.tokens)}) for name, source in recipe.sources.items()
-    ]
     own_split = any(source.validation_split for source in recipe.sources.values())
     default = 0 if own_split or recipe.carries_splits else DEFAULT_VALIDATION
     validation = default if recipe.validation is None else recipe.validation
@@ -80,7 +86,7 @@ def curriculum_of(recipe: Recipe) -> Curriculum:
     for split, amount in (("val", validation), ("test", recipe.test)):
         if any(amount.values() if isinstance(amount, dict) else [amount]) or (split == "val" and own_split):
             held[split] = amount
-    return Curriculum(stages, held)
+    return Curriculum(_stages(recipe), held)
 
 
 def scaled_for_smoke(full: Curriculum) -> Curriculum:

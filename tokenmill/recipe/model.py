@@ -6,7 +6,7 @@ import os
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, TypeAdapter
 
 from tokenmill.errors import suggest
 from tokenmill.recipe.amounts import ALL, parse_amount, parse_count, parse_ramp
@@ -197,6 +197,23 @@ class After(_Keys):
     state: Annotated[Any, BeforeValidator(_state)] = None  # a file's path, or the state itself
 
 
+def _stages(value: Any) -> Any:
+    """Check the form that was meant, so that an error does not list what the other forms lack."""
+    if not isinstance(value, str):
+        return TypeAdapter(list[Stage]).validate_python(value)
+    if (word := re.sub(r"[ -]", "_", value.lower())) not in ("mixed", "in_order"):
+        raise ValueError(f'"{value}" is no way to combine sources. Write mixed, in_order, or a list of stages.')
+    return word
+
+
+def _packing(value: Any) -> Any:
+    if not isinstance(value, str):
+        return None if value is None else BestFit.model_validate(value)
+    if value.lower() != "concatenate":
+        raise ValueError(f'"{value}" is no way to pack. Write concatenate, or a row size as in {{best_fit: 2048}}.')
+    return value.lower()
+
+
 class Recipe(_Keys):
     """What to build. Takes the same keys and spellings as a recipe file."""
 
@@ -212,15 +229,25 @@ class Recipe(_Keys):
     test: Holdout = 0
     shard_tokens: Positive | None = None
     sources: dict[str, Source]
-    stages: list[Stage] = []
+    stages: Annotated[list[Stage] | Literal["mixed", "in_order"], BeforeValidator(_stages)] = []
     dedup: Annotated[str | dict[str, float] | None, BeforeValidator(_dedup)] = None
     decontaminate: Annotated[list[Evaluation], BeforeValidator(_listed)] = []
-    packing: BestFit | None = None
+    packing: Annotated[BestFit | Literal["concatenate"] | None, BeforeValidator(_packing)] = None
     splits_from: Text | None = None
     after: Annotated[
         After | None, BeforeValidator(lambda v: {"build": v} if isinstance(v, str | os.PathLike) else v)
     ] = None
     accept: Texts = []
+
+    @property
+    def listed_stages(self) -> list[Stage]:
+        """The stages that are written out. `mixed` and `in_order` take their budgets from the sources."""
+        return self.stages if isinstance(self.stages, list) else []
+
+    @property
+    def row_tokens(self) -> int | None:
+        """The size of a best-fit row. None when documents lie end to end."""
+        return self.packing.best_fit if isinstance(self.packing, BestFit) else None
 
     @property
     def similarity(self) -> float | None:

@@ -48,7 +48,7 @@ def of_settings(plan: Plan) -> Iterator[Surprise]:
         if name not in plan.sources:
             yield accepting("unused-source", name, f'source "{name}" is in no stage, so it was not read.')
     yield from _tokenizer(plan)
-    for index, stage in enumerate(plan.recipe.stages):
+    for index, stage in enumerate(plan.recipe.listed_stages):
         counts = {name: amount for name, amount in stage.mix.items() if amount}
         if len(counts) > 1 and all(isinstance(each, int) and each <= LIKELY_WEIGHT for each in counts.values()):
             asked = ", ".join(f"{name}: {amount}" for name, amount in counts.items())

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokenmill.cleaning.language import LANGUAGE, language_key, languages_of
+from tokenmill.cleaning.language import LANGUAGE, languages_of
 from tokenmill.recipe.languages import LANGUAGES
 
 pycld2 = pytest.importorskip("pycld2")
@@ -31,7 +31,6 @@ def test_languages_have_todays_codes():
         ("ja", "子どもたちは毎朝いっしょに学校まで歩いていきました。" * 200),
     ]
     assert detect(*(text for _, text in texts)) == [code for code, _ in texts]
-    assert pycld2.__version__ in language_key()
 
 
 def test_every_code_of_a_recipe_can_be_detected():

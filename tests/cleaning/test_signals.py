@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.cleaning.quality import SIGNALS, SIGNALS_VERSION, edges, fails, values
+from tokenmill.cleaning.quality import SIGNALS, edges, fails, values
 from tokenmill.recipe.quality import RULE_SETS, STOP_WORDS, parse_quality, thresholds
 
 pytest.importorskip("numba")
@@ -141,9 +141,9 @@ def test_batches_and_long_texts_keep_their_places(monkeypatch):
 
 
 def test_signals_are_the_same_on_every_machine():
-    """Cached columns hold them: when this changes, raise SIGNALS_VERSION."""
+    """Cached columns hold them: when this changes, raise BYTES_VERSION."""
     digest = hashlib.sha256(characters.character_kinds()[:0x110000].tobytes() + measure(*scribbles(50, 3)).tobytes())
-    assert (SIGNALS_VERSION, digest.hexdigest()[:16]) == (1, "3de5dafba91b8cb1")
+    assert digest.hexdigest()[:16] == "3de5dafba91b8cb1"
 
 
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])

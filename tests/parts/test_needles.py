@@ -48,11 +48,6 @@ def test_a_small_ngram_still_counts_clauses():
     ]
 
 
-def test_only_sets_with_such_items_lose_their_cached_column():
-    assert not needles.has_unspaced_items(array([ENGLISH, "привет — “мир”。", "안녕하세요"]))
-    assert needles.has_unspaced_items(array([ENGLISH, "a 本"]))
-
-
 @pytest.mark.parametrize("seed", range(40))
 def test_the_earliest_set_is_found_wherever_a_run_lies(monkeypatch, seed):
     monkeypatch.setattr(needles, "PIECE_BYTES", 500)

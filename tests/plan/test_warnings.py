@@ -166,21 +166,6 @@ def test_uint32_is_settled_by_writing_it_out(project):
     assert not project.build(sources, {"strict": True}, tokenizer=tokenizer, dtype="uint32").manifest["warnings"]
 
 
-def test_parts_and_builds_from_before_notes_get_their_warnings_with_no_tokenizing(project):
-    sources = {"a": project.write("a.jsonl", ["one", "日本語", *[" "] * 9, "a</s>"] * 5)}
-    built = project.build(sources, tokenizer="google-t5/t5-small")
-    for notes in project.folder.glob("cache/parts/*/*.notes"):
-        notes.unlink()
-    older = json.loads(json.dumps(built.manifest)) | {"warnings": []}
-    del older["sources"]["a"]["notes"]
-    project.write("out/manifest.json", json.dumps(older))
-    assert project.build(sources, tokenizer="google-t5/t5-small").up_to_date
-    assert "[white-space]" in project.error(project.build, sources, {"strict": True}, tokenizer="google-t5/t5-small")
-    again = project.build(sources, tokenizer="google-t5/t5-small", output="again")
-    assert (again.tokenized, again.manifest["warnings"]) == (0, built.manifest["warnings"])
-    assert len(built.manifest["warnings"]) == 3
-
-
 def test_sound_builds_are_quiet(project):
     for name in ("repo/train.py", "repo/tests/test_train.py", "repo/run.sh", "repo/README.md", "repo/package.json"):
         project.write(name, "text of some length\n")

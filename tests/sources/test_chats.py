@@ -15,13 +15,13 @@ from tests.support.hub import card, parquet
 from tests.support.project import jsonl
 from tests.support.reading import documents
 from tokenmill.chat.conversation import Conversation
+from tokenmill.digest import cache_key
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
 from tokenmill.recipe.model import Source
 from tokenmill.sources.chats import cells
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.formats.columns import Columns
-from tokenmill.sources.keys import reading_key
 from tokenmill.sources.origins.hub import list_hub
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import BATCH_BYTES, Reading
@@ -360,7 +360,7 @@ def test_on_the_hub(hub, tmp_path, monkeypatch, options):
 
 def test_the_keys_tell_the_kinds_of_source_apart():
     readings = [Reading(), Reading(messages="a"), Reading(prompt="a", completion="b"), Reading(text=("a", "b"))]
-    assert len({repr(reading_key([], each)) for each in readings}) == 4
+    assert len({cache_key(each) for each in readings}) == 4
 
 
 def test_with_texts_changes_all_that_is_said():

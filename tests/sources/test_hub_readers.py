@@ -1,7 +1,6 @@
 """Hub files are read as local ones are. The real `datasets` client lists them, from a loopback stand-in."""
 
 import io
-import json
 import re
 import zipfile
 
@@ -10,12 +9,8 @@ import yaml
 
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
-from tokenmill.digest import digest
 from tokenmill.recipe.model import Input
-from tokenmill.sources.keys import corrections
 from tokenmill.sources.origins.hub import hub_surprises, list_hub
-from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 
 REPO = "some/data"
@@ -56,26 +51,18 @@ def zipped(members):
     return sink.getvalue()
 
 
-def first_listing(project, commit, rows):
-    name = digest(REPO, commit, [None], ["train"])
-    project.write(f"cache/listings/{name}.json", json.dumps([digest(rows), rows]))
-
-
 @pytest.mark.parametrize(
     "files",
     [{"train.jsonl": jsonl(["hub"])}, {"a.txt": b"hub"}, {"a.txt": b"hub"} | settings("a.txt", keep_linebreaks=True)],
     ids=["files", "our stream", "the stream of datasets"],
 )
 def test_a_folder_of_the_datasets_name_is_not_read(project, hub, read, monkeypatch, files):
-    commit, path = hub.push(REPO, files), "default/train"
+    hub.push(REPO, files)
     project.write(f"{REPO}/train.jsonl", ["local"])
     monkeypatch.chdir(project.folder)
-    poisoned = [REPO, f"hub://some%2Fdata/{commit}/{path}", 0, f"{commit}/{path}", path, "datasets", None]
-    first_listing(project, commit, [poisoned])
     built = read()
     assert built.texts() == ["hub"]
     assert (built.sources["a"]["inputs"][0]["format"] == "jsonl") == ("train.jsonl" in files)
-    assert corrections([InputFile(*poisoned)], Reading())
 
 
 def test_the_files_that_a_mixed_split_leaves_out_are_named(project, hub, read, surprises):
@@ -175,19 +162,6 @@ def test_offline_a_pinned_commit_is_up_to_date(project, hub, read, monkeypatch, 
     assert not hub.requests
 
 
-def test_offline_a_first_listing_of_real_files_still_serves(project, hub, read, monkeypatch):
-    commit = hub.push(REPO, {"train.jsonl": jsonl(["a"])})
-    (record,) = read(revision=commit).sources["a"]["inputs"]
-    for path in project.folder.glob("cache/listings/*"):
-        path.unlink()
-    first_listing(project, commit, [list(record.values())])
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert read(revision=commit).up_to_date
-
-
-RELEASED = ["c30c8fea8628aa9bfb5150de1e0aa763"] * 2 + ["d7ce78376455ab95b259c37791f660d9"]
-
-
 def streams():
     texts = sentences(90)
     thirds = texts[:30], texts[30:60], texts[60:]
@@ -196,7 +170,7 @@ def streams():
     yield {"train.zip": zipped(dict(zip(["a/x.jsonl", "c.jsonl", "b.jsonl"], map(jsonl, thirds), strict=True)))}
 
 
-@pytest.mark.parametrize(("files", "released"), list(zip(streams(), RELEASED, strict=True)))
-def test_a_stream_keeps_the_bytes_that_datasets_gave_it(project, hub, files, released):
+@pytest.mark.parametrize("files", list(streams()))
+def test_a_stream_gives_the_rows_of_all_its_files(project, hub, files):
     hub.push(REPO, files)
-    assert project.build({"a": {"hub": REPO}}, shuffle=True, validation="10%").id == released
+    assert sorted(project.build({"a": {"hub": REPO}}).texts()) == sorted(sentences(90))

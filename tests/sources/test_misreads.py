@@ -4,7 +4,6 @@ import bz2
 import gzip
 import io
 import json
-import lzma
 from dataclasses import replace
 
 import pyarrow as pa
@@ -16,9 +15,9 @@ from tests.support.project import jsonl, sentences
 from tests.support.reading import documents, texts
 from tokenmill.recipe.model import Source
 from tokenmill.sources import listing
-from tokenmill.sources.keys import corrections, reading_key
+from tokenmill.sources.keys import unit_key
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import InputFile
+from tokenmill.sources.units import InputFile, Unit
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d7a' * 16}\nsize 12345\n"
 WET = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 3\r\n\r\none\r\n\r\n"
@@ -82,18 +81,6 @@ def test_a_misnamed_tar_is_read_once_format_says_so(project):
     assert texts(project, "a.txt.bz2", bz2.compress(tar(LONG_TEXTS)), format="tar") == list(LONG_TEXTS.values())
 
 
-@pytest.mark.parametrize("data", [POINTER.encode(), WET, tar(LONG_TEXTS)], ids=["pointer", "wet", "tar"])
-@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.txt.bz2"])
-def test_no_released_part_or_build_can_keep_a_misnamed_file(project, name, data):
-    """Either the listing refuses it, which comes before any cache, or its keys are new."""
-    codec = {"txt": bytes, "gz": gzip.compress, "bz2": bz2.compress}[name.rpartition(".")[2]]
-    project.write(name, codec(data))
-    if name.endswith("bz2"):
-        assert corrections(listed(project, name).files, Reading()) == ["misnamed"]
-    else:
-        assert name in project.error(listed, project, name)
-
-
 def test_of_many_text_files_the_listing_opens_the_doubtful(project, monkeypatch):
     monkeypatch.setattr(listing, "CHECKED_TEXT_FILES", 1)
     project.write("d/a.txt", WET)
@@ -102,32 +89,6 @@ def test_of_many_text_files_the_listing_opens_the_doubtful(project, monkeypatch)
     assert "d/a.txt is a WARC" in project.error(texts, project, "d")
     project.write("d/c.txt", POINTER)
     assert "d/c.txt is a Git LFS" in project.error(listed, project, "d")
-
-
-@pytest.mark.parametrize(
-    ("url", "size", "kind", "codec", "expected"),
-    [
-        ("/a", 9, "jsonl", "xz", ["xz-streams"]),
-        ("/a", 9, "parquet", "xz", ["xz-streams"]),
-        ("s3://b/a", len(POINTER), "text", None, ["misnamed"]),
-        ("s3://b/a", 1 << 30, "text", "gzip", ["misnamed"]),
-        ("s3://b/a", 9000, "text", None, []),
-        *(("/a", 1 << 30, "text", codec, []) for codec in (None, "gzip", "zstd")),
-        *(("s3://b/a", 1 << 30, "jsonl", codec, []) for codec in (None, "gzip", "zstd", "bz2")),
-        ("s3://b/a", 1 << 30, "parquet", None, []),
-    ],
-)
-def test_only_what_may_have_been_misread_has_new_keys(url, size, kind, codec, expected):
-    assert corrections([InputFile("a", url, size, "1", "a", kind, codec)], Reading()) == expected
-
-
-def test_an_xz_file_is_tokenized_again_where_its_part_is_a_released_one(project, monkeypatch):
-    project.write("a.jsonl.xz", lzma.compress(jsonl(["one"])))
-    with monkeypatch.context() as released:
-        released.setattr("tokenmill.sources.keys._file_corrections", lambda file: [])
-        project.read("a.jsonl.xz")
-    again = project.read("a.jsonl.xz")
-    assert (again.up_to_date, again.tokenized) == (False, 1)
 
 
 @pytest.mark.parametrize("path", ["d/train/*.arrow", "d/**/*.arrow", "d/train/*", "d/train"])
@@ -228,8 +189,8 @@ def test_a_files_own_column_comes_before_its_folders(project):
 def test_the_same_hub_file_in_two_partitions_has_two_keys():
     english = InputFile("o/n/lang=en/a.jsonl", "hub://o%2Fn/c/a", 9, "blob", "a.jsonl", "jsonl", None)
     files, reading = [english, replace(english, name="o/n/lang=fr/a.jsonl")], Reading.of(Source(where="lang == en"))
-    assert reading_key(files[:1], reading) != reading_key(files[1:], reading)
-    assert reading_key(files[:1], Reading()) == reading_key(files[1:], Reading())
+    assert unit_key(Unit(files[:1]), reading) != unit_key(Unit(files[1:]), reading)
+    assert unit_key(Unit(files[:1]), Reading()) == unit_key(Unit(files[1:]), Reading())
 
 
 def test_binary_files_in_a_folder_of_code_stay_bad_rows(project):

@@ -14,8 +14,8 @@ import pytest
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tokenmill.sources.origins import copies, web
-from tokenmill.sources.origins.corrections import stable_url
 from tokenmill.sources.origins.identity import look_up
+from tokenmill.sources.origins.signed import stable_url
 from tokenmill.sources.origins.stored import open_bytes
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location

@@ -7,7 +7,6 @@ from typing import Any
 
 import orjson
 
-from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.storage.location import Location
@@ -16,8 +15,6 @@ from tokenmill.tokenizer.config import read_config
 from tokenmill.tokenizer.locate import CONFIG, TokenizerFiles, locate
 from tokenmill.tokenizer.resolve import BYTES, Tokenizer, token_ids
 
-#: Raise it when the same conversation and template would give other ids or another mask.
-SPANS_VERSION = 1
 MAX_TEMPLATE_BYTES = 256 << 10
 
 _OWN, _OWN_FOR_TOOLS, _OLDER = "chat_template.jinja", "additional_chat_templates/tool_use.jinja", "chat_template.json"
@@ -26,20 +23,17 @@ _NAME_A_FILE = "Name a Jinja file, as in tokenizer: {path: ..., chat_template: c
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    name: str
-    text: str = field(repr=False)
+    name: str = field(compare=False)
+    text: str = field(repr=False, compare=False)
     sha256: str
-    key: str  # of all that decides a conversation's text and spans
     variables: dict[str, str] = field(hash=False)  # such as eos_token
 
 
-def stored_template(name: str, text: str, variables: dict[str, str], tokenizer: Tokenizer) -> ChatTemplate:
+def stored_template(name: str, text: str, variables: dict[str, str]) -> ChatTemplate:
     if len(data := text.encode(errors="replace")) > MAX_TEMPLATE_BYTES:
         raise TokenmillError(f"the chat template {name} is larger than {MAX_TEMPLATE_BYTES >> 10} KiB. {_NAME_A_FILE}")
     sha256, variables = hashlib.sha256(data).hexdigest(), dict(sorted(variables.items()))
-    return ChatTemplate(
-        name, data.decode(), sha256, digest(SPANS_VERSION, sha256, variables, tokenizer.sha256), variables
-    )
+    return ChatTemplate(name, data.decode(), sha256, variables)
 
 
 def _decoded(data: bytes, name: str) -> str:
@@ -110,4 +104,4 @@ def resolve_template(choice: TokenizerChoice, folder: str, tokenizer: Tokenizer)
             f"{name} has no chat template, which a source of messages needs. Use a chat model's tokenizer, or name a "
             f"Jinja file, as in tokenizer: {{path: {tokenizer.name}, chat_template: chat.jinja}}."
         )
-    return stored_template(name, text, _variables(files, tokenizer), tokenizer)
+    return stored_template(name, text, _variables(files, tokenizer))

@@ -1,7 +1,6 @@
 """Name each text's main language with CLD2, whose model is inside its package."""
 
 import re
-from importlib.metadata import version
 from itertools import pairwise
 
 import numpy as np
@@ -20,15 +19,9 @@ _EXCERPT_BYTES = 150
 _EXCERPTS_IN_DOUBT = 48
 _CLEAR_PERCENT = 70
 
-_VERSION = 2
 _CODES = {code: code for code in LANGUAGES} | {"iw": "he", "jw": "jv", "zh-Hant": "zh"}
 _NONCHARACTERS = "".join(chr(plane << 16 | low) for plane in range(17) for low in (0xFFFE, 0xFFFF))
 _REFUSED = re.compile(f"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_NONCHARACTERS}]")
-
-
-def language_key() -> str:
-    """All that changes the answers."""
-    return f"cld2 {version('pycld2')} {_VERSION}"
 
 
 def languages_of(texts: pa.LargeBinaryArray) -> np.ndarray:

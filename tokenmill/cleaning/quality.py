@@ -4,8 +4,6 @@ import numpy as np
 
 from tokenmill.recipe.quality import RULE_SETS, STOP_WORDS, Threshold, thresholds
 
-#: Raise it when any text would get other signals.
-SIGNALS_VERSION = 1
 SIGNALS = np.dtype(
     list(
         {

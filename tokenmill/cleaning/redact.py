@@ -14,8 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-#: Raise it when any text would come out otherwise.
-REDACT_VERSION = 2
 EMAIL, IPV4, IPV6 = "email@example.com", "192.0.2.1", "2001:db8::1"
 
 Spans = Iterator[tuple[int, int]]

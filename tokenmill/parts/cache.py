@@ -64,6 +64,7 @@ class Receipt:
     repaired: int
     last: bool  # of its unit
     encoder: str
+    uses: dict[str, str]  # the files and libraries that a `map` made it with: see plan/uses.py
 
 
 @dataclass(frozen=True)

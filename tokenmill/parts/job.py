@@ -1,56 +1,43 @@
 """What a worker is asked to do with one unit, and what it gives back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-import tokenizers
-
-from tokenmill.digest import digest
+from tokenmill.digest import cache_key, digest
 from tokenmill.errors import TokenmillError
 from tokenmill.parts import slices
 from tokenmill.parts.cache import PartCache, Receipt
 from tokenmill.parts.columns.column import AnyColumn, NamedColumns
 from tokenmill.parts.notes import PartNotes
 from tokenmill.parts.transforms.apply import Transform
-from tokenmill.sources.keys import file_key, reading_key
+from tokenmill.sources.keys import unit_key
 from tokenmill.sources.rows import Reading
 from tokenmill.sources.units import Unit
 from tokenmill.tokenizer.resolve import Tokenizer
 
-#: Raise it when every unit would give another part.
-PART_VERSION = 1
-
 
 @dataclass(frozen=True)
 class UnitJob:
-    number: int  # in the order of its source's units
-    unit: Unit
+    """Every field is in the key of its parts, unless `compare=False` says that it cannot change them."""
+
+    number: int = field(compare=False)  # in the order of its source's units
+    unit: Unit = field(compare=False)  # `unit_key` stands for it
     reading: Reading
     tokenizer: Tokenizer
-    cache: PartCache
-    accelerate: bool
+    cache: PartCache = field(compare=False)
+    accelerate: bool = field(compare=False)
     parse_specials: bool
     transforms: tuple[Transform, ...]
     masked: bool
-    columns: tuple[AnyColumn, ...]
-    usable: Callable[[NamedColumns], int]  # says when the unit has given enough; it does not change the parts
+    columns: tuple[AnyColumn, ...] = field(compare=False)  # each has a key of its own
+    usable: Callable[[NamedColumns], int] = field(compare=False)  # says when the unit has given enough
 
     @cached_property
     def key(self) -> str:
-        """Everything that changes the unit's documents or tokens, and nothing else."""
-        unit, tokenizer = self.unit, self.tokenizer
-        files = list(map(file_key, unit.files))
-        # Versions of `tokenizers` normalise a few rare characters differently.
-        library = tokenizers.__version__.partition(".")[0] if tokenizer.normalizes else None
-        return digest(
-            (PART_VERSION, slices.PART_TEXT_BYTES, slices.PART_DOCUMENTS, files, unit.start, unit.end),
-            reading_key(unit.files, self.reading),
-            (tokenizer.sha256, tokenizer.eos, tokenizer.bos, library, *(["parse"] if self.parse_specials else [])),
-            *(transform.key for transform in self.transforms),
-            *([slices.PART_CONVERSATIONS] if self.masked else []),
-        )
+        limits = slices.PART_TEXT_BYTES, slices.PART_DOCUMENTS, slices.PART_CONVERSATIONS
+        return cache_key(self, unit_key(self.unit, self.reading), limits)
 
     def part_key(self, number: int) -> str:
         return digest(self.key, number)

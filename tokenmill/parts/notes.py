@@ -1,6 +1,6 @@
 """What is known of a part's rows besides its receipt: the names of an archive's members, and grounds for warnings.
 
-It is a file of its own, so that a release's parts can gain it by a read, with no tokenizing.
+It is a file of its own, since a build holds every receipt in memory and an archive may have many members.
 """
 
 import json

@@ -16,6 +16,8 @@ from tokenmill.parts.columns.identity import IdentityColumn, identities
 from tokenmill.parts.job import Advance, Goal, Part, UnitJob, UnitParts
 from tokenmill.parts.notes import PartNotes, text_notes, unknown_tokens
 from tokenmill.parts.slices import Slice, stored_bytes_read, unit_slices
+from tokenmill.parts.transforms.function import used_by
+from tokenmill.plan.uses import changed
 from tokenmill.sources.documents import Tally
 from tokenmill.sources.files import OPENED
 from tokenmill.tokenizer.encoder import Disagreement, EncodedBatch, encoder_for
@@ -32,11 +34,25 @@ def _part(job: UnitJob, number: int, receipt: Receipt, notes: PartNotes, columns
     return Part(receipt, brief, job.number, number, usable, trainable, extra <= columns.keys(), fresh)
 
 
-def _trusted_receipt(job: UnitJob, number: int) -> Receipt | None:
+class _Known(NamedTuple):
+    """A cached part. It may lack a column."""
+
+    receipt: Receipt
+    notes: PartNotes
+    columns: dict[str, np.ndarray]
+
+
+def _encoded_before(job: UnitJob, number: int) -> _Known | None:
+    """Return the part from the cache, if it is whole and nothing that it was made with has changed."""
     receipt = job.cache.receipt(job.part_key(number))
-    if receipt and job.masked:
-        job.cache.mask(receipt)
-    return receipt if receipt and (job.accelerate or not is_accelerated(receipt.encoder)) else None
+    if receipt is None or changed(receipt.uses) or (is_accelerated(receipt.encoder) and not job.accelerate):
+        return None
+    with suppress(DamagedPart):
+        if job.masked:
+            job.cache.mask(receipt)
+        if notes := job.cache.notes(receipt):
+            return _Known(receipt, PartNotes.of(notes), cached_columns(job.cache, receipt, job.columns))
+    return None
 
 
 def _with_identities(job: UnitJob, receipt: Receipt, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -48,24 +64,9 @@ def _with_identities(job: UnitJob, receipt: Receipt, columns: dict[str, np.ndarr
 
 def _cached_part(job: UnitJob, number: int, measured: bool) -> Part | None:
     with suppress(DamagedPart):
-        if (receipt := _trusted_receipt(job, number)) and (notes := job.cache.notes(receipt)):
-            columns = cached_columns(job.cache, receipt, job.columns)
-            columns = _with_identities(job, receipt, columns) if measured else columns
-            return _part(job, number, receipt, PartNotes.of(notes), columns, False)
-    return None
-
-
-class _Known(NamedTuple):
-    """A part that is read again for what it lacks."""
-
-    receipt: Receipt
-    columns: dict[str, np.ndarray]
-
-
-def _encoded_before(job: UnitJob, number: int) -> _Known | None:
-    with suppress(DamagedPart):
-        if receipt := _trusted_receipt(job, number):
-            return _Known(receipt, cached_columns(job.cache, receipt, job.columns))
+        if known := _encoded_before(job, number):
+            columns = _with_identities(job, known.receipt, known.columns) if measured else known.columns
+            return _part(job, number, known.receipt, known.notes, columns, False)
     return None
 
 
@@ -134,28 +135,15 @@ class _Growing:
         self.documents += len(documents)
         self.text_bytes += documents.text_bytes
 
-    def _index(self, job: UnitJob, cached: Receipt | None) -> Index:
-        if cached is None:
-            return Index(*map(np.concatenate, zip(*self.indexes, strict=True)))
-        if (cached.documents, cached.text_bytes) != (self.documents, self.text_bytes):
-            job.cache.forget(cached.key)
-            name = job.unit.files[0].name
-            raise TokenmillError(f"{name} no longer has the rows that were tokenized. Run the build again.")
-        return job.cache.index(cached)
-
-    def store(self, job: UnitJob, last: Slice, known: _Known | None) -> Part:
-        cached = known.receipt if known else None
-        key, index, tally = job.part_key(last.part), self._index(job, cached), self.tally
-        if (unknown := job.tokenizer.unknown) not in (None, job.tokenizer.eos, job.tokenizer.bos):
-            stored = (
-                (np.frombuffer(each, job.tokenizer.dtype) for each in job.cache.all_token_bytes(cached))
-                if cached
-                else None
-            )
-            tally.add(unknown_tokens(stored or self.tokens, unknown or 0, index))
+    def _write(self, job: UnitJob, last: Slice) -> _Known:
+        key, tally = job.part_key(last.part), self.tally
+        index = Index(*map(np.concatenate, zip(*self.indexes, strict=True)))
+        unknown = job.tokenizer.unknown
+        if unknown is not None and unknown not in (job.tokenizer.eos, job.tokenizer.bos):
+            tally.add(unknown_tokens(self.tokens, unknown, index))
         notes = PartNotes(tally.notes, tally.left_out, self.members, tally.examples, tally.dropped_bytes)
         job.cache.write_notes(key, notes.to_bytes())
-        receipt = cached or job.cache.write(
+        receipt = job.cache.write(
             key,
             self.tokens,
             index,
@@ -165,14 +153,23 @@ class _Growing:
             dropped=dict(tally.dropped),
             bad_rows=tally.bad_rows,
             repaired=tally.repaired,
+            uses=used_by(job.transforms),
         )
         if self.masks:
             job.cache.write_mask(receipt, np.concatenate(self.masks))
-        columns = dict(known.columns) if known else named(index)
+        return _Known(receipt, notes, named(index))
+
+    def store(self, job: UnitJob, last: Slice, known: _Known | None) -> Part:
+        receipt, notes, cached = known or self._write(job, last)
+        if (receipt.documents, receipt.text_bytes) != (self.documents, self.text_bytes):
+            job.cache.forget(receipt.key)
+            name = job.unit.files[0].name
+            raise TokenmillError(f"{name} no longer has the rows that were tokenized. Run the build again.")
+        columns = dict(cached)
         for column in (column for column in job.columns if column.name in self.values[0]):
             columns[column.name] = np.concatenate([each[column.name] for each in self.values])
             job.cache.write_column(receipt, column.key, columns[column.name].tobytes())
-        return _part(job, last.part, receipt, notes, _with_identities(job, receipt, columns), cached is None)
+        return _part(job, last.part, receipt, notes, _with_identities(job, receipt, columns), known is None)
 
 
 def _read_parts(job: UnitJob, first: int) -> Generator[Part, None, None]:
@@ -199,8 +196,10 @@ def _read_parts(job: UnitJob, first: int) -> Generator[Part, None, None]:
         documents = piece.documents
         lacking = [each for each in of_rows if not known or each.name not in known.columns]
         values = {each.name: each.values(documents).astype(each.dtype, copy=False) for each in lacking}
+        if known:
+            return _Worked(piece, known, stored_bytes, None, values, Tally())
         noted = text_notes(documents, spellings, encoder().lost_among if tokenizer.loses_text else None)
-        return _Worked(piece, known, stored_bytes, None if known else _encode(job, piece), values, noted)
+        return _Worked(piece, None, stored_bytes, _encode(job, piece), values, noted)
 
     growing, tokens = _Growing(), 0
     with closing(with_spare_cores(work, pieces())) as results:
@@ -234,7 +233,7 @@ def make_parts(job: UnitJob, goal: Goal) -> UnitParts:
         # The mark is left at once, so that the lesson outlives a build that fails later.
         job.cache.distrust_mark(job.tokenizer.sha256).write(b"")
         return replace(make_parts(replace(job, accelerate=False), goal), disagreed=True)
-    except DamagedPart as damage:  # pruned, or damaged, while its notes and columns were being made
+    except DamagedPart as damage:  # pruned, or damaged, while its columns were being made
         job.cache.forget(damage.args[0])
         return make_parts(job, goal)
     except TokenmillError as error:

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from tokenmill.errors import TokenmillError, suggest
+from tokenmill.plan.uses import state_of
 from tokenmill.recipe.load import Loaded
 from tokenmill.storage.location import Location, is_url
 from tokenmill.storage.retry import describe
@@ -34,6 +35,13 @@ class UserCode:
     @property
     def sha256(self) -> str:
         return hashlib.sha256(self.text).hexdigest()
+
+    @property
+    def key_values(self) -> tuple[Any, ...]:
+        return self.sha256, self.function
+
+    def used(self) -> dict[str, str]:
+        return {f"file {self.url}": state_of(f"file {self.url}") or ""}
 
     def explain(self, error: BaseException) -> str:
         """The exception, and the deepest line of the user's own that it passed through."""

@@ -17,7 +17,7 @@ from tokenmill.plan.fingerprint import fingerprint
 from tokenmill.plan.moved import Moved
 from tokenmill.plan.plan import Inputs, Options, Plan
 from tokenmill.plan.problems import attempt
-from tokenmill.plan.warnings import build_warnings, has_notes, plan_warnings, refuse_if_strict
+from tokenmill.plan.warnings import plan_warnings, refuse_if_strict
 from tokenmill.plan.warnings.warning import CODES
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
 from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
@@ -123,13 +123,10 @@ def _current(plan: Plan) -> tuple[Location, Manifest] | None:
     current = None if plan.loaded.pinned else plan.output.current()
     if current is None or current[1]["fingerprint"] != plan.fingerprint:
         return None
-    folder, manifest = current
+    manifest = current[1]
     if not plan.options.accelerator and any(map(is_accelerated, manifest["tokenizer"]["encoders"])):
         return None
-    if has_notes(manifest):
-        return current
-    # The first release did not look for most warnings, so only a new look at the rows can pass --strict.
-    return None if plan.options.strict else (folder, manifest | {"warnings": build_warnings(plan, manifest)})
+    return current
 
 
 def _unknown_codes(recipe: Recipe) -> list[str]:

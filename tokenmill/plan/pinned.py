@@ -38,7 +38,7 @@ def template(loaded: Loaded, tokenizer: Tokenizer) -> ChatTemplate:
     assert loaded.pinned and loaded.pinned_at
     record, copy = loaded.pinned["chat_template"], (loaded.pinned_at / CHAT_TEMPLATE).read_if_present() or b""
     if hashlib.sha256(copy).hexdigest() == record["sha256"]:
-        return stored_template(record["name"], copy.decode(), record["variables"], tokenizer)
+        return stored_template(record["name"], copy.decode(), record["variables"])
     choice = loaded.recipe.tokenizer.model_copy(update={"revision": tokenizer.revision})
     if (found := resolve_template(choice, loaded.folder, tokenizer)).sha256 != record["sha256"]:
         raise TokenmillError(

@@ -38,6 +38,15 @@ class Tokenizer:
     special_spellings: tuple[str, ...] = field(default=(), repr=False)  # the build's BOS and EOS among them, if added
 
     @property
+    def key_values(self) -> tuple[Any, ...]:
+        return self.sha256, self.eos, self.bos
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        """Versions of `tokenizers` normalise a few rare characters differently."""
+        return ("tokenizers",) if self.normalizes else ()
+
+    @property
     def dtype(self) -> str:
         """The narrowest that holds every id."""
         return "uint16" if self.vocab_size <= 1 << 16 else "uint32"

@@ -6,7 +6,6 @@ import pyarrow as pa
 from tokenmill.cleaning.minhash.characters import table_for
 from tokenmill.tokenizer.utf8 import text_buffer
 
-MINHASH_VERSION = 1
 SLOTS = 128
 #: With 8 bits a slot, the pages of one template would crowd into the same few bands.
 SIGNATURE = np.dtype([("slots", "<u2", SLOTS)])

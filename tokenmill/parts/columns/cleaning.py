@@ -4,23 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.cleaning.language import LANGUAGE, language_key, languages_of
-from tokenmill.cleaning.minhash import MINHASH_VERSION, SIGNATURE, signatures_of
-from tokenmill.cleaning.quality import SIGNALS, SIGNALS_VERSION
+from tokenmill.cleaning.language import LANGUAGE, languages_of
+from tokenmill.cleaning.minhash import SIGNATURE, signatures_of
+from tokenmill.cleaning.quality import SIGNALS
+from tokenmill.parts.columns.column import Column
 from tokenmill.sources.documents import Documents
-from tokenmill.sources.rows import Reading
-
-
-class _OfText:
-    def reading(self, reading: Reading) -> Reading:
-        return reading
 
 
 @dataclass(frozen=True)
-class SignalsColumn(_OfText):
+class SignalsColumn(Column):
     name = "signals"
     dtype = SIGNALS
-    key = f"signals {SIGNALS_VERSION}"
 
     def values(self, documents: Documents) -> np.ndarray:
         from tokenmill.cleaning.signals import signals_of
@@ -29,23 +23,19 @@ class SignalsColumn(_OfText):
 
 
 @dataclass(frozen=True)
-class LanguageColumn(_OfText):
+class LanguageColumn(Column):
     name = "language"
     dtype = np.dtype(LANGUAGE)
-
-    @property
-    def key(self) -> str:
-        return f"language {language_key()}"
+    libraries = ("pycld2",)
 
     def values(self, documents: Documents) -> np.ndarray:
         return languages_of(documents.texts)
 
 
 @dataclass(frozen=True)
-class SignatureColumn(_OfText):
+class SignatureColumn(Column):
     name = "signature"
     dtype = SIGNATURE
-    key = f"minhash {MINHASH_VERSION}"
 
     def values(self, documents: Documents) -> np.ndarray:
         return signatures_of(documents.texts)

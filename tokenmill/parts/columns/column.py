@@ -1,10 +1,13 @@
 """What a column is, and how a part's columns are read back by name."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
+from tokenmill.digest import cache_key
 from tokenmill.parts.cache import Index, PartCache, Receipt
 from tokenmill.parts.columns.identity import IdentityColumn
 from tokenmill.sources.documents import Documents
@@ -14,22 +17,25 @@ from tokenmill.sources.rows import Reading
 NamedColumns = Mapping[str, np.ndarray]
 
 
-class Column(Protocol):
-    """A value for each document, made from the rows by the worker that holds the unit. It is sent to workers."""
+class Column(ABC):
+    """A value for each document, made from the rows by the worker that holds the unit.
 
-    @property
-    def name(self) -> str: ...
+    A subclass is a frozen dataclass, which is sent to workers. Its fields and `libraries` make its key.
+    """
 
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
+    name: ClassVar[str]
+    dtype: ClassVar[np.dtype[Any]]
+    libraries: ClassVar[tuple[str, ...]] = ()  # those whose version may change the values
 
-    @property
+    @cached_property
     def key(self) -> str:
-        """Covers everything that changes the values, but for the part itself."""
+        return cache_key(self)
 
     def reading(self, reading: Reading) -> Reading:
-        """With any field of the rows that `values` needs."""
+        """Add any field of the rows that `values` needs."""
+        return reading
 
+    @abstractmethod
     def values(self, documents: Documents) -> np.ndarray: ...
 
 

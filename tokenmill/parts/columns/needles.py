@@ -134,10 +134,6 @@ class _WordRuns:
         return so_far
 
 
-def has_unspaced_items(items: pa.LargeBinaryArray) -> bool:
-    return bool(holding(items, UNSPACED).any())
-
-
 class Needles:
     """Every run to look for: those of words, and then those of characters, for the items that have no spaces."""
 

@@ -1,17 +1,15 @@
 """Which run of an evaluation set's words each document holds, if any."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from threading import Lock
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tokenmill.digest import digest
-from tokenmill.parts.columns.needles import MIN_WORDS, Needles, has_unspaced_items
+from tokenmill.parts.columns.column import Column
+from tokenmill.parts.columns.needles import Needles
 from tokenmill.plan.evaluations import EvaluationSets
 from tokenmill.sources.documents import Documents
-from tokenmill.sources.rows import Reading
 
 _making = Lock()
 _made: WeakKeyDictionary[EvaluationSets, Needles] = WeakKeyDictionary()
@@ -27,20 +25,15 @@ def needles_of(sets: EvaluationSets) -> Needles:
 
 
 @dataclass(frozen=True)
-class OverlapColumn:
+class OverlapColumn(Column):
     sets: EvaluationSets
 
     name = "overlap"
     dtype = np.dtype("<i4")
 
-    @cached_property
-    def key(self) -> str:
-        sets = [(each["digest"], each["ngram"]) for each in self.sets.records]
-        corrections = ["scripts without spaces"] if has_unspaced_items(self.sets.items) else []
-        return f"overlap {digest(MIN_WORDS, sets, *corrections)}"
-
-    def reading(self, reading: Reading) -> Reading:
-        return reading
+    @property
+    def key_values(self) -> list[tuple[str, int]]:
+        return [(each["digest"], each["ngram"]) for each in self.sets.records]
 
     def values(self, documents: Documents) -> np.ndarray:
         return needles_of(self.sets).find(documents.texts)

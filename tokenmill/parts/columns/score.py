@@ -4,21 +4,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tokenmill.parts.columns.column import Column
 from tokenmill.sources.comparing.scores import SCORE
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
 
 
 @dataclass(frozen=True)
-class ScoreColumn:
+class ScoreColumn(Column):
     field: str
 
     name = "score"
     dtype = SCORE
-
-    @property
-    def key(self) -> str:
-        return f"exact score {self.field}"
 
     def reading(self, reading: Reading) -> Reading:
         return replace(reading, score=self.field)

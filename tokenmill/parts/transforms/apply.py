@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from typing import Any, Protocol
+from typing import Protocol
 
 from tokenmill.parts.transforms.function import UserFunction
 from tokenmill.parts.transforms.redaction import Redaction
@@ -15,11 +15,7 @@ from tokenmill.sources.units import Unit
 
 
 class Transform(Protocol):
-    """It is sent to workers."""
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        """Covers everything that changes what it gives."""
+    """A frozen dataclass, sent to workers. Its name and fields are in the key of the parts: see `cache_key`."""
 
     def __call__(self, documents: Documents, unit: Unit) -> Documents: ...
 

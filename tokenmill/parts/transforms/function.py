@@ -1,12 +1,12 @@
 """`map`: the user's own function on each text, or on each message of a conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError
 from tokenmill.plan.code import UserCode
+from tokenmill.plan.uses import Uses
 from tokenmill.sources.bad_rows import describe_places
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE
@@ -21,10 +21,6 @@ class _Failure(Exception):
 @dataclass(frozen=True)
 class UserFunction:
     code: UserCode
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        return "map", self.code.sha256, self.code.function
 
     def _checked(self) -> Callable[[str], str | None]:
         function = self.code.load()
@@ -67,3 +63,9 @@ class UserFunction:
             else:  # it keeps its text, to be shown as an example
                 dropped[index] = "map"
         return replace(documents, texts=binary_array(texts), conversations=conversations).without(dropped, bad)
+
+
+def used_by(transforms: Iterable[object]) -> Uses:
+    """Return what the user's functions among these have used so far, in this process."""
+    functions = [each for each in transforms if isinstance(each, UserFunction)]
+    return {use: state for function in functions for use, state in function.code.used().items()}

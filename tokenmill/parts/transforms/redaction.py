@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from tokenmill.chat.conversation import Conversation
-from tokenmill.cleaning.redact import REDACT_VERSION, redacted
+from tokenmill.cleaning.redact import redacted
 from tokenmill.sources.documents import Documents, RowNote, Tally
 from tokenmill.sources.units import Unit
 from tokenmill.tokenizer.utf8 import binary_array
@@ -16,10 +15,6 @@ from tokenmill.tokenizer.utf8 import binary_array
 @dataclass(frozen=True)
 class Redaction:
     kinds: tuple[str, ...]
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        return "redact", REDACT_VERSION, self.kinds
 
     def _in_messages(self, conversations: Sequence[Conversation]) -> list[Conversation]:
         """One walk gathers the texts for the kernel, and a second puts them back."""

@@ -1,7 +1,6 @@
 """Conversations through the chat template, or a prompt joined to its completion."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tokenmill.chat.template import ChatTemplate
 from tokenmill.sources.documents import Documents
@@ -14,10 +13,6 @@ class Rendering:
     template: ChatTemplate | None
     tokenizer: Tokenizer
     train_on: str
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        return "render", self.template and self.template.key, self.train_on
 
     def __call__(self, documents: Documents, unit: Unit) -> Documents:
         from tokenmill.chat.render import render_all

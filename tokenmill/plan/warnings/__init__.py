@@ -29,14 +29,9 @@ def plan_warnings(plan: Plan) -> list[str]:
     return _unaccepted(plan, chain(of_settings(plan), of_earlier(plan), () if plan.loaded.pinned else of_files(plan)))
 
 
-def has_notes(manifest: Manifest) -> bool:
-    """Whether its rows were looked at for warnings."""
-    return all("notes" in source for source in manifest["sources"].values())
-
-
 def build_warnings(plan: Plan, manifest: Manifest, disagreed: bool = False) -> list[str]:
-    if (pinned := plan.loaded.pinned) and has_notes(pinned):
-        return pinned["warnings"]
+    if plan.loaded.pinned:
+        return plan.loaded.pinned["warnings"]
     found = chain(of_delivery(plan, manifest, disagreed), of_rows(plan, manifest))
     return _unaccepted(plan, found) + plan_warnings(plan)
 

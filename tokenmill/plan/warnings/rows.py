@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from tokenmill.format.manifest import Manifest, NoteRecord, SourceRecord
+from tokenmill.format.manifest import Manifest, NoteRecord
 from tokenmill.format.text import percent
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.warnings.warning import Surprise, accepting
@@ -74,17 +74,9 @@ def _surprise(kind: str, note: NoteRecord, name: str, given: Source) -> Surprise
     return None
 
 
-def _notes(source: SourceRecord) -> dict[str, NoteRecord]:
-    """The first release kept only the count of empty rows."""
-    empty = NoteRecord(
-        count=source["dropped"].get("empty", 0), of=source["rows_read"], example="not recorded", detail=""
-    )
-    return source.get("notes", {"no_text": empty} if empty["count"] else {})
-
-
 def of_rows(plan: Plan, manifest: Manifest) -> Iterator[Surprise]:
     for name, source in manifest["sources"].items():
-        notes = {kind: note for kind, note in _notes(source).items() if kind in SHARES and _stands_out(kind, note)}
+        notes = {kind: note for kind, note in source["notes"].items() if kind in SHARES and _stands_out(kind, note)}
         for kind, note in notes.items():
             explained = kind == "no_text" and "other_key" in notes
             if not explained and (surprise := _surprise(kind, note, name, plan.recipe.sources[name])):

@@ -8,21 +8,19 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
-from tokenmill.digest import digest
+from tokenmill.digest import cache_key, digest
 from tokenmill.errors import TokenmillError
 from tokenmill.recipe.model import Input
 from tokenmill.recipe.where import number_in, parse_comparison
 from tokenmill.sources.kinds import ARCHIVES, kind_of
 from tokenmill.sources.listing import Listing
 from tokenmill.sources.origins.card import HubSplit, check_online, describe_split
-from tokenmill.sources.origins.corrections import STREAMED as STREAMED
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import http_status, retrying
 
 PINNED = "hub://"  # then the quoted name, the commit and the path. The commit makes the content immutable
-#: The first listings had no version, and may be of a local folder that had the dataset's name.
-LISTING_VERSION = 2
+STREAMED = "datasets"  # the format of a Hub split that is read as one stream; its path is config/split
 
 _TABLE_BUILDERS = {"parquet", "arrow", "json", "csv"}
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -106,7 +104,7 @@ def _inputs(given: Input, commit: str, split: HubSplit) -> list[InputFile]:
 
 
 def _saved(cache: Location, *key: Any) -> Location:
-    return cache / f"listings/{digest(*key)}.json"
+    return cache / f"listings/{cache_key(*key)}.json"
 
 
 def _recall(saved: Location) -> Any:
@@ -118,7 +116,7 @@ def _recall(saved: Location) -> Any:
 
 
 def _split(repo: str, commit: str, config: str | None, split: str, cache: Location) -> HubSplit:
-    saved = _saved(cache, LISTING_VERSION, repo, commit, config, split)
+    saved = _saved(cache, repo, commit, config, split)
     if (content := _recall(saved)) is None:
         content = json.loads(json.dumps(dataclasses.asdict(describe_split(repo, commit, config, split))))
         with suppress(OSError):  # an unwritable cache has its own message
@@ -126,27 +124,12 @@ def _split(repo: str, commit: str, config: str | None, split: str, cache: Locati
     return HubSplit(**content)
 
 
-def _first_listing(given: Input, splits: list[str], cache: Location) -> Listing | None:
-    """Offline, one that names real files will do: only a stream can have come from a local folder."""
-    from huggingface_hub.constants import HF_HUB_OFFLINE
-
-    rows = (
-        _recall(_saved(cache, given.hub, given.revision, [*given.config] or [None], splits)) if HF_HUB_OFFLINE else None
-    )
-    files = [InputFile(*row) for row in rows or []]
-    return Listing(files, [], given.revision) if files and all(file.format != STREAMED for file in files) else None
-
-
 def list_hub(given: Input, splits: list[str], cache: Location) -> Listing:
     """A commit's listing never changes, so it is cached: later builds skip `datasets`, and pinned ones the Hub."""
     repo, commit = str(given.hub), given.revision or ""
     configs: list[str | None] = [*given.config] or [None]
     wanted = [(config, split) for config in configs for split in splits]
-    if not _COMMIT.fullmatch(commit) or not all(
-        _recall(_saved(cache, LISTING_VERSION, repo, commit, *w)) for w in wanted
-    ):
-        if listing := _first_listing(given, splits, cache):
-            return listing
+    if not _COMMIT.fullmatch(commit) or not all(_recall(_saved(cache, repo, commit, *w)) for w in wanted):
         commit = commit_of(repo, given.revision)
     described = [_split(repo, commit, config, split, cache) for config, split in wanted]
     files = {file.url: file for split in described for file in _inputs(given, commit, split)}

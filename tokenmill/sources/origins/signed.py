@@ -1,11 +1,8 @@
-"""What a file's origin adds to the keys of its parts, and what it leaves out."""
+"""Take the signature off a signed URL, so that one file keeps one key."""
 
 import re
 
 from tokenmill.sources.kinds import kind_of
-from tokenmill.sources.units import InputFile
-
-STREAMED = "datasets"  # the format of a Hub split that is read as one stream; its path is config/split
 
 # Only names that are known to choose no content: two files must never share a key.
 _SIGNATURE = re.compile(r"x-(amz|goog|oss)-signature|signature|sig", re.IGNORECASE)
@@ -15,11 +12,6 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 _BEARER = re.compile(r"(access_)?token|expires", re.IGNORECASE)
-
-
-def origin_corrections(file: InputFile) -> list[str]:
-    """A release took a streamed split from any folder of the dataset's name, and its parts do not tell which."""
-    return ["hub-stream"] if file.format == STREAMED else []
 
 
 def stable_url(url: str) -> str:

@@ -125,6 +125,7 @@ class Documents:
     members: Mapping[int, str] = field(default_factory=dict)  # in an archive, the names that `files` stand for
     conversations: Sequence[Conversation] = ()  # none for plain text; else `texts` holds what each one says
     rendered: Sequence[Any] = ()  # each conversation as its encoder takes it, once it has been rendered
+    origins: np.ndarray | None = None  # a hash of each text as it was read, once transforms are to change it
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -141,7 +142,8 @@ class Documents:
     def split(self, count: int) -> tuple["Documents", "Documents"]:
         def some(rows: slice, tally: Tally) -> Documents:
             columns = self.texts[rows], self.files[rows], self.places[rows], self.exact_scores[rows]
-            return Documents(*columns, tally, self.members, self.conversations[rows], self.rendered[rows])
+            origins = None if self.origins is None else self.origins[rows]
+            return Documents(*columns, tally, self.members, self.conversations[rows], self.rendered[rows], origins)
 
         return some(slice(count), self.tally), some(slice(count, None), Tally())
 
@@ -166,6 +168,7 @@ class Documents:
             self.members,
             list(compress(self.conversations, keep)),
             list(compress(self.rendered, keep)),
+            None if self.origins is None else self.origins[keep],
         )
 
     @staticmethod

@@ -291,7 +291,7 @@ class Submissions(Generic[R]):
     """Jobs whose results are taken in order. On leaving, those that are left are told to stop."""
 
     def __init__(self, workers: Workers) -> None:
-        self._workers, self._abandoned = workers, Event()
+        self._workers, self._abandoned, self.slots = workers, Event(), workers.slots
         self._futures: deque[Future[R]] = deque()
 
     def __len__(self) -> int:

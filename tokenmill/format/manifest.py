@@ -17,6 +17,7 @@ MASKED_VERSION = 2
 CHAT_TEMPLATE = "chat_template.jinja"
 #: What the runs before this build had served, for a build that is made `after` this one.
 SERVED = "served.bin"
+SERVED_SIGNATURES = "served.signatures.bin"
 
 #: One record of `SPLIT.pieces.bin`, as a NumPy dtype.
 PIECE = [("position", "<u8"), ("document", "<u8"), ("start", "<u4"), ("length", "<u4")]
@@ -81,6 +82,8 @@ class UnitRecord(TypedDict):
     inputs: list[int]  # indices into the source's inputs
     start: int
     end: int | None
+    sampled: NotRequired[bool]
+    lane: NotRequired[list[int]]  # its number, and its stored bytes
     parts: list[str]  # a digest of each part's texts and their places
 
 
@@ -195,6 +198,7 @@ class AfterRecord(TypedDict):
     build: str
     id: str
     state: dict[str, Any] | None  # the loader's; None stands for the whole build
+    addresses: NotRequired[bool]  # whether `served.bin` knows some documents by file and row
     served: dict[str, dict[str, int]]  # "documents" and "tokens" that its run served, and "left", by its sources
 
 

@@ -16,6 +16,7 @@ from tokenmill.format.manifest import (
     MANIFEST,
     MASKED_VERSION,
     SERVED,
+    SERVED_SIGNATURES,
     Manifest,
     parse_manifest,
 )
@@ -23,10 +24,15 @@ from tokenmill.storage.location import Location
 
 _PLACEHOLDER = re.compile(r"\{(date|id)\}")
 BUILD_FILE = re.compile(
-    r"(train|val|test)(-\d+\.bin|\.(bin|offsets\.bin|docs\.parquet|pieces\.bin|piece_order\.bin|mask\.bin))"
-    r"|tokenizer\.json|report\.html|manifest\.json|chat_template\.jinja|served\.bin"
+    r"(train|val|test)(-\d+\.bin|\.(bin|offsets\.bin|origins\.bin|docs\.parquet|pieces\.bin|piece_order\.bin|mask\.bin))"
+    r"|tokenizer\.json|report\.html|manifest\.json|chat_template\.jinja|served(\.signatures)?\.bin"
 )
-OPTIONAL_FILES = {CHAT_TEMPLATE, SERVED, *(f"{split}.mask.bin" for split in ("train", "val", "test"))}
+OPTIONAL_FILES = {
+    CHAT_TEMPLATE,
+    SERVED,
+    SERVED_SIGNATURES,
+    *(f"{split}.mask.bin" for split in ("train", "val", "test")),
+}
 
 
 def owned_files(folder: Location) -> set[str]:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenmill.mixing.tables.hash_set import HashSet
+from tokenmill.mixing.tables.hashing import widened
 from tokenmill.mixing.tables.records import Destination
 from tokenmill.mixing.tables.untaken import Table
-from tokenmill.recipe.model import Recipe
+from tokenmill.plan.plan import Plan
 from tokenmill.storage.spill import Spill, Stored
 
 if TYPE_CHECKING:
@@ -16,18 +17,36 @@ if TYPE_CHECKING:
 
 
 class Claims:
-    def __init__(self, recipe: Recipe, spill: Spill) -> None:
-        #: Those that a count or a dataset's own split gave to val and to test.
-        self.held = {split: HashSet(spill) for split in (Destination.val, Destination.test)}
+    def __init__(self, plan: Plan, spill: Spill) -> None:
+        recipe = plan.recipe
+        # A share goes by the origin. Only a transform can give two origins the same text, and so put
+        # one text in two splits. Then each split holds its texts, unless dedup does.
+        transforms = any(source.transforms for source in recipe.sources.values())
+        shares = any(map(plan.curriculum.share, ("val", "test")))
+        self.holds_shares = transforms and shares and not recipe.dedup
+        #: The origins and texts that each split has taken.
+        self.held = {split: HashSet(spill) for split in Destination if split or self.holds_shares}
         self.chosen = HashSet(spill) if recipe.dedup else None
         self.near: NearIndex | None = None
+        self.near_served: NearIndex | None = None
         if recipe.similarity:
             from tokenmill.mixing.near import index
 
             self.near = index.NearIndex(spill, recipe.similarity)
+            self.near_served = index.NearIndex(spill, recipe.similarity) if plan.after else None
         self._spill = spill
         self._claimed: list[tuple[Stored, Stored]] = []  # hashes and documents, to name what a duplicate matched
         self._firsts: list[int] = []  # their numbers in `near`
+
+    def hold(self, split: Destination, hashes: np.ndarray, origins: np.ndarray) -> None:
+        """Keep these documents' texts, as read and as transformed, out of the other splits."""
+        self.held[split].add(widened(np.append(hashes["high"], origins[origins != hashes["high"]])))
+
+    def is_held(self, split: Destination, hashes: np.ndarray, origins: np.ndarray) -> np.ndarray:
+        found = self.held[split].contains(widened(hashes["high"]))
+        changed = np.flatnonzero(origins != hashes["high"])
+        found[changed] |= self.held[split].contains(widened(origins[changed]))
+        return found
 
     def claim(self, table: Table) -> None:
         if self.chosen is None or not len(table["hash"]):
@@ -39,7 +58,7 @@ class Claims:
             self.near.add(table["signature"])
 
     def keep_away_from(self, signatures: np.ndarray) -> None:
-        """Of held-out documents that are not in the layout."""
+        """Register held-out documents that are not in the layout, so that near copies stay out."""
         if self.near is not None:
             self.near.add(signatures)
 

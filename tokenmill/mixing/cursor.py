@@ -1,8 +1,8 @@
-"""Take consecutive slices of one source's parts."""
+"""Take one source's documents in their order, for one split or stage after another."""
 
+from collections import deque
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.mixing.accounts.ledger import Ledger, OverlapTally
 from tokenmill.mixing.claims import Claims
 from tokenmill.mixing.epochs import allowed_tokens, later_epochs
+from tokenmill.mixing.history.passes import DocumentKeys, addresses
 from tokenmill.mixing.history.recall import History
 from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.layout import ChosenDocuments, tokens_of
@@ -19,9 +20,9 @@ from tokenmill.mixing.rules.contamination import CONTAMINATED
 from tokenmill.mixing.rules.held_out import CARRIED
 from tokenmill.mixing.rules.served import PASSES_MADE, SERVED
 from tokenmill.mixing.sieve import FATES, Sieve, columns_for
-from tokenmill.mixing.supply import SourceParts
-from tokenmill.mixing.tables.hashing import permutation
-from tokenmill.mixing.tables.records import DOCUMENT, Destination, reaching, token_count
+from tokenmill.mixing.stream import document_stream
+from tokenmill.mixing.supply import SourceParts, parts_of
+from tokenmill.mixing.tables.records import DOCUMENT, Destination, reaching
 from tokenmill.mixing.tables.untaken import Table, Untaken, rows_of
 from tokenmill.parts.ahead import columns_in_turn
 from tokenmill.parts.cache import DamagedPart, PartCache
@@ -60,14 +61,18 @@ class SourceCursor:
         plan, self._name = selection.plan, supply.source
         self._selection, self._ledger, self._own_validation = selection, ledger, own_validation
         self._sieve = Sieve.of(plan, self._name, own_validation=own_validation)
-        self._seed = plan.recipe.seed if plan.recipe.shuffle else None
+        self._seed = salt("sample", plan.recipe.seed) if plan.recipe.shuffle else None
         inputs = plan.sources[self._name]
         self._units = inputs.validation_units if own_validation else inputs.units
-        self._parts = supply.validation_parts if own_validation else supply.parts
-        self._exhausted = own_validation or supply.exhausted
+        waves = supply.validation_waves if own_validation else supply.waves
+        self._parts, self._exhausted = parts_of(waves), own_validation or supply.exhausted
+        # Parts are numbered in the source's order, which is not the order in which they are opened.
+        ordered = sorted(self._parts, key=lambda part: part.order)
+        self._numbers = {part.order: number for number, part in enumerate(ordered, len(selection.parts))}
+        selection.parts.extend(ordered)
         self._needed = columns = columns_for(plan, self._name, own_validation)
         self._columns = columns_in_turn(PartCache(plan.cache), self._parts, columns, selection.lookups)
-        self._opened = 0
+        self._stream = document_stream(waves, map(self._open, self._parts), self._seed, selection.spill)
         self._untaken = Untaken({}, selection.spill)
         self._first_epoch: list[ChosenDocuments] = []  # and the served documents that have passes left
         self._later = later_epochs(self._first_epoch, selection.spill, self._seed)
@@ -84,11 +89,16 @@ class SourceCursor:
             raise DamagedPart(part.receipt.key)
         return table.number_members(self._name, unit.files[0], PartNotes.of(notes).members, indices)
 
-    def _with_history(self, columns: NamedColumns, history: History) -> NamedColumns:
-        identities, lengths = columns[IdentityColumn.name], columns["length"]
-        added = {CARRIED: history.held_out.of(identities) > 0}
+    def _with_history(self, columns: NamedColumns, files: np.ndarray, history: History) -> NamedColumns:
+        lengths = columns["length"]
+        keys = DocumentKeys(columns[IdentityColumn.name], columns["origin"], None)
+        if history.has_addresses:
+            numbers, inverse = np.unique(files, return_inverse=True)
+            names = [self._selection.files.address(number) for number in numbers.tolist()]
+            keys = keys._replace(addresses=addresses(np.array(names, np.uint64)[inverse], columns["place"]))
+        added = {CARRIED: history.held_out.of(keys) > 0}
         if history.served:
-            served = (passes := history.served.of(identities)) > 0
+            served = (passes := history.served.of(keys)) > 0
             added[PASSES_MADE] = passes
             self._ledger.served.update(
                 documents=int(served.sum()),
@@ -98,36 +108,29 @@ class SourceCursor:
             )
         return {name: each for name, each in columns.items() if name != IdentityColumn.name} | added
 
-    def _open_next(self) -> NamedColumns | None:
-        if (columns := next(self._columns, None)) is None:
-            return None
-        selection, part = self._selection, self._parts[self._opened]
-        columns = self._with_history(columns, selection.history) if selection.history else columns
-        unit, lengths = self._units[part.unit], columns["length"]
-        documents = np.empty(len(lengths), DOCUMENT)
-        documents["part"], documents["length"] = len(selection.parts), lengths
-        documents["start"] = np.cumsum(lengths, dtype=np.uint32) - lengths
-        documents["file"], documents["place"] = self._file_numbers(unit, part, columns["file"]), columns["place"]
-        table = {name: each for name, each in columns.items() if name not in ("length", "file", "place")}
-        table["document"] = documents
-        if self._seed is not None:
-            table = rows_of(table, permutation(len(documents), salt(unit.salt(self._seed), part.number)))
-        self._untaken = Untaken(table, selection.spill)
-        selection.parts.append(part)
+    def _open(self, part: Part) -> Table:
+        columns, unit, history = next(self._columns), self._units[part.unit], self._selection.history
+        files = self._file_numbers(unit, part, columns["file"])
+        columns = self._with_history(columns, files, history) if history else columns
+        documents = np.empty(len(files), DOCUMENT)
+        documents["part"], documents["file"] = self._numbers[part.order], files
+        for name in ("length", "place", "origin"):
+            documents[name] = columns[name]
+        documents["start"] = np.cumsum(columns["length"], dtype=np.uint32) - columns["length"]
         self._ledger.open(unit, part, self._sieve.specials, self._own_validation)
-        self._opened += 1
-        return columns
+        return {name: each for name, each in columns.items() if name not in DOCUMENT.fields} | {"document": documents}
+
+    def _refill(self) -> bool:
+        self._untaken = Untaken(next(self._stream, {}), self._selection.spill)
+        return bool(self._untaken)
 
     def _choose(self, table: Table, split: Destination, epoch: int = 0) -> ChosenDocuments:
         self._ledger.deliver(split, table["document"]["length"])
         return self._stored(table, split, epoch)
 
     def _stored(self, table: Table, split: Destination, epoch: int) -> ChosenDocuments:
-        spill, documents = self._selection.spill, table["document"]
-        scores = (
-            spill.put(table[ScoreColumn.name]) if ScoreColumn.name in table and split == Destination.train else None
-        )
-        return ChosenDocuments(int(documents["part"][0]), spill.put(documents), scores, token_count(documents), epoch)
+        scores = table.get(ScoreColumn.name) if split == Destination.train else None
+        return ChosenDocuments.of(table["document"], scores, epoch, self._selection.spill)
 
     def _judge(self, split: Destination, need: int | None) -> tuple[Table, np.ndarray, np.ndarray]:
         """The documents up to the one that reaches `need`, or all. A fate depends only on those before it."""
@@ -135,7 +138,8 @@ class SourceCursor:
         while True:
             table = self._untaken.head(rows)
             lengths = np.ascontiguousarray(table["document"]["length"])
-            fates, counted = self._sieve.judge(table | {"length": lengths}, split, self._selection.claims)
+            columns = table | {"length": lengths, "origin": table["document"]["origin"]}
+            fates, counted = self._sieve.judge(columns, split, self._selection.claims)
             count = len(lengths) if need is None else reaching(np.where(counted, lengths, 0), need)
             if count < len(lengths) or rows >= len(self._untaken):
                 self._untaken.advance(count)
@@ -152,6 +156,9 @@ class SourceCursor:
         served = fates == FATES.index(SERVED.reason)
         if claims.chosen is not None:
             claims.claim(rows_of(taken, np.flatnonzero((fates < len(Destination)) | served)))
+        for held in claims.held.keys() & (set(Destination) if claims.holds_shares else {split}):
+            own = np.flatnonzero(fates == held if claims.holds_shares else counted)
+            claims.hold(held, taken["hash"].take(own), taken["document"]["origin"].take(own))
         if served.any():
             self._keep_for_later(rows_of(taken, np.flatnonzero(served)))
         for held, chosen in self.by_share.items():
@@ -167,8 +174,6 @@ class SourceCursor:
                 self._ledger.distinct.add(table["hash"])
             self._ledger.first_epoch_tokens += chosen[0].tokens
             self._first_epoch += chosen
-        else:
-            claims.held[split].add(table["hash"])
         return chosen
 
     def _keep_for_later(self, served: Table) -> None:
@@ -204,7 +209,7 @@ class SourceCursor:
         need = ask.tokens
         while need is None or need > 0:
             check_stop()
-            if not self._epoch and (self._untaken or self._open_next()):
+            if not self._epoch and (self._untaken or self._refill()):
                 new = self._take_fresh(split, need)
             elif not self._exhausted:
                 self.lacks += need or 0
@@ -229,8 +234,8 @@ class SourceCursor:
     def hold_out_everything(self) -> None:
         """For a dataset's own validation split: also the texts that `val` has no room for."""
         claims, cache = self._selection.claims, PartCache(self._selection.plan.cache)
-        again = columns_in_turn(cache, self._parts[: self._opened], self._needed, self._selection.lookups)
-        for columns in chain(again, iter(self._open_next, None)):
-            claims.held[Destination.val].add(columns["hash"])
+        deque(self._stream, 0)  # which enters every part in the ledger
+        for columns in columns_in_turn(cache, self._parts, self._needed, self._selection.lookups):
+            claims.hold(Destination.val, columns["hash"], columns["origin"])
             if claims.near is not None:
                 claims.keep_away_from(columns[SignatureColumn.name])

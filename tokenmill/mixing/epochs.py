@@ -5,6 +5,7 @@ from itertools import count
 
 from tokenmill.digest import salt
 from tokenmill.mixing.layout import ChosenDocuments, tokens_of
+from tokenmill.mixing.ordering.strata import shuffled_order
 from tokenmill.mixing.tables.hashing import permutation
 from tokenmill.mixing.tables.untaken import Table, rows_of
 from tokenmill.parts.columns.score import ScoreColumn
@@ -25,5 +26,5 @@ def later_epochs(documents: list[ChosenDocuments], spill: Spill, seed: int | Non
             table = {"document": spill.get(again.documents)}
             table |= {ScoreColumn.name: spill.get(again.scores)} if again.scores else {}
             if seed is not None:
-                table = rows_of(table, permutation(again.documents.count, salt(seed, epoch, number)))
+                table = rows_of(table, shuffled_order(table["document"]["length"], salt(seed, epoch, number)))
             yield epoch, again.epoch == epoch, table

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.mixing.history.passes import file_address
 from tokenmill.sources.units import InputFile, member_file
 from tokenmill.storage.spill import Spill, Stored
 
@@ -43,6 +44,10 @@ class InputTable:
         names = [members[number].encode(errors="surrogatepass") for number in present.tolist()]
         stored = map(self._spill.put, (np.frombuffer(b"".join(names), np.uint8), np.cumsum([0, *map(len, names)])))
         return self._add(_Numbered(source, archive, *stored), len(names)) + places
+
+    def address(self, number: int) -> int:
+        stored = self._entries[bisect_right(self._firsts, number) - 1].file
+        return file_address(stored.name, stored.size, self[number][1].name)
 
     def __getitem__(self, number: int) -> tuple[str, InputFile]:
         """The source and the file."""

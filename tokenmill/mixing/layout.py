@@ -1,27 +1,50 @@
 """Which documents each split holds. No token is in it, and its tables lie on disk."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from tokenmill.mixing.accounts.ledger import Ledger, OverlapTally
 from tokenmill.mixing.history.recall import History
 from tokenmill.mixing.inputs import InputTable
 from tokenmill.mixing.supply import SourceParts
+from tokenmill.mixing.tables.records import source_order
 from tokenmill.parts.job import Part
 from tokenmill.storage.spill import Spill, Stored
 
 
 class ChosenDocuments(NamedTuple):
-    """Of one part. How they are grouped decides the shuffle's windows, and so the bytes."""
+    """Some documents of one source, sorted by part and by their order in it."""
 
-    part: int
     documents: Stored
     scores: Stored | None
-    tokens: int
     epoch: int
+    parts: np.ndarray
+    part_edges: np.ndarray  # the row at which each of those parts starts, with the end last
+    part_tokens: np.ndarray
+
+    @staticmethod
+    def of(documents: np.ndarray, scores: np.ndarray | None, epoch: int, spill: Spill) -> "ChosenDocuments":
+        documents = documents.take(order := source_order(documents))
+        parts = documents["part"]
+        firsts = np.flatnonzero(np.append(True, parts[1:] != parts[:-1]))
+        return ChosenDocuments(
+            spill.put(documents),
+            None if scores is None else spill.put(scores.take(order)),
+            epoch,
+            parts[firsts],
+            np.append(firsts, len(documents)),
+            np.add.reduceat(documents["length"], firsts, dtype=np.int64),
+        )
+
+    @property
+    def tokens(self) -> int:
+        return int(self.part_tokens.sum())
 
 
-def tokens_of(chosen: list[ChosenDocuments]) -> int:
+def tokens_of(chosen: Iterable[ChosenDocuments]) -> int:
     return sum(each.tokens for each in chosen)
 
 

@@ -74,11 +74,11 @@ def _weights(plan: Plan, sources: Mapping[str, SourceParts]) -> dict[str, int]:
 
 
 def _asking_more(supply: SourceParts, lacks: int, ledger: Ledger, certain: bool) -> SourceParts:
-    """Sized from the share that has survived so far, but to at most three times the source's parts."""
-    has = sum(part.trainable for part in supply.parts)
+    """Sized from the share that has survived so far, but to at most three times what the source has given."""
+    has = supply.trainable
     survived = min(ledger.delivered.total() / has, 1) if has else 1
     more = min(1.1 * lacks / max(survived, 1e-9), 2 * has + lacks)
-    return replace(supply, demand=Demand(supply.demand.tokens, has + math.ceil(more), len(supply.parts) + certain))
+    return replace(supply, demand=Demand(supply.demand.tokens, has + math.ceil(more), len(supply.waves) + certain))
 
 
 class _Chooser:
@@ -104,7 +104,7 @@ class _Chooser:
         counts = {split: self._curriculum.counts(split.name, weights) for split in _HELD}
         held: dict[Destination, dict[str, list[ChosenDocuments]]] = {split: {} for split in _HELD}
         for name, supply in self._sources.items():
-            if supply.validation_parts:
+            if supply.validation_waves:
                 own = SourceCursor(self._selection, supply, self.ledgers[name], own_validation=True)
                 ask = Ask(counts[Destination.val].get(name), at_most=True)
                 held[Destination.val][name] = own.take(Destination.val, ask, last=True)
@@ -140,7 +140,7 @@ class _Chooser:
         return spans
 
     def shortfall(self) -> Shortfall:
-        """Only the first source that fell short is certain to need its next part."""
+        """Only the first source that fell short is certain to need its next wave."""
         lacks = {name: self.cursors[name].lacks for name in self.lacking}
         sources = {
             name: _asking_more(self._sources[name], tokens, self.ledgers[name], certain=not number)
@@ -165,10 +165,13 @@ def choose(
 ) -> Layout | Shortfall:
     """It reads indexes and columns, and makes no part. Raises DamagedPart."""
     spill = Spill()
-    claims = Claims(plan.recipe, spill)
+    claims = Claims(plan, spill)
     if history:
         for stored in history.signatures:
             claims.keep_away_from(history.spill.get(stored))
+        for stored in history.served_signatures:
+            assert claims.near_served is not None
+            claims.near_served.add(history.spill.get(stored))
     overlaps = OverlapTally(needles_of(plan.evaluation_sets).sets if plan.evaluation_sets else np.empty(0, np.int64))
     selection = Selection(plan, spill, claims, overlaps, lookups, InputTable(spill), history)
     chooser = _Chooser(selection, sources)

@@ -46,7 +46,7 @@ class Sieve:
         fates = np.zeros(len(columns["length"]), np.uint8)
         if self.val_share or self.test_share:
             # The shares grow from opposite ends, so that changing one leaves the other's texts alone.
-            luck = scramble(columns["hash"]["high"], salt("split", self.seed))
+            luck = scramble(columns["origin"], salt("split", self.seed))
             fates[luck < int(self.val_share * 2**64)] = Destination.val
             fates[~luck < int(self.test_share * 2**64)] = Destination.test
         unshared = fates == Destination.train

@@ -4,38 +4,52 @@ from dataclasses import dataclass, field
 
 from tokenmill.mixing.history.recall import History, likely_served
 from tokenmill.parts.job import Part
+from tokenmill.parts.waves import Wave
 from tokenmill.plan.plan import Plan
 
 
 @dataclass(frozen=True)
 class Demand:
-    """How far to read a source. A fault fails the build only where it lies within `tokens` or `parts`."""
+    """How far to read a source. A fault fails the build only where it lies within `tokens` or `waves`."""
 
     tokens: int | None  # usable ones that the layout is sure to need; None stands for all
     hoped: int = 0  # trainable ones that it is likely to need
-    parts: int = 0
+    waves: int = 0
+
+
+def parts_of(waves: tuple[Wave, ...]) -> tuple[Part, ...]:
+    return tuple(each.part for wave in waves for each in wave.parts)
 
 
 @dataclass(frozen=True)
 class SourceParts:
-    """The head of a source's stream of parts. The stream itself depends on no budget."""
+    """The first waves of a source. The waves themselves depend on no budget."""
 
     source: str
     demand: Demand
-    parts: tuple[Part, ...] = ()
-    exhausted: bool = False
-    validation_parts: tuple[Part, ...] = ()  # all those of its own validation split
+    waves: tuple[Wave, ...] = ()
+    trainable: int = 0  # about how many tokens they hold that the rules leave
+    validation_waves: tuple[Wave, ...] = ()  # all those of its own validation split
     tokenized: frozenset[tuple[bool, int]] = frozenset()  # units encoded in this run: whether of that split, and which
     disagreed: bool = False  # the accelerator failed a spot check, on any source
     repairs: int = 0  # how often it was sent back for damage
 
     @property
+    def exhausted(self) -> bool:
+        return bool(self.waves) and self.waves[-1].last
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return parts_of(self.waves)
+
+    @property
     def all_parts(self) -> tuple[Part, ...]:
-        return self.parts + self.validation_parts
+        return parts_of(self.waves + self.validation_waves)
 
     @property
     def cached(self) -> int:
-        units = {(False, part.unit) for part in self.parts} | {(True, part.unit) for part in self.validation_parts}
+        units = {(False, part.unit) for part in self.parts}
+        units |= {(True, part.unit) for part in parts_of(self.validation_waves)}
         return len(units - self.tokenized)
 
 
@@ -49,7 +63,7 @@ class Shortfall:
 
 
 def first_demand(plan: Plan, source: str, history: History | None) -> Demand:
-    """The source's budget, and the counts that are held out from its head."""
+    """The source's budget, and the counts that are held out before it."""
     curriculum = plan.curriculum
     if (budget := curriculum.budget(source)) is None:
         return Demand(None)

@@ -39,12 +39,14 @@ def excerpts(plan: Plan, layout: Layout, documents: Sequence[Any], characters: i
     rows, skipped = [each.item() for each in documents], plan.tokenizer.specials - 1
 
     def head(row: tuple[int, ...]) -> list[int]:
-        part, start, length, _, _ = row
+        part, start, length, *_ = row
         return cached_tokens(plan, layout, part, start + skipped, start + min(length - 1, HEAD_TOKENS)).tolist()
 
     heads = in_parallel(head, rows, 1 if plan.cache.is_local else 16)
     found = []
-    for (_, _, length, file, place), text in zip(rows, decode_few(plan.tokenizer, heads) if rows else (), strict=True):
+    for (_, _, length, file, place, _), text in zip(
+        rows, decode_few(plan.tokenizer, heads) if rows else (), strict=True
+    ):
         is_cut = length - 1 > HEAD_TOKENS or text[:characters] != text
         found.append(excerpt(*layout.files[file], place, text[:characters] + "…" * is_cut))
     return found

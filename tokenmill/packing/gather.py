@@ -2,29 +2,27 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Mapping
 from functools import lru_cache, partial
-from threading import Lock
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.concurrency import Threads, ordered_map, result_of
+from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.digest import checksum
-from tokenmill.mixing.tables.records import PADDING, token_count
+from tokenmill.format.search import runs
+from tokenmill.mixing.tables.records import PADDING, token_count, tokens_by_part
 from tokenmill.parts.cache import READ_BYTES, DamagedPart, PartCache, Receipt, reading_part
 from tokenmill.sources.arrays import index_array
 from tokenmill.storage.home import scratch_folder
 from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
 
-#: Mapped pages count as the process's memory, so the least recently used parts are unmapped beyond this.
-MAPPED_BYTES = 384 << 20
-MAPPED_PARTS = 256
-#: A small split, such as val, touches little of each part, and is packed beside train.
-SMALL_MAPPED_BYTES = 64 << 20
+#: Mapped pages count as the process's memory. So all parts are unmapped before more than this is touched,
+#: counted in pages of about the size that the system reads ahead.
+MAPPED_BYTES = 256 << 20
+PAGE_BYTES = 128 << 10
 #: Arrow keeps a string of up to this size inside its view.
 INLINE_BYTES = 12
 
@@ -36,7 +34,7 @@ def _checked_for(staging: Location) -> dict[int, tuple[int, ...]]:
 
 
 class PartPool:
-    """`wanted` is how many tokens will be copied from each part. A part is let go once they all have been."""
+    """`wanted` is how many tokens will be copied from each part. A remote part's copy is removed once they all have been."""
 
     def __init__(
         self,
@@ -48,11 +46,10 @@ class PartPool:
         self._cache, self._receipts = cache, receipts
         self._scratch = scratch_folder() / owner_name()
         self._wanted = Counter(wanted)
-        self._lock = Lock()
         self._loaders = Threads(2 if cache.root.is_local else 8, "tokenmill-load")
-        self._mapped: dict[int, Future[np.ndarray]] = {}  # least recently used first
-        self._mapped_bytes, self._room = 0, min(MAPPED_BYTES, SMALL_MAPPED_BYTES + 8 * self._wanted.total())
         self._checked = _checked_for(staging) if cache.root.is_local else {}
+        self._buffers: dict[int, pa.Buffer] = {}
+        self._touched = np.empty(0, np.uint64)
 
     def _copy_of(self, part: int) -> Location:
         return self._scratch / str(part)
@@ -63,102 +60,93 @@ class PartPool:
         with Threads(4) as threads:
             self._copy_of(part).write(*ordered_map(threads, fetch, starts, 4))
 
-    def _map(self, part: int) -> np.ndarray:
+    def _map(self, part: int) -> pa.Buffer:
         receipt = self._receipts[part]
         location = self._cache.data(receipt.key)
         if not location.is_local:
             location = self._copy_of(part)
             if part not in self._checked:
                 self._download(part)
-        with reading_part(receipt):
+
+        def mapped() -> pa.Buffer:
             with pa.memory_map(location.url) as file:  # unlike Python's own map, this one holds no descriptor
-                mapping = file.read_buffer(receipt.token_bytes)
-            status = os.stat(location.url)
-        if self._checked.get(part) != (stamp := (status.st_ino, status.st_size, status.st_ctime_ns)):
-            if checksum([mapping]) != receipt.tokens_checksum:
-                raise DamagedPart(receipt.key)
-            self._checked[part] = stamp
-        return np.frombuffer(mapping, f"<u{receipt.token_bytes // receipt.tokens}")
+                return file.read_buffer(receipt.token_bytes)
 
-    def _unmap(self, part: int) -> None:
-        if self._mapped.pop(part, None):
-            self._mapped_bytes -= self._receipts[part].token_bytes
+        with reading_part(receipt):
+            mapping, status = mapped(), os.stat(location.url)
+            if self._checked.get(part) != (stamp := (status.st_ino, status.st_size, status.st_ctime_ns)):
+                # The check has a mapping of its own, whose pages are let go at once.
+                if mapping.size != receipt.token_bytes or checksum([mapped()]) != receipt.tokens_checksum:
+                    raise DamagedPart(receipt.key)
+                self._checked[part] = stamp
+        return mapping
 
-    def request(self, part: int) -> Future[np.ndarray]:
-        with self._lock:
-            future = self._mapped.get(part) or self._loaders.submit(self._map, part)
-            self._unmap(part)
-            self._mapped[part] = future
-            self._mapped_bytes += self._receipts[part].token_bytes
-            for oldest, loading in list(self._mapped.items())[:-1]:
-                if self._mapped_bytes <= self._room and len(self._mapped) <= MAPPED_PARTS:
-                    break
-                if loading.done():
-                    self._unmap(oldest)
-        return future
+    def buffers(self, pages: np.ndarray) -> dict[int, pa.Buffer]:
+        """Return the tokens of the parts that these pages lie in."""
+        self._touched = np.union1d(self._touched, pages)
+        if len(self._touched) * PAGE_BYTES > MAPPED_BYTES:
+            self._buffers, self._touched = {}, pages
+        parts = np.unique(pages >> 32).tolist()
+        lacking = [part for part in parts if part not in self._buffers]
+        are_checked = all(part in self._checked for part in lacking)
+        mapped = map(self._map, lacking) if are_checked else ordered_map(self._loaders, self._map, lacking, 16)
+        self._buffers.update(zip(lacking, mapped, strict=True))
+        return {part: self._buffers[part] for part in parts}
 
-    def groups(self, parts: list[int]) -> Iterator[list[int]]:
-        """Runs of them that may be mapped at once. There is always one."""
-        group: list[int] = []
-        size = 0
-        for part in parts:
-            if group and (size + self._receipts[part].token_bytes > self._room or len(group) == MAPPED_PARTS):
-                yield group
-                group, size = [], 0
-            group.append(part)
-            size += self._receipts[part].token_bytes
-        yield group
-
-    def used(self, part: int, tokens: int) -> None:
-        with self._lock:
-            self._wanted[part] -= tokens
-            if self._wanted[part] == 0:
-                self._unmap(part)
-                if not self._cache.root.is_local:
-                    self._checked.pop(part, None)
-                    self._copy_of(part).remove()
+    def used(self, copies: np.ndarray) -> None:
+        if not self._cache.root.is_local:
+            self._wanted.subtract(tokens := tokens_by_part(copies))
+            for part in (part for part in tokens if not self._wanted[part]):
+                self._buffers.pop(part, None)
+                self._checked.pop(part, None)
+                self._copy_of(part).remove()
 
     def close(self) -> None:
         self._loaders.shutdown(cancel_futures=True)  # or a download would make the folder again
-        self._mapped.clear()
+        self._buffers.clear()
         self._scratch.remove_folder()
 
 
-def _gathered(tokens: Mapping[int, np.ndarray], copies: np.ndarray, dtype: np.dtype[Any]) -> pa.Array:
+def _gathered(buffers: Mapping[int, pa.Buffer], copies: np.ndarray, dtype: np.dtype[Any]) -> pa.Array:
     """The copies as byte strings, end to end. Arrow's views let one native pass copy from all the parts."""
-    numbers = np.array(list(tokens), np.uint32)
+    numbers = np.array(list(buffers), np.uint32)
     views = np.empty((len(copies), 4), np.uint32)  # bytes, a prefix that a copy does not read, buffer, offset
     views[:, 0], views[:, 3] = copies["length"] * dtype.itemsize, copies["start"] * dtype.itemsize
     views[:, 2] = np.searchsorted(numbers, copies["part"])
     short = np.flatnonzero(views[:, 0] <= INLINE_BYTES)
     buffer_of, inline = views[short, 2], views[:, 1:].view(dtype)
     for buffer in np.flatnonzero(np.bincount(buffer_of)).tolist():
-        own = short[buffer_of == buffer]
-        inline[own] = tokens[numbers[buffer]].take(copies["start"][own, None] + np.arange(inline.shape[1]), mode="clip")
-    buffers = [None, *map(pa.py_buffer, (views, *tokens.values()))]
-    return pa.Array.from_buffers(pa.binary_view(), len(copies), buffers).cast(pa.large_binary())
+        own, tokens = short[buffer_of == buffer], np.frombuffer(buffers[numbers[buffer]], dtype)
+        inline[own] = tokens.take(copies["start"][own, None] + np.arange(inline.shape[1]), mode="clip")
+    all_buffers = [None, pa.py_buffer(views), *buffers.values()]
+    return pa.Array.from_buffers(pa.binary_view(), len(copies), all_buffers).cast(pa.large_binary())
+
+
+def _page_groups(copies: np.ndarray, width: int) -> list[np.ndarray]:
+    """List the pages that the copies touch, as part << 32 | page, in groups of parts that may be mapped at once."""
+    starts, page_tokens = copies["start"].astype(np.int64), PAGE_BYTES // width
+    firsts, lasts = starts // page_tokens, (starts + copies["length"] - 1) // page_tokens
+    pages = np.unique(runs(copies["part"].astype(np.int64) << 32 | firsts, lasts - firsts + 1)).astype(np.uint64)
+    limits = pages[:: MAPPED_BYTES // PAGE_BYTES][1:] >> 32 << 32
+    return np.split(pages, np.setdiff1d(np.searchsorted(pages, limits), [0]))
 
 
 def gather(pool: PartPool, copies: np.ndarray, eos: np.ndarray) -> np.ndarray:
     """The tokens that `copies` name, in order. `eos` is one padding token, in the parts' dtype."""
     padding = copies["part"] == PADDING
     real = copies[~padding] if padding.any() else copies
-    lowest = int(real["part"].min(initial=PADDING))
-    totals = np.bincount(real["part"] - np.uint32(lowest), real["length"])
-    groups = list(pool.groups((lowest + np.flatnonzero(totals)).tolist()))
-    runs, chosen = [], []
-    for number, group in enumerate(groups):
-        loading = {part: pool.request(part) for part in group}
-        tokens = {part: result_of(future) for part, future in loading.items()}
-        if number == len(groups) - 1 and real is not copies:
-            tokens[PADDING] = eos.repeat(copies["length"][padding].max())
+    groups = _page_groups(real, eos.itemsize)
+    gathered, chosen = [], []
+    for pages in groups:
+        buffers = pool.buffers(pages)
+        if pages is groups[-1] and real is not copies:
+            buffers[PADDING] = pa.py_buffer(eos.repeat(copies["length"][padding].max()))
         if len(groups) > 1:
-            chosen.append(np.flatnonzero((copies["part"] >= min(tokens)) & (copies["part"] <= max(tokens))))
-        runs.append(_gathered(tokens, copies.take(chosen[-1]) if chosen else copies, eos.dtype))
-        for part in group:
-            pool.used(part, int(totals[part - lowest]))
+            chosen.append(np.flatnonzero((copies["part"] >= min(buffers)) & (copies["part"] <= max(buffers))))
+        gathered.append(_gathered(buffers, copies.take(chosen[-1]) if chosen else copies, eos.dtype))
+    pool.used(real)
     if chosen:
         places = np.empty(len(copies), np.int64)
         places[np.concatenate(chosen)] = np.arange(len(copies))
-        runs = [pa.concat_arrays(runs).take(index_array(places))]
-    return np.frombuffer(runs[0].buffers()[2], eos.dtype, token_count(copies))
+        gathered = [pa.concat_arrays(gathered).take(index_array(places))]
+    return np.frombuffer(gathered[0].buffers()[2], eos.dtype, token_count(copies))

@@ -24,7 +24,8 @@ class MaskWriter:
         self._writer = stack.enter_context(FileWriter(self._location))
         self._masked = {name for name in plan.sources if plan.recipe.sources[name].masked}
         spans = layout.splits[split]
-        self._sources = {each.part: name for span in spans for name, own in span.chosen.items() for each in own}
+        chosen = ((name, each) for span in spans for name, own in span.chosen.items() for each in own)
+        self._sources = {part: name for name, each in chosen for part in each.parts.tolist()}
         self._fetched: dict[int, Stored] = {}
         self._odd = np.empty(0, bool)  # the bits that do not fill a byte yet
 

@@ -10,15 +10,16 @@ import numpy as np
 import xxhash
 
 from tokenmill.concurrency import Submissions, Workers
-from tokenmill.format.manifest import SERVED, Packing, Shard, Span, Split
+from tokenmill.format.manifest import SERVED, SERVED_SIGNATURES, Packing, Shard, Span, Split
 from tokenmill.mixing.layout import Layout, SpanDocuments, tokens_of
 from tokenmill.mixing.ordering.best_fit import pack_rows, windows
 from tokenmill.mixing.ordering.order import in_order
-from tokenmill.mixing.tables.records import PADDING, blocks, copies_of, ends, token_count
+from tokenmill.mixing.tables.records import PADDING, blocks, copies_of, ends, token_count, tokens_by_part
 from tokenmill.packing.masks import MaskWriter
 from tokenmill.packing.shards import BLOCK_TOKENS, Block, ShardJob, WrittenShards, write_shards
 from tokenmill.packing.tables import SplitTables
 from tokenmill.parts.cache import PartCache
+from tokenmill.parts.job import Part
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
 from tokenmill.storage.spill import Spill, Stored
@@ -26,6 +27,10 @@ from tokenmill.storage.writing.writer import StoredFile, staged
 
 #: A job writes whole shards, and at least this many tokens.
 JOB_TOKENS = 32 << 20
+#: A job fetches whole parts from a remote cache, and any stretch draws on hundreds. So it grows until it
+#: fetches no more than this for each token that it writes, or holds this many copies.
+DOWNLOADS_PER_TOKEN = 4
+JOB_COPIES = 16 << 20
 
 _Work = tuple[ShardJob, Iterable[Block], Counter[int]]  # with the tokens that it copies from each part
 
@@ -113,12 +118,13 @@ class _SpilledBlocks:
     stored: list[tuple[int, int, Stored]] = field(default_factory=list)
     wanted: Counter[int] = field(default_factory=Counter)  # tokens by part
 
+    @property
+    def copies(self) -> int:
+        return sum(stored.count for _, _, stored in self.stored)
+
     def add(self, block: Block) -> None:
         self.stored.append((block.span, block.position, self.spill.put(block.copies)))
-        parts, inverse = np.unique(block.copies["part"], return_inverse=True)
-        self.wanted.update(
-            dict(zip(parts.tolist(), map(int, np.bincount(inverse, block.copies["length"])), strict=True))
-        )
+        self.wanted.update(tokens_by_part(block.copies))
         del self.wanted[PADDING]
 
     def __iter__(self) -> Iterator[Block]:
@@ -128,16 +134,20 @@ class _SpilledBlocks:
         return list, (list(self),)
 
 
-def _cut_at_shards(job: ShardJob, all_blocks: Iterator[Block]) -> Iterator[_Work]:
+def _cut_at_shards(job: ShardJob, all_blocks: Iterator[Block], parts: list[Part]) -> Iterator[_Work]:
     """A block that lies across two jobs goes to both."""
     assert job.shard_tokens
-    size = -(-JOB_TOKENS // job.shard_tokens) * job.shard_tokens
-    start, held = 0, _SpilledBlocks(Spill())
+    step = -(-JOB_TOKENS // job.shard_tokens) * job.shard_tokens
+    start, size, held = 0, step, _SpilledBlocks(Spill())
     for block in all_blocks:
         held.add(block)
         while held.stored and (end := block.position + token_count(block.copies)) >= start + size:
+            downloaded = 0 if job.cache.root.is_local else sum(parts[part].receipt.tokens for part in held.wanted)
+            if downloaded > DOWNLOADS_PER_TOKEN * size and held.copies < JOB_COPIES:
+                size += step
+                continue
             yield replace(job, start=start, end=start + size), held, held.wanted
-            start, held = start + size, _SpilledBlocks(held.spill)
+            start, size, held = start + size, step, _SpilledBlocks(held.spill)
             if end > start:
                 held.add(block)
     if held.stored or not start:
@@ -170,18 +180,20 @@ def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, worker
         shard_tokens = max(shard_tokens // row, 1) * row
     wanted: Counter[int] = Counter()
     for each in (each for span in layout.splits[split] for chosen in span.chosen.values() for each in chosen):
-        wanted[each.part] += each.tokens
+        wanted.update(dict(zip(each.parts.tolist(), each.part_tokens.tolist(), strict=True)))
     cache = PartCache(plan.cache)
     job = ShardJob(split, staging, cache, tokenizer.dtype, plan.dtype, tokenizer.eos, shard_tokens, wanted.total())
 
     with ExitStack() as stack:
         masks = MaskWriter(plan, layout, split, staging, stack) if plan.masked else None
         spans = _Spans(plan, layout, split, SplitTables(staging, split, layout.files, bool(row), stack), masks)
-        jobs = _cut_at_shards(job, spans.blocks()) if cut else [(job, spans.blocks(), wanted)]
+        jobs = _cut_at_shards(job, spans.blocks(), layout.parts) if cut else [(job, spans.blocks(), wanted)]
         written = _write(jobs, layout, workers)
         tables = spans.tables.close() | (masks.close() if masks else {})
-    if split == "train" and layout.history and layout.history.served:
-        tables[SERVED] = staged(staging / SERVED, (each.view(np.uint8) for each in layout.history.served.records()))
+    if split == "train" and (history := layout.history) and history.served:
+        served = {SERVED: history.served.records()}
+        served |= {SERVED_SIGNATURES: map(history.spill.get, history.served_signatures)} if recipe.similarity else {}
+        tables |= {name: staged(staging / name, (each.view(np.uint8) for each in own)) for name, own in served.items()}
 
     hashes = [xxhash.xxh3_128(span["hash"].encode()) for span in spans.spans]
     for number, block_hash in written.block_hashes:

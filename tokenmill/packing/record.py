@@ -47,11 +47,15 @@ UNREAD_LISTED = 1000
 
 def _units(opened: list[tuple[Unit, Part]], numbers: dict[InputFile, int]) -> list[UnitRecord]:
     records = []
-    for _, group in groupby(opened, lambda pair: pair[1].unit):
+    for _, group in groupby(sorted(opened, key=lambda pair: pair[1].order), lambda pair: pair[1].unit):
         (unit, *_), own = zip(*group, strict=True)
         inputs = [numbers.setdefault(file, len(numbers)) for file in unit.files]
         parts = [part.receipt.index_checksum for part in own]
-        records.append(UnitRecord(inputs=inputs, start=unit.start, end=unit.end, parts=parts))
+        records.append(
+            UnitRecord(
+                inputs=inputs, start=unit.start, end=unit.end, sampled=unit.sampled, lane=[*unit.lane], parts=parts
+            )
+        )
     return records
 
 
@@ -161,7 +165,11 @@ def _lineage(plan: Plan, layout: Layout) -> dict[str, Any]:
     if (earlier := plan.after) and layout.history:
         served = layout.history.by_source
         found["after"] = AfterRecord(
-            build=redact(earlier.url), id=earlier.manifest["id"], state=earlier.state, served=served
+            build=redact(earlier.url),
+            id=earlier.manifest["id"],
+            state=earlier.state,
+            addresses=earlier.has_addresses,
+            served=served,
         )
     return found
 
@@ -205,7 +213,7 @@ def make_manifest(
             "name": tokenizer.name,
             "revision": tokenizer.revision,
             "sha256": tokenizer.sha256,
-            "encoders": sorted({part.receipt.encoder for part in layout.parts}),
+            "encoders": sorted({part.receipt.encoder for each in layout.ledgers.values() for _, part in each.opened}),
         },
         packing=packed["train"].packing,
         splits={name: split.record for name, split in packed.items()},

@@ -1,4 +1,4 @@
-"""Write what lies beside a split's tokens: offsets, provenance and, with packed rows, the pieces."""
+"""Write what lies beside a split's tokens: offsets, origins, provenance and, with packed rows, the pieces."""
 
 from contextlib import ExitStack, suppress
 
@@ -32,7 +32,7 @@ def _names(indices: np.ndarray, names: list[str]) -> pa.Array:
 
 class SplitTables:
     def __init__(self, staging: Location, split: str, files: InputTable, packed: bool, stack: ExitStack) -> None:
-        kinds = ["offsets.bin", "docs.parquet", *(["pieces.bin", "piece_order.bin"] if packed else [])]
+        kinds = ["offsets.bin", "origins.bin", "docs.parquet", *(["pieces.bin", "piece_order.bin"] if packed else [])]
         self._locations = {kind: staging / f"{split}.{kind}" for kind in kinds}
         self._writers = {kind: stack.enter_context(FileWriter(at)) for kind, at in self._locations.items()}
         self._files = files
@@ -60,6 +60,7 @@ class SplitTables:
     def add_documents(self, documents: np.ndarray) -> None:
         offsets = self._tokens + ends(documents)
         self._writers["offsets.bin"].write(offsets)
+        self._writers["origins.bin"].write(np.ascontiguousarray(documents["origin"]))
         self._tokens, self.documents = int(offsets[-1]), self.documents + len(documents)
         self._held.append(documents)
         if sum(map(len, self._held)) >= ROW_GROUP_DOCUMENTS:

@@ -1,7 +1,7 @@
 """The cache of parts: tokenized units, each with a receipt that vouches for it.
 
-`KEY.part` holds the tokens, then the index: for each document its text's hash, its place, its length and its
-file, column after column. The index can be read without the tokens. `KEY.notes` holds its notes, and
+`KEY.part` holds the tokens, then the index: for each document its text's hash, its origin, its place, its length
+and its file, column after column. The index can be read without the tokens. `KEY.notes` holds its notes, and
 `KEY.receipt` the receipt, written last.
 """
 
@@ -21,7 +21,7 @@ from tokenmill.storage.location import Location
 
 #: A text's 128-bit hash.
 HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
-_COLUMNS: tuple[np.dtype[Any], ...] = (HASH, np.dtype("<i8"), np.dtype("<u4"), np.dtype("<u4"))
+_COLUMNS: tuple[np.dtype[Any], ...] = (HASH, np.dtype("<u8"), np.dtype("<i8"), np.dtype("<u4"), np.dtype("<u4"))
 INDEX_BYTES = sum(column.itemsize for column in _COLUMNS)
 READ_BYTES = 8 << 20
 #: Ends the key of a column that depends on the very ids, which the index does not vouch for.
@@ -45,6 +45,7 @@ def reading_part(receipt: "Receipt") -> Iterator[None]:
 
 class Index(NamedTuple):
     hashes: np.ndarray
+    origins: np.ndarray  # the high half of the hash of each text as it was read, before any transform
     places: np.ndarray
     lengths: np.ndarray
     files: np.ndarray
@@ -62,6 +63,8 @@ class Receipt:
     dropped: dict[str, int]
     bad_rows: list[Any]  # file, place, why
     repaired: int
+    stored_end: int  # where the next part starts among the unit's stored bytes
+    unit_bytes: int
     last: bool  # of its unit
     encoder: str
     uses: dict[str, str]  # the files and libraries that a `map` made it with: see plan/uses.py

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import inf
 from typing import NamedTuple
 
 from tokenmill.digest import cache_key, digest
@@ -32,15 +33,19 @@ class UnitJob:
     transforms: tuple[Transform, ...]
     masked: bool
     columns: tuple[AnyColumn, ...] = field(compare=False)  # each has a key of its own
-    usable: Callable[[NamedColumns], int] = field(compare=False)  # says when the unit has given enough
+    usable: Callable[[NamedColumns], int] = field(compare=False)  # counts the tokens that the rules leave
 
     @cached_property
     def key(self) -> str:
-        limits = slices.PART_TEXT_BYTES, slices.PART_DOCUMENTS, slices.PART_CONVERSATIONS
+        limits = slices.PART_TEXT_BYTES, slices.PART_DOCUMENTS, slices.PART_CONVERSATIONS, slices.HEAD_PART_ENDS
         return cache_key(self, unit_key(self.unit, self.reading), limits)
 
     def part_key(self, number: int) -> str:
         return digest(self.key, number)
+
+
+#: A unit's number in its source, and a part's number in that unit.
+PartNumber = tuple[int, int]
 
 
 class Part(NamedTuple):
@@ -53,25 +58,26 @@ class Part(NamedTuple):
     measured: bool  # it has all its columns
     fresh: bool  # tokenized just now
 
+    @property
+    def order(self) -> PartNumber:
+        return self.unit, self.number
+
 
 class Goal(NamedTuple):
-    """Reading may stop at this many trainable tokens, in at least this many parts."""
+    """Which of a unit's parts to give: from the `first`, as far as `until` among its stored bytes."""
 
-    tokens: int | None  # None: all
-    parts: int = 1
+    first: int = 0
+    until: float = inf
+    whole_above: float = inf  # a unit that turns out larger than this is read to its end
     measured: bool = False  # whether a cached part that lacks a column is read again for it
 
-    def after(self, part: Part) -> "Goal":
-        return Goal(None if self.tokens is None else self.tokens - part.trainable, self.parts - 1, self.measured)
-
-    @property
-    def reached(self) -> bool:
-        return self.tokens is not None and self.tokens <= 0 and self.parts <= 0
+    def is_met(self, end: Receipt | slices.PartEnd) -> bool:
+        return end.last or (end.stored_end >= self.until and end.unit_bytes <= self.whole_above)
 
 
 @dataclass(frozen=True)
 class UnitParts:
-    """The unit's first parts. `error` stopped the next one, and counts only if that part is needed."""
+    """Consecutive parts of a unit. `error` stopped the next one, and counts only if that part is needed."""
 
     parts: tuple[Part, ...]
     error: TokenmillError | None = None

@@ -1,6 +1,6 @@
 """Turn one unit into parts and their columns, in one read. This is what runs on a worker."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from tokenmill.concurrency import tell, with_spare_cores
+from tokenmill.concurrency import setting, tell, with_spare_cores
 from tokenmill.errors import TokenmillError
 from tokenmill.parts.cache import HASH, DamagedPart, Index, Receipt
 from tokenmill.parts.columns.column import NamedColumns, cached_columns, named
@@ -20,6 +20,7 @@ from tokenmill.parts.transforms.function import used_by
 from tokenmill.plan.uses import changed
 from tokenmill.sources.documents import Tally
 from tokenmill.sources.files import OPENED
+from tokenmill.sources.origins.remote import NEEDED_BYTES
 from tokenmill.tokenizer.encoder import Disagreement, EncodedBatch, encoder_for
 from tokenmill.tokenizer.resolve import is_accelerated
 
@@ -73,11 +74,11 @@ def _cached_part(job: UnitJob, number: int, measured: bool) -> Part | None:
 def cached_parts(job: UnitJob, goal: Goal) -> list[Part]:
     """As far towards the goal as the cache goes."""
     parts: list[Part] = []
-    while not goal.reached and not (parts and parts[-1].receipt.last):
-        if (part := _cached_part(job, len(parts), goal.measured)) is None or (goal.measured and not part.measured):
+    while not (parts and goal.is_met(parts[-1].receipt)):
+        part = _cached_part(job, goal.first + len(parts), goal.measured)
+        if part is None or (goal.measured and not part.measured):
             break
         parts.append(part)
-        goal = goal.after(part)
     return parts
 
 
@@ -127,7 +128,8 @@ class _Growing:
             self.masks += [] if mask is None else [mask]
             self.tokens.append(batch.tokens)
             hashes = np.frombuffer(batch.hashes, HASH)
-            self.indexes.append(Index(hashes, documents.places, batch.lengths, documents.files))
+            origins = hashes["high"] if documents.origins is None else documents.origins
+            self.indexes.append(Index(hashes, origins, documents.places, batch.lengths, documents.files))
         self.values.append(worked.values)
         self.tally.add(documents.tally)
         self.tally.add(worked.noted)
@@ -136,6 +138,7 @@ class _Growing:
         self.text_bytes += documents.text_bytes
 
     def _write(self, job: UnitJob, last: Slice) -> _Known:
+        assert last.end
         key, tally = job.part_key(last.part), self.tally
         index = Index(*map(np.concatenate, zip(*self.indexes, strict=True)))
         unknown = job.tokenizer.unknown
@@ -148,7 +151,7 @@ class _Growing:
             self.tokens,
             index,
             text_bytes=self.text_bytes,
-            last=last.ends_unit,
+            **last.end._asdict(),
             encoder=self.encoder,
             dropped=dict(tally.dropped),
             bad_rows=tally.bad_rows,
@@ -172,7 +175,7 @@ class _Growing:
         return _part(job, last.part, receipt, notes, _with_identities(job, receipt, columns), known is None)
 
 
-def _read_parts(job: UnitJob, first: int) -> Generator[Part, None, None]:
+def _read_parts(job: UnitJob, goal: Goal) -> Iterator[Part]:
     """A stream cannot be entered in the middle, so its cached parts are read again, but not encoded."""
     tokenizer, reading = job.tokenizer, job.reading
     encoder = cache(partial(encoder_for, tokenizer, job.accelerate, job.parse_specials))
@@ -188,8 +191,10 @@ def _read_parts(job: UnitJob, first: int) -> Generator[Part, None, None]:
         rows = 0
         for piece in unit_slices(job.unit, reading, job.transforms):
             rows += len(piece.documents) + piece.documents.tally.dropped.total()
-            if piece.part >= first:
+            if piece.part >= goal.first:
                 yield piece, cached(piece.part), stored_bytes_read(job.unit, piece.documents, rows, opened)
+                if piece.end and goal.is_met(piece.end):
+                    return
 
     def work(item: tuple[Slice, _Known | None, int]) -> _Worked:
         piece, known, stored_bytes = item
@@ -202,16 +207,16 @@ def _read_parts(job: UnitJob, first: int) -> Generator[Part, None, None]:
         return _Worked(piece, None, stored_bytes, _encode(job, piece), values, noted)
 
     growing, tokens = _Growing(), 0
-    with closing(with_spare_cores(work, pieces())) as results:
+    with setting(NEEDED_BYTES, goal.until), closing(with_spare_cores(work, pieces())) as results:
         for worked in results:
             growing.add(worked)
             piece, known = worked.piece, worked.known
             if worked.encoded:
                 tokens += len(worked.encoded.batch.tokens)
-            elif known and piece.ends_part:
+            elif known and piece.end:
                 tokens += known.receipt.tokens
             tell(Advance(tokens, worked.stored_bytes))
-            if piece.ends_part:
+            if piece.end:
                 yield growing.store(job, piece, known)
                 growing = _Growing()
 
@@ -220,15 +225,10 @@ def make_parts(job: UnitJob, goal: Goal) -> UnitParts:
     """The unit's parts, up to the goal or to its end."""
     parts: list[Part] = []
     try:
-        parts, left = cached_parts(job, goal), goal
-        for part in parts:
-            left = left.after(part)
-        if not left.reached and not (parts and parts[-1].receipt.last):
-            with closing(_read_parts(job, len(parts))) as made:
-                for part in made:
-                    parts.append(part)
-                    if (left := left.after(part)).reached or part.receipt.last:
-                        break
+        parts = cached_parts(job, goal)
+        if not (parts and goal.is_met(parts[-1].receipt)):
+            for part in _read_parts(job, goal._replace(first=goal.first + len(parts))):
+                parts.append(part)
     except Disagreement:
         # The mark is left at once, so that the lesson outlives a build that fails later.
         job.cache.distrust_mark(job.tokenizer.sha256).write(b"")

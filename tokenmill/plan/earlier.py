@@ -2,17 +2,21 @@
 
 import json
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.format.files import BuildFiles, open_build
-from tokenmill.format.manifest import LATEST, MANIFEST, SERVED, Manifest
+from tokenmill.format.manifest import LATEST, MANIFEST, SERVED, Manifest, sources_of
 from tokenmill.format.output import BUILD_FILE, Output
 from tokenmill.loader.served import run_state
 from tokenmill.plan.moved import Moved
 from tokenmill.recipe.load import Loaded
+from tokenmill.recipe.model import Recipe, Source
+from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import FILE, Tokenizer
 
@@ -41,6 +45,40 @@ class EarlierBuild:
         before = self.manifest["files"].get(SERVED)
         return self.manifest["id"], json.dumps(self.state, sort_keys=True), before and before["sha256"]
 
+    @property
+    def has_addresses(self) -> bool:
+        """Whether it knows some documents by file and row, as the releases that stored no origins did."""
+        manifest = self.manifest
+        inherited = "after" in manifest and manifest["after"].get("addresses", False)
+        return inherited or any(f"{split}.origins.bin" not in manifest["files"] for split in manifest["splits"])
+
+    def predecessor(self, recipe: Recipe, lacking: set[str]) -> "EarlierBuild | None":
+        """Open the build that this one was made after, for what this one does not hand on."""
+        if not (record := self.manifest.get("after")):
+            return None
+        with suppress(TokenmillError), open_build(record["build"]) as build:
+            if build.manifest["id"] == record["id"]:
+                return EarlierBuild(build.url, build.manifest, record["state"])
+        if "earlier-inputs" in recipe.accept or not ("signatures" in lacking or _transforms(recipe, self.manifest)):
+            return None
+        raise TokenmillError(
+            f"after: {Location(self.url)} was made after {record['build']}, which is gone or changed. Without it, "
+            "changed or near copies of what that build served cannot be known. Put it back, or set "
+            "accept: [earlier-inputs]."
+        )
+
+    def refuse_changed_inputs(self, recipe: Recipe, files: Iterable[InputFile]) -> None:
+        """File and row no longer name a document once the file has changed."""
+        if self.has_addresses and "earlier-inputs" not in recipe.accept and _transforms(recipe, self.manifest):
+            records = (source for split in ("train", "val") for source in sources_of(self.manifest, split).values())
+            sizes = {file["url"]: file["size"] for source in records for file in source["inputs"]}
+            if changed := next((file for file in files if sizes.get(file.url, file.size) != file.size), None):
+                raise TokenmillError(
+                    f"{changed.name} has changed since {Location(self.url)} was built, and that release knew a "
+                    "document by its file and row. A held-out or served one whose tokens are now different would be "
+                    "trained on. Put the file back, with new rows in another, or set accept: [earlier-inputs]."
+                )
+
     def open(self) -> BuildFiles:
         """Its reader checks each file's SHA-256."""
         build = open_build(self.url, own_files_only=False)
@@ -48,6 +86,12 @@ class EarlierBuild:
             build.close()
             raise TokenmillError(f"{Location(self.url)} was replaced during this build. Run the build again.")
         return build
+
+
+def _transforms(recipe: Recipe, earlier: Manifest) -> bool:
+    """Whether a row may have other tokens than it had in the earlier build."""
+    before = (Source.model_construct(**each) for each in earlier["recipe"]["sources"].values())
+    return any(source.transforms for source in (*recipe.sources.values(), *before))
 
 
 def _same(one: Location, other: Location) -> bool:
@@ -67,7 +111,7 @@ def _refuse_other_tokens(build: BuildFiles, tokenizer: Tokenizer) -> None:
     theirs, ends = build.manifest["tokenizer"], build.manifest["special_ids"]
     if theirs["sha256"] != tokenizer.sha256:
         raise TokenmillError(
-            f"{Location(build.url)} has another tokenizer, {theirs['name']}, and documents are known by their tokens. "
+            f"{Location(build.url)} has another tokenizer, {theirs['name']}, and its tokens are carried over or compared. "
             f"Use that one: a copy is at {Location(build.url) / FILE}."
         )
     if (ends["eos"], ends["bos"]) != (tokenizer.eos, tokenizer.bos):

@@ -1,7 +1,7 @@
 """Pin a recipe's inputs and find its mistakes. It imports little, since an unchanged recipe ends here."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -25,7 +25,7 @@ from tokenmill.recipe.model import Input, Recipe, TokenizerChoice
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.listing import Listing, list_paths
 from tokenmill.sources.origins.hub import list_hub
-from tokenmill.sources.units import Unit, cut_units, shuffled
+from tokenmill.sources.units import LANES, InputFile, Unit, cut_units, in_lanes, source_units
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import BYTES, Tokenizer, is_accelerated, resolve_tokenizer
@@ -34,13 +34,14 @@ if TYPE_CHECKING:
     from tokenmill.plan.earlier import EarlierBuild
 
 
-def _list(given: Input, splits: Sequence[str], loaded: Loaded, cache: Location, output: Output | None) -> Inputs:
-    """`splits` are the source's own validation splits: names on the Hub, or else paths."""
-
-    def units(listing: Listing) -> list[Unit]:
-        in_order = cut_units(listing.files, given.encoding)
-        return shuffled(in_order, loaded.recipe.seed) if loaded.recipe.shuffle else in_order
-
+def _list(
+    given: Input,
+    loaded: Loaded,
+    cache: Location,
+    output: Output | None,
+    units: Callable[[list[InputFile], str], list[Unit]],
+) -> Inputs:
+    splits = getattr(given, "validation_split", [])  # names on the Hub, or else paths
     ours = [cache, *([output.root] if output else [])]
     if given.hub:
         main = list_hub(given, [given.split or "train"], cache)
@@ -52,7 +53,12 @@ def _list(given: Input, splits: Sequence[str], loaded: Loaded, cache: Location, 
         )
     if given.separator and not given.hub and not any(file.format in ("text", *ARCHIVES) for file in main.files):
         raise TokenmillError("separator cuts text files, and none of its files is one. Remove it, or set format: text.")
-    return Inputs(units(main), units(held), main.left_out + held.left_out, main.revision)
+    return Inputs(
+        units(main.files, given.encoding),
+        units(held.files, given.encoding),
+        main.left_out + held.left_out,
+        main.revision,
+    )
 
 
 def _output(loaded: Loaded, options: Options) -> Output:
@@ -154,6 +160,18 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
     output = attempt("output", lambda: _output(loaded, options), problems)
     tokenizer = attempt("tokenizer", lambda: _stand_in() if text_only else _tokenizer(loaded), problems)
 
+    template = splits_from = after = plan = None
+    if tokenizer and not text_only and output and recipe.carries_splits:
+        splits_from, after = _earlier(loaded, tokenizer, output, moved, problems)
+    earlier = [each for each in (splits_from, after) if each]
+
+    def arranged(files: list[InputFile], encoding: str) -> list[Unit]:
+        for each in earlier:
+            each.refuse_changed_inputs(recipe, files)
+        # A line's address depends on where its file is cut, so earlier releases' addresses need their cuts.
+        units = source_units(files, encoding, finer=not any(each.has_addresses for each in earlier))
+        return in_lanes(units, recipe.seed if recipe.shuffle else None, LANES if recipe.shuffle and not smoke else 1)
+
     def list_inputs(entry: tuple[str, str | int, Input]) -> tuple[Inputs | None, list[str]]:
         label, key, given = entry
         found: list[str] = []
@@ -162,8 +180,8 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
         if loaded.pinned and isinstance(key, int):
             paths = [moved(Location.of(path, loaded.folder)).url if moved.folders else path for path in given.path]
             given = given.model_copy(update={"revision": loaded.pinned["evaluations"][key]["revision"], "path": paths})
-        splits = getattr(given, "validation_split", [])
-        return attempt(label, lambda: _list(given, splits, loaded, cache, output), found), found
+        units = arranged if isinstance(key, str) else cut_units
+        return attempt(label, lambda: _list(given, loaded, cache, output, units), found), found
 
     entries: list[tuple[str, str | int, Input]] = [
         *((f'source "{name}"', name, source) for name, source in recipe.sources.items() if curriculum.uses(name)),
@@ -180,11 +198,8 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
         for name, source in used.items()
         if source.map and (found := attempt(f'source "{name}"', partial(_code, loaded, name, options, moved), problems))
     }
-    template = splits_from = after = plan = None
     if tokenizer and not text_only and any(source.messages for source in used.values()):
         template = attempt("tokenizer", partial(_template, loaded, tokenizer), problems)
-    if tokenizer and not text_only and output and recipe.carries_splits:
-        splits_from, after = _earlier(loaded, tokenizer, output, moved, problems)
 
     if output and tokenizer and not problems:
         sources = {key: inputs for (_, key, _), inputs in listed if isinstance(key, str)}

@@ -13,7 +13,7 @@ from tokenmill.recipe.load import Loaded
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.sources.origins.hub import PINNED
 from tokenmill.sources.origins.identity import look_up
-from tokenmill.sources.units import InputFile, Unit
+from tokenmill.sources.units import InputFile, Lane, Unit
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import FILE, Tokenizer, resolve_tokenizer
 
@@ -72,7 +72,16 @@ def inputs(loaded: Loaded, source: str, moved: Moved) -> tuple[list[Unit], list[
     files = in_parallel(partial(_as_it_is_now, moved=moved), record["inputs"])
 
     def units(records: list[UnitRecord]) -> list[Unit]:
-        return [Unit(tuple(files[index] for index in unit["inputs"]), unit["start"], unit["end"]) for unit in records]
+        return [
+            Unit(
+                tuple(files[n] for n in each["inputs"]),
+                each["start"],
+                each["end"],
+                each["sampled"],
+                Lane(*each["lane"]),
+            )
+            for each in records
+        ]
 
     return units(record["units"]), units(record["validation_units"]), record["left_out"], record["revision"]
 

@@ -71,6 +71,11 @@ class Plan:
         return self.loaded.recipe
 
     @property
+    def reads_in_order(self) -> bool:
+        """Whether sources are read from a head, part by part, which is quick and no fair sample."""
+        return self.smoke or not self.recipe.shuffle
+
+    @property
     def masked(self) -> bool:
         return any(self.recipe.sources[name].masked for name in self.sources)
 

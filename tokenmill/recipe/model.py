@@ -176,6 +176,11 @@ class Source(Input):
     def masked(self) -> bool:
         return bool(self.messages or self.prompt)
 
+    @property
+    def transforms(self) -> bool:
+        """Whether the text that is encoded may differ from the text that is read."""
+        return bool(self.map or self.redact or self.masked)
+
 
 class Evaluation(Input):
     name: Text | None = None

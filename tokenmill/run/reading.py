@@ -1,19 +1,23 @@
 """Read one source as far as a demand goes: from the cache while it lasts, then on the workers."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any
+from itertools import count
+from math import inf
+from typing import Literal, NamedTuple
 
 from tokenmill.concurrency import LISTENER, Submissions, ordered_map, setting
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.mixing.sieve import Sieve, columns_for
 from tokenmill.mixing.supply import Demand, SourceParts
 from tokenmill.parts.cache import PartCache
-from tokenmill.parts.job import Advance, Goal, Part, UnitJob, UnitParts
+from tokenmill.parts.job import Advance, Goal, Part, PartNumber, UnitJob, UnitParts
 from tokenmill.parts.tokenize import cached_parts, make_parts
 from tokenmill.parts.transforms.apply import transforms_for
+from tokenmill.parts.waves import TimedPart, Timeline, Wave
 from tokenmill.plan.pinned import check_part
 from tokenmill.plan.plan import Plan
 from tokenmill.run.resources import REMOTE_LOOKUPS, Resources
@@ -43,151 +47,248 @@ def unit_jobs(plan: Plan, source: str, own_validation: bool, accelerate: bool) -
     return [UnitJob(number, unit, *settings, sieve.usable) for number, unit in enumerate(units)]
 
 
+class _PartMaker:
+    """Gets the parts that a wave lacks, and keeps the workers busy with those that later waves will."""
+
+    def __init__(self, jobs: Sequence[UnitJob], timeline: Timeline, measured: bool) -> None:
+        self._jobs, self._timeline, self._measured = jobs, timeline, measured
+        self.made: dict[PartNumber, Part] = {}
+        self.running: dict[int, Advance] = {}  # by unit, in the order of their results
+        self.done = Advance(0, 0)  # of the parts that are made
+        self.disagreed = False
+        self.damaged: list[Part] = []  # those of the unit that failed
+        self._errors: dict[PartNumber, TokenmillError] = {}  # by the part that each one stopped
+        self._ahead: deque[tuple[int, Goal]] = deque()
+        self._horizon = -1.0
+
+    def _rest(self, unit: int, goal: Goal) -> Goal | None:
+        """Return the goal less the parts that are made, or None if nothing is left of it."""
+        first = goal.first
+        while part := self.made.get((unit, first)):
+            if goal.is_met(part.receipt):
+                return None
+            first += 1
+        return None if (unit, first) in self._errors else goal._replace(first=first, measured=self._measured)
+
+    def _add(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            before = self.made.get((part.unit, part.number - 1))
+            stored = part.receipt.stored_end - (before.receipt.stored_end if before else 0)
+            self.done = Advance(self.done.tokens + part.usable, self.done.stored_bytes + stored)
+            self.made[part.order] = part
+
+    def from_cache(self, time: float, lookups: Executor) -> None:
+        """Look up the parts before this time, as far as the first unit that the cache cannot answer for."""
+
+        def look_up(need: tuple[int, Goal]) -> tuple[list[Part], bool]:
+            goal = self._rest(*need)
+            parts = cached_parts(self._jobs[need[0]], goal) if goal else []
+            return parts, not goal or (bool(parts) and goal.is_met(parts[-1].receipt))
+
+        ahead = 1 if self._jobs[0].cache.root.is_local else REMOTE_LOOKUPS
+        with closing(ordered_map(lookups, look_up, self._timeline.likely_needs(time), ahead)) as found:
+            for parts, enough in found:
+                self._add(parts)
+                if not enough:
+                    return
+
+    def lacking(self, wanted: list[PartNumber]) -> list[PartNumber]:
+        return [each for each in wanted if each not in self.made]
+
+    def on_workers(self, wanted: list[PartNumber], horizon: float, jobs: Submissions[UnitParts]) -> None:
+        """Make the wanted parts. Other units are begun as far as the time `horizon`."""
+        if horizon > self._horizon:
+            self._horizon, self._ahead = horizon, deque(self._timeline.likely_needs(horizon))
+        while lacking := self.lacking(wanted):
+            for unit, number in lacking:
+                if error := self._errors.get((unit, number)):
+                    if not isinstance(error, TransientError):  # what came before the damage is in doubt too
+                        self.damaged = [part for part in self.made.values() if part.unit == unit]
+                    raise error
+            waiting = deque(unit for unit, _ in lacking if unit not in self.running)
+            while len(jobs) < 2 * jobs.slots and (waiting or self._ahead):
+                if waiting:
+                    unit = waiting.popleft()
+                    self._submit(unit, self._timeline.goal_for(unit, horizon), jobs)
+                else:
+                    self._submit(*self._ahead.popleft(), jobs)
+            self.take(jobs.next_result(), next(iter(self.running)))
+
+    def _submit(self, unit: int, goal: Goal, jobs: Submissions[UnitParts]) -> None:
+        listener = LISTENER.get()
+
+        def advance(news: Advance) -> None:
+            if unit in self.running and listener:
+                self.running[unit] = news
+                listener(None)
+
+        if unit not in self.running and (rest := self._rest(unit, goal)):
+            self.running[unit] = Advance(0, 0)
+            with setting(LISTENER, advance):
+                jobs.submit(make_parts, self._jobs[unit], rest)
+
+    def take(self, result: UnitParts, unit: int | None = None) -> None:
+        self._add(result.parts)
+        self.disagreed |= result.disagreed
+        if unit is not None:
+            del self.running[unit]
+            if result.error:
+                self._errors[unit, next(n for n in count() if (unit, n) not in self.made)] = result.error
+
+
 @dataclass
 class SourceReader:
-    """`parts` holds only what the goal reaches, so that reading ahead adds no error and no count."""
+    """`waves` holds only what the demand reaches, so that reading ahead adds no error and no count."""
 
     plan: Plan
     source: str
     jobs: Sequence[UnitJob]
     demand: Demand
-    goal: Goal  # what is left of it
+    measured: bool = False  # whether every part must have its columns
     own_validation: bool = False
-    parts: list[Part] = field(default_factory=list)
-    tokenized: set[int] = field(default_factory=set)
-    disagreed: bool = False
-    usable: int = 0
-    _unit: int = 0  # the next, which may have been begun
+    waves: list[Wave] = field(default_factory=list)
+    _open: list[TimedPart] = field(default_factory=list)  # those that last beyond the latest wave
+    _closed: Counter[str] = field(default_factory=Counter)
     _bad_rows: int = 0
-    _seen: Advance = field(default=Advance(0, 0))  # of whole units
-    _running: dict[int, Advance] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._timeline = Timeline([job.unit for job in self.jobs], self.plan.reads_in_order)
+        self.maker = _PartMaker(self.jobs, self._timeline, self.measured)
 
     @property
     def exhausted(self) -> bool:
-        return self._unit == len(self.jobs)
+        return bool(self.waves) and self.waves[-1].last
 
-    @property
-    def _done(self) -> bool:
-        return self.exhausted or self.goal.reached
-
-    def _accept(self, parts: Sequence[Part]) -> None:
-        job = self.jobs[self._unit]
-        for part in parts:
-            if self._done:
-                return
-            if self.plan.loaded.pinned:
-                record = self.plan.loaded.pinned["sources"][self.source]
-                pinned = record["validation_units" if self.own_validation else "units"][job.number]
-                check_part(record, job.unit, pinned["parts"][part.number :][:1] == [part.receipt.index_checksum])
-            self._bad_rows += part.receipt.dropped.get("bad_row", 0)
-            given = self.plan.recipe.sources[self.source]
-            check_bad_rows(job.unit, part.receipt.bad_rows, self._bad_rows, given, part.notes.members)
-            self.parts.append(part)
-            self.goal, self.usable = self.goal.after(part), self.usable + part.usable
-            if part.receipt.last:
-                self._seen = Advance(self.usable, self._seen.stored_bytes + job.unit.size)
-                self._unit += 1
-
-    def _suffices(self, parts: Sequence[Part]) -> bool:
-        goal = self.goal
-        for part in parts:
-            goal = goal.after(part)
-        return goal.reached or (bool(parts) and parts[-1].receipt.last)
-
-    def from_cache(self, resources: Resources) -> None:
-        """Up to the first unit that the cache cannot answer for."""
-        ahead = 1 if self.plan.cache.is_local else REMOTE_LOOKUPS
-        with closing(ordered_map(resources.lookups, partial(cached_parts, goal=self.goal), self.jobs, ahead)) as found:
-            while not self._done and self._suffices(parts := next(found)):
-                self._accept(parts)
-
-    def _on_workers(self, resources: Resources) -> None:
-        workers, listener, upcoming = resources.for_units(self.source), LISTENER.get(), self._unit
-
-        def advance(unit: int, news: Any) -> None:
-            if unit >= self._unit and listener and not self.own_validation:
-                self._running[unit] = news
-                listener(self.progress())
-
-        with Submissions[UnitParts](workers) as running:
-            while not self._done:
-                while upcoming < len(self.jobs) and len(running) < 2 * workers.slots and self._likely_needs(upcoming):
-                    with setting(LISTENER, partial(advance, upcoming)):
-                        running.submit(make_parts, self.jobs[upcoming], self.goal)
-                    upcoming += 1
-                made, unit = self._note(running.next_result()), self._unit
-                self._accept(made.parts)
-                self._running.pop(unit, None)
-                if made.error and not self._done:
-                    self._fail(made)
-            for made in running.abandon():
-                self._note(made)
-
-    def _likely_needs(self, unit: int) -> bool:
-        if unit == self._unit or self.goal.tokens is None:
-            return True
-        rate = 1.1 * self._seen.tokens / self._seen.stored_bytes if all(self._seen) else FIRST_GUESS
-        return rate * sum(job.unit.size for job in self.jobs[self._unit : unit]) < self.goal.tokens
-
-    def _note(self, made: UnitParts) -> UnitParts:
-        self.tokenized |= {part.unit for part in made.parts if part.fresh}
-        self.disagreed |= made.disagreed
-        return made
+    def tokens(self, kind: Literal["usable", "trainable"]) -> int:
+        """Estimate the tokens in the waves so far."""
+        started = (getattr(each.part, kind) * each.share_before(self.waves[-1].end) for each in self._open)
+        return self._closed[kind] + int(sum(started))
 
     @property
     def _needs_more(self) -> bool:
-        return self.demand.tokens is None or self.usable < self.demand.tokens or len(self.parts) < self.demand.parts
+        demand = self.demand
+        return demand.tokens is None or self.tokens("usable") < demand.tokens or len(self.waves) < max(demand.waves, 1)
 
-    def _fail(self, made: UnitParts) -> None:
-        assert made.error
-        if self._needs_more and not isinstance(made.error, TransientError):
-            for part in made.parts:  # what came before the damage cannot be trusted either
-                PartCache(self.plan.cache).forget(part.receipt.key)
-        raise made.error
+    @property
+    def _goal(self) -> int | None:
+        return None if self.demand.tokens is None else max(self.demand.tokens, self.demand.hoped)
+
+    def _horizon(self, time: float) -> float:
+        """Guess the time at which the demand will be met. It is no earlier than this one."""
+        if self._goal is None:
+            return inf
+        made, read = self.tokens("trainable"), self._timeline.stored_before(self.waves[-1].end) if self.waves else 0
+        likely = self._goal / (made / read if made and read else FIRST_GUESS) / max(self._timeline.size, 1)
+        return max(self._timeline.wave_end(likely), time)
+
+    def _check(self, part: Part) -> None:
+        unit = self.jobs[part.unit].unit
+        if self.plan.loaded.pinned:
+            record = self.plan.loaded.pinned["sources"][self.source]
+            pinned = record["validation_units" if self.own_validation else "units"][part.unit]["parts"]
+            check_part(record, unit, pinned[part.number :][:1] in ([], [part.receipt.index_checksum]))
+        self._bad_rows += part.receipt.dropped.get("bad_row", 0)
+        given = self.plan.recipe.sources[self.source]
+        check_bad_rows(unit, part.receipt.bad_rows, self._bad_rows, given, part.notes.members)
+
+    def _add(self, wave: Wave) -> None:
+        self.waves.append(wave)
+        started, self._open = [*self._open, *wave.parts], []
+        for each in started:
+            if each.end > wave.end:
+                self._open.append(each)
+            else:
+                self._closed.update(usable=each.part.usable, trainable=each.part.trainable)
+
+    def _read(self, resources: Resources, stack: ExitStack) -> None:
+        maker, listener = self.maker, None if self.own_validation else LISTENER.get()
+        jobs: Submissions[UnitParts] | None = None
+
+        def make(wanted: list[PartNumber], time: float) -> None:
+            nonlocal jobs
+            if jobs is None:
+                maker.from_cache(time, resources.lookups)
+            if maker.lacking(wanted):
+                if jobs is None:
+                    jobs = Submissions(resources.for_units(self.source))
+                    stack.callback(lambda: [maker.take(each) for each in jobs.abandon()])
+                with setting(LISTENER, listener and (lambda _: listener(self.progress()))):
+                    maker.on_workers(wanted, self._horizon(time), jobs)
+
+        for step in self._timeline.waves(maker.made, make):
+            if isinstance(step, TimedPart):
+                self._check(step.part)
+                continue
+            self._add(step)
+            if not self._needs_more and self.tokens("trainable") >= (self._goal or 0):
+                return
 
     def read(self, resources: Resources) -> None:
         """A fault beyond what is certainly needed only ends the reading: the build may never come to it."""
         try:
-            self.from_cache(resources)
-            if not self._done:
-                self._on_workers(resources)
+            with ExitStack() as stack:
+                self._read(resources, stack)
         except TokenmillError as error:
             if self._needs_more or isinstance(error, TransientError):
+                for part in self.maker.damaged:
+                    PartCache(self.plan.cache).forget(part.receipt.key)
                 raise error.reworded(f'source "{self.source}": {error}') from None
 
     def progress(self) -> Progress:
-        running = [each for unit, each in list(self._running.items()) if unit >= self._unit]
-        tokens = self._seen.tokens + sum(each.tokens for each in running)
-        if self.demand.tokens is not None:
-            goal = max(self.demand.tokens, self.demand.hoped)
-            return Progress(self.source, min(tokens, goal), goal)
-        known = [self._seen, *(each for each in running if each.stored_bytes > 0)]
+        done, running = self.maker.done, list(self.maker.running.values())
+        tokens = done.tokens + sum(each.tokens for each in running)
+        known = [done, *(each for each in running if each.stored_bytes > 0)]
         made, read = map(sum, zip(*known, strict=True))
-        return Progress(self.source, tokens, max(self._stored_bytes * made // read, tokens) if read else None, True)
-
-    @cached_property
-    def _stored_bytes(self) -> int:
-        return sum(job.unit.size for job in self.jobs)
+        likely = max(self._timeline.size * made // read, tokens) if read else None
+        if self._goal is None or self._timeline.is_read_whole:
+            return Progress(self.source, tokens, likely, True)
+        return Progress(self.source, min(tokens, self._goal), self._goal)
 
 
 def read_source(plan: Plan, resources: Resources, wanted: SourceParts, measured: bool) -> SourceParts:
     """`wanted` brings the demand, and what earlier rounds have learnt. With `measured`, every part has its columns."""
-    source, demand = wanted.source, wanted.demand
 
     def read(own_validation: bool, demand: Demand) -> SourceReader:
-        goal = Goal(None if demand.tokens is None else max(demand.tokens, demand.hoped), demand.parts, measured)
-        jobs = unit_jobs(plan, source, own_validation, not wanted.disagreed)
-        reader = SourceReader(plan, source, jobs, demand, goal, own_validation)
+        jobs = unit_jobs(plan, wanted.source, own_validation, not wanted.disagreed)
+        reader = SourceReader(plan, wanted.source, jobs, demand, measured, own_validation)
         if jobs:
             reader.read(resources)
         return reader
 
-    main, held = read(False, demand), read(True, Demand(None))
+    main, held = read(False, wanted.demand), read(True, Demand(None))
+    fresh = {
+        (each.own_validation, part.unit) for each in (main, held) for part in each.maker.made.values() if part.fresh
+    }
     return replace(
         wanted,
-        parts=tuple(main.parts),
-        exhausted=main.exhausted,
-        validation_parts=tuple(held.parts),
-        tokenized=wanted.tokenized | {(each.own_validation, unit) for each in (main, held) for unit in each.tokenized},
-        disagreed=wanted.disagreed or main.disagreed or held.disagreed,
+        waves=tuple(main.waves),
+        trainable=main.tokens("trainable"),
+        validation_waves=tuple(held.waves),
+        tokenized=wanted.tokenized | fresh,
+        disagreed=wanted.disagreed or main.maker.disagreed or held.maker.disagreed,
     )
+
+
+class CachedHead(NamedTuple):
+    """A source's parts, as far as the cache has them."""
+
+    parts: list[Part]
+    exhausted: bool
+    stored_bytes: int
+    share_read: Callable[[float], float]  # how much of the source is read for a share of its tokens
+
+
+def cached_head(plan: Plan, source: str, lookups: Executor) -> CachedHead:
+    jobs = unit_jobs(plan, source, False, True)
+    timeline = Timeline([job.unit for job in jobs], plan.reads_in_order)
+    maker = _PartMaker(jobs, timeline, measured=False)
+
+    def make(wanted: list[PartNumber], time: float) -> None:
+        maker.from_cache(time, lookups)
+        if maker.lacking(wanted):
+            raise LookupError
+
+    exhausted = False
+    with suppress(LookupError):
+        exhausted = bool(deque(timeline.waves(maker.made, make), 1))
+    return CachedHead(list(maker.made.values()), exhausted, maker.done.stored_bytes, timeline.share_read)

@@ -1,13 +1,23 @@
-"""Cut a source's files into units, from their listed sizes alone, and put the units in order."""
+"""Cut a source's files into units, from their listed sizes alone, and deal the units into lanes.
+
+A large source is read along all its lanes at once, so that any budget comes from all over it.
+"""
 
 import json
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 from tokenmill.digest import salt
 from tokenmill.sources.kinds import ARCHIVES, kind_of
 
+#: A source of up to this many stored bytes is read whole, whatever its budget.
+WHOLE_SOURCE_BYTES = 128 << 20
+LANES = 64
+#: With fewer streams than this, their heads are no fair sample. So a larger share is read to its end.
+FEWEST_STREAMS = 32
 #: Parquet is compressed, so that both hold some tens of MB of text.
 RANGE_BYTES = {"parquet": 16 << 20, "jsonl": 32 << 20}
 #: Up to this many small files stay units of their own, so that adding one redoes nothing else.
@@ -49,6 +59,13 @@ def member_file(archive: InputFile, path: str) -> InputFile:
     )
 
 
+class Lane(NamedTuple):
+    """Neighbouring units that are read one after another."""
+
+    number: int = -1  # this one holds the units that are read to their ends
+    size: int = 0  # in stored bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Unit:
     """Whole files, or the rows of one file whose line or row group starts within `start` to `end`."""
@@ -56,6 +73,8 @@ class Unit:
     files: tuple[InputFile, ...]
     start: int = 0
     end: int | None = None
+    sampled: bool = False  # its first parts are small, since a budget may need no more of it
+    lane: Lane = field(default=Lane(), compare=False)
 
     @property
     def size(self) -> int:
@@ -73,8 +92,8 @@ class Unit:
         return salt(seed, self.files[-1].order_name, self.start)
 
 
-def _ranges(file: InputFile, encoding: str) -> Iterator[Unit]:
-    step = RANGE_BYTES.get(file.format)
+def _ranges(file: InputFile, encoding: str, most: int) -> Iterator[Unit]:
+    step = min(RANGE_BYTES.get(file.format, 0), most)
     if not step or file.size <= step or file.compression or (file.format == "jsonl" and encoding != "utf-8"):
         yield Unit((file,))
         return
@@ -83,33 +102,49 @@ def _ranges(file: InputFile, encoding: str) -> Iterator[Unit]:
         yield Unit((file,), file.size * index // count, file.size * (index + 1) // count)
 
 
-def _ends_group(file: InputFile) -> bool:
-    """Depends on this file alone, so that a new or edited file redoes only its own group."""
-    return salt(file.order_name) % GROUP_BYTES < file.size + FILE_WEIGHT
-
-
-def _is_small(file: InputFile) -> bool:
-    """An archive is always a unit of its own, since its documents are numbered by member."""
-    return file.size < SMALL_FILE_BYTES and file.format not in ARCHIVES
-
-
-def cut_units(files: Sequence[InputFile], encoding: str) -> list[Unit]:
-    """The units in file order."""
-    grouping = sum(map(_is_small, files)) > UNGROUPED_FILES
+def cut_units(files: Sequence[InputFile], encoding: str, most: int = 1 << 62) -> list[Unit]:
+    """Return the units in file order. Ranges and groups of files hold about `most` bytes or fewer."""
+    group_bytes, small_bytes = min(GROUP_BYTES, most), min(SMALL_FILE_BYTES, most // 4)
+    # An archive is always a unit of its own, since its documents are numbered by member.
+    small = [file.size < small_bytes and file.format not in ARCHIVES for file in files]
+    grouping = sum(small) > UNGROUPED_FILES
     units: list[Unit] = []
     group: list[InputFile] = []
-    for file in files:
-        small = grouping and _is_small(file)
-        if small:
+    for file, is_small in zip(files, small, strict=True):
+        grouped = grouping and is_small
+        if grouped:
             group.append(file)
-        if group and (not small or _ends_group(file)):
+        # Whether a file ends its group depends on it alone, so an edit redoes only that group.
+        if group and (not grouped or salt(file.order_name) % group_bytes < file.size + FILE_WEIGHT):
             units.append(Unit(tuple(group)))
             group = []
-        if not small:
-            units.extend(_ranges(file, encoding))
+        if not grouped:
+            units.extend(_ranges(file, encoding, most))
     return [*units, Unit(tuple(group))] if group else units
 
 
-def shuffled(units: Sequence[Unit], seed: int) -> list[Unit]:
-    """Corpora come sorted by crawl or topic, so their first files would be a biased sample."""
-    return sorted(units, key=lambda unit: unit.salt(seed))
+def source_units(files: Sequence[InputFile], encoding: str, finer: bool = True) -> list[Unit]:
+    """Cut a source. With `finer`, a large one gets a unit for each lane where its formats allow."""
+    total = sum(file.size for file in files)
+    if total <= WHOLE_SOURCE_BYTES:
+        return cut_units(files, encoding)
+    # A power of two, so that a source must double before its cached parts are cut anew.
+    most = 1 << (total // LANES).bit_length() - 1
+    units = cut_units(files, encoding, most) if finer else cut_units(files, encoding)
+    return [replace(unit, sampled=0 < unit.size <= total // FEWEST_STREAMS) for unit in units]
+
+
+def in_lanes(units: Sequence[Unit], seed: int | None, lanes: int) -> list[Unit]:
+    """Deal the units into lanes of about equal size. Each lane starts at a seeded place, and wraps."""
+    total = sum(unit.size for unit in units) or 1
+    arranged = [unit for unit in units if lanes > 1 and not unit.sampled]
+    dealt = [unit for unit in units if lanes == 1 or unit.sampled]
+    ends = accumulate(unit.size for unit in dealt)
+    numbers = [min((end - unit.size // 2) * lanes // total, lanes - 1) for unit, end in zip(dealt, ends, strict=True)]
+    for number, pairs in groupby(zip(numbers, dealt, strict=True), lambda pair: pair[0]):
+        own = [unit for _, unit in pairs]
+        edges = list(accumulate(unit.size for unit in own))
+        lane = Lane(number, edges[-1])
+        first = 0 if seed is None else bisect_right(edges, salt("lane", seed, number) % max(lane.size, 1))
+        arranged += [replace(unit, lane=lane) for unit in own[first:] + own[:first]]
+    return arranged

@@ -15,6 +15,9 @@ class Stored(NamedTuple):
     count: int  # type: ignore[assignment]
     dtype: np.dtype
 
+    def rows(self, start: int, end: int) -> "Stored":
+        return Stored(self.offset + start * self.dtype.itemsize, end - start, self.dtype)
+
 
 class Spill:
     """The file has no name, so nothing is left when the process dies. `/tmp` is often memory, so it is not used."""

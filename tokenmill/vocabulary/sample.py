@@ -77,7 +77,7 @@ def _quotas(plan: Plan, stocks: Sequence[Stock], most: int) -> tuple[list[int], 
 
 def _read(plan: Plan, most: int, tell: Tell) -> tuple[list[Stock], list[int], str | None]:
     spill, budget = Spill(), plan.curriculum.budget
-    claims = Claims(plan.recipe, spill)
+    claims = Claims(plan, spill)
     stocks = [Stock(plan, name, claims, spill) for name in plan.sources if budget(name) != 0]
     guesses = {stock: (budget(stock.source) or 0) * TOKEN_BYTES or stock.likely_size for stock in stocks}
     goals = {stock: max(2 * most, LEAST_READ) * guess // sum(guesses.values()) + 1 for stock, guess in guesses.items()}

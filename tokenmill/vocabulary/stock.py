@@ -16,7 +16,7 @@ from tokenmill.mixing.sieve import Sieve, columns_for
 from tokenmill.mixing.tables.hashing import scramble
 from tokenmill.mixing.tables.records import DOCUMENT, Destination
 from tokenmill.mixing.tables.untaken import rows_of
-from tokenmill.parts.columns.identity import IdentityColumn, identities
+from tokenmill.parts.columns.identity import IdentityColumn, text_hashes
 from tokenmill.parts.columns.score import ScoreColumn
 from tokenmill.parts.transforms.apply import transformed, transforms_for
 from tokenmill.plan.plan import Plan
@@ -25,7 +25,7 @@ from tokenmill.sources.arrays import mask_array
 from tokenmill.sources.bad_rows import check_bad_rows
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import RANGE_BYTES, Unit, shuffled
+from tokenmill.sources.units import RANGE_BYTES, Unit
 from tokenmill.storage.spill import Spill, Stored
 from tokenmill.tokenizer.utf8 import text_buffer
 from tokenmill.vocabulary.pieces import piece_edges
@@ -52,7 +52,7 @@ class Stock:
     def __init__(self, plan: Plan, source: str, claims: Claims, spill: Spill) -> None:
         self.source, self.given = source, plan.recipe.sources[source]
         self.lots = np.zeros(LOTS, np.int64)  # the bytes in each
-        self.unread = deque(shuffled(plan.sources[source].units, plan.recipe.seed))
+        self.unread = deque(sorted(plan.sources[source].units, key=lambda unit: unit.salt(plan.recipe.seed)))
         self._seed, self._claims, self._spill = plan.recipe.seed, claims, spill
         self._transforms = transforms_for(plan, source, render=False)
         self._columns = [
@@ -85,8 +85,9 @@ class Stock:
     def _measured(self, batch: Documents) -> tuple[Documents, dict[str, np.ndarray]]:
         if not len(batch):
             return batch, {}
-        data, offsets = text_buffer(batch.texts)
-        columns = {"length": np.diff(offsets), "hash": identities(data, np.diff(offsets))}
+        hashes = text_hashes(batch.texts)
+        origins = hashes["high"] if batch.origins is None else batch.origins
+        columns = {"length": np.diff(batch.offsets), "hash": hashes, "origin": origins}
         return batch, columns | {each.name: each.values(batch) for each in self._columns}
 
     def _keep(self, unit: Unit, batch: Documents, columns: dict[str, np.ndarray], room: int) -> int:

@@ -1,16 +1,40 @@
-"""How often each document has been served, by the hash of its tokens, in bounded memory at any size."""
+"""Count how often each document has been served or held out, in bounded memory at any size.
+
+A document is known by three keys: the hash of its tokens, its origin and, where a build has no
+origins, its file and row.
+"""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.digest import salt
 from tokenmill.mixing.tables.hash_set import found_at
+from tokenmill.mixing.tables.hashing import scramble, widened
 from tokenmill.mixing.tables.sorting import sorted_by_key
 from tokenmill.storage.spill import Spill, Stored
 
 #: One record of `served.bin`.
 PASSES = np.dtype([("high", "<u8"), ("low", "<u8"), ("passes", "<u4")])
 _MOST = np.iinfo(np.uint32).max
+#: The low halves of the keys that are no hash of tokens.
+ORIGIN, ADDRESS = 0, 1
+
+
+def file_address(stored_name: str, size: int, name: str) -> int:
+    """Hash what stays of a file's name when its folder moves. `name` is longer for an archive's member."""
+    return salt(stored_name.rpartition("/")[2], size, name.removeprefix(stored_name))
+
+
+def addresses(files: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return scramble(files + scramble(places.astype(np.uint64), 0), 0)
+
+
+class DocumentKeys(NamedTuple):
+    identities: np.ndarray
+    origins: np.ndarray
+    addresses: np.ndarray | None
 
 
 def pass_records(hashes: np.ndarray, passes: np.ndarray | int) -> np.ndarray:
@@ -41,7 +65,14 @@ class PassCounts:
             self._runs.append((table["high"][0], table["high"][-1], columns))
         scratch.close()
 
-    def of(self, hashes: np.ndarray) -> np.ndarray:
+    def of(self, keys: DocumentKeys) -> np.ndarray:
+        """Each build has counted a document under its tokens, and under either its origin or its address."""
+        as_read = self._of(widened(keys.origins, ORIGIN))
+        if keys.addresses is not None:
+            as_read += self._of(widened(keys.addresses, ADDRESS))
+        return np.maximum(self._of(keys.identities), as_read)
+
+    def _of(self, hashes: np.ndarray) -> np.ndarray:
         """They are looked up in nearly sorted order. With its index in its low bits, a key needs no `argsort`."""
         counts, mask = np.zeros(len(hashes), np.int64), np.uint64((1 << len(hashes).bit_length()) - 1)
         keys = np.sort(hashes["high"] & ~mask | np.arange(len(hashes), dtype=np.uint64))

@@ -1,57 +1,49 @@
 """Read the earlier builds that a recipe names, checking every file that is used against its SHA-256."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from threading import Lock
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.cleaning.minhash import SIGNATURE
 from tokenmill.concurrency import Threads, check_stop, result_of
+from tokenmill.errors import TokenmillError
 from tokenmill.format.checksums import check_file
-from tokenmill.format.codec import TextCodec
 from tokenmill.format.files import BuildFiles
-from tokenmill.format.manifest import SERVED
+from tokenmill.format.manifest import SERVED, SERVED_SIGNATURES
 from tokenmill.format.provenance import Provenance
 from tokenmill.format.splits import INDEX_BLOCK, SplitReader, ranges
+from tokenmill.format.text import percent
 from tokenmill.loader.served import passes
 from tokenmill.mixing.history.passes import PASSES, PassCounts, pass_records
-from tokenmill.mixing.tables.records import reaching
+from tokenmill.mixing.history.stored import StoredDocuments, StoredSplit
 from tokenmill.parts.columns.identity import identities
 from tokenmill.plan.earlier import EarlierBuild
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.arrays import stored_numbers
+from tokenmill.storage.location import Location
 from tokenmill.storage.spill import Spill, Stored
-from tokenmill.tokenizer.utf8 import binary_array
 
-READ_TOKENS = 2 << 20
+#: `after` stops where it would lose more than this share of the unread tokens, and of the whole build.
+MOST_UNREAD_LOST = 0.05
+LEAST_LOSS = 0.01
 
 
 @dataclass(frozen=True)
 class History:
     held_out: PassCounts  # the documents of val and test
-    signatures: list[Stored]  # of those, with `dedup: near`
-    spill: Spill
     served: PassCounts | None
+    signatures: list[Stored]  # of the held-out documents, with `dedup: near`
+    served_signatures: list[Stored]
+    spill: Spill
     by_source: dict[str, dict[str, int]]  # as in the manifest
-
-
-def _documents(split: SplitReader, first: int, wanted: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """Runs of the documents from `first` on that hold the wanted ones, with their tokens and lengths."""
-    offsets = split.offsets.read(first, first + len(wanted) + 1).astype(np.int64)
-    lengths, numbers, at = np.diff(offsets), np.flatnonzero(wanted), 0
-    while (next_wanted := np.searchsorted(numbers, at)) < len(numbers):
-        check_stop()
-        start = int(numbers[next_wanted])
-        at = start + reaching(lengths[start:], READ_TOKENS)
-        if split.packed:
-            tokens = np.concatenate(split.documents(range(first + start, first + at)))
-        else:
-            tokens = split.tokens.read(offsets[start], offsets[at])
-        yield slice(start, at), tokens, lengths[start:at]
+    has_addresses: bool  # some documents are known by file and row
 
 
 def _check(build: BuildFiles, names: list[str]) -> None:
@@ -65,30 +57,74 @@ def _tables(earlier: EarlierBuild, split: str) -> list[str]:
     return [name for name in earlier.files_of(split) if name not in shards]
 
 
-def _served(earlier: EarlierBuild, dtype: str) -> Iterator[np.ndarray]:
-    """What its run served, and what was served before that. A shard of a plain build that none reached is not read."""
-    with earlier.open() as build, Threads(2) as beside:
+class _Reader:
+    """Turns an earlier build's documents into records of passes, and keeps their signatures."""
+
+    def __init__(self, plan: Plan, spill: Spill, lock: Lock) -> None:
+        self._plan, self._spill, self._lock = plan, spill, lock
+        self.signatures: list[Stored] = []
+
+    def _keep(self, signatures: np.ndarray) -> None:
+        with self._lock:
+            self.signatures.append(self._spill.put(signatures))
+
+    def _records(
+        self, split: StoredSplit, run: StoredDocuments, counts: np.ndarray, needs: set[str]
+    ) -> Iterator[np.ndarray]:
+        if "tokens" in needs:
+            yield pass_records(identities(run.tokens, run.lengths), counts)[counts > 0]
+        if "origins" in needs:
+            yield pass_records(split.origins(run.first, run.first + len(counts)), counts)[counts > 0]
+        if "signatures" in needs:
+            self._keep(split.signatures(run, counts > 0))
+
+    def held_out(self, builds: Iterable[EarlierBuild], needs: set[str]) -> Iterator[np.ndarray]:
+        for earlier in builds:
+            with earlier.open() as build:
+                for name in earlier.held_out:
+                    _check(build, earlier.files_of(name))
+                    split = StoredSplit(build, name, self._plan)
+                    for first, end in ranges(0, split.reader.record["documents"], INDEX_BLOCK):
+                        for run in split.runs(first, np.ones(end - first)):
+                            yield from self._records(split, run, np.ones(len(run.lengths), np.uint32), needs)
+
+    def _of_run(self, earlier: EarlierBuild, build: BuildFiles, needs: set[str]) -> Iterator[np.ndarray]:
+        """A shard of a plain build that the run did not reach is not read."""
         _check(build, _tables(earlier, "train"))
-        split, first = SplitReader(build, "train"), 0
-        shards, edges = [shard["file"] for shard in split.record["shards"]], split.tokens.edges
+        split, first = StoredSplit(build, "train", self._plan), 0
+        shards, edges = [shard["file"] for shard in split.reader.record["shards"]], split.reader.tokens.edges
         checks: dict[str, Future[None]] = {}
-        for counts in passes(build, earlier.state):
-            for own, tokens, lengths in _documents(split, first, counts > 0):
-                start = split.offset(first + own.start)
-                low, high = np.searchsorted(edges, [start, start + len(tokens) - 1], "right")
-                for name in (
-                    name for name in (shards if split.packed else shards[low - 1 : high]) if name not in checks
-                ):
-                    checks[name] = beside.submit(_check, build, [name])
-                records = pass_records(identities(tokens.astype(dtype, copy=False), lengths), counts[own])
-                yield records[counts[own] > 0]
-            first += len(counts)
-        for check in checks.values():
-            result_of(check)
-        if SERVED in build.manifest["files"]:
-            check_file(build, SERVED)
-            before = build.array(SERVED, PASSES)
-            yield from (before.read(*span) for span in ranges(0, len(before), INDEX_BLOCK))
+        with Threads(2) as beside:
+            for counts in passes(build, earlier.state):
+                for run in split.runs(first, counts > 0):
+                    start = split.reader.offset(run.first)
+                    low, high = np.searchsorted(edges, [start, start + len(run.tokens) - 1], "right")
+                    for name in set(shards if split.reader.packed else shards[low - 1 : high]) - checks.keys():
+                        checks[name] = beside.submit(_check, build, [name])
+                    yield from self._records(split, run, counts[run.first - first :][: len(run.lengths)], needs)
+                first += len(counts)
+            for check in checks.values():
+                result_of(check)
+
+    def served(self, earlier: EarlierBuild, needs: set[str]) -> Iterator[np.ndarray]:
+        """Yield what its run served, and what was served before that."""
+        files = earlier.manifest["files"]
+        with earlier.open() as build:
+            yield from self._of_run(earlier, build, needs)
+            if SERVED in files and "tokens" in needs:
+                yield from _stored_table(build, SERVED, PASSES)
+            if SERVED_SIGNATURES in files and "signatures" in needs:
+                for signatures in _stored_table(build, SERVED_SIGNATURES, SIGNATURE):
+                    self._keep(signatures)
+        handed_on = {"tokens", "origins" * ("train.origins.bin" in files), "signatures" * (SERVED_SIGNATURES in files)}
+        if (lacking := needs - handed_on) and (before := earlier.predecessor(self._plan.recipe, lacking)):
+            yield from self.served(before, lacking)
+
+
+def _stored_table(build: BuildFiles, name: str, dtype: np.dtype[Any]) -> Iterator[np.ndarray]:
+    check_file(build, name)
+    table = build.array(name, dtype)
+    return (table.read(*span) for span in ranges(0, len(table), INDEX_BLOCK))
 
 
 def served_by_source(earlier: EarlierBuild) -> dict[str, dict[str, int]]:
@@ -116,32 +152,34 @@ def likely_served(earlier: EarlierBuild, by_source: dict[str, dict[str, int]], s
     return by_source.get(source, {}).get("tokens", 0) + before + sum(each["delivered"].get(source, 0) for each in held)
 
 
-def _held_out(earlier: EarlierBuild) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    with earlier.open() as build:
-        for name in earlier.held_out:
-            _check(build, earlier.files_of(name))
-            split = SplitReader(build, name)
-            for first, end in ranges(0, split.record["documents"], INDEX_BLOCK):
-                yield from ((tokens, lengths) for _, tokens, lengths in _documents(split, first, np.ones(end - first)))
+def _refuse_losing_unread(earlier: EarlierBuild, by_source: dict[str, dict[str, int]]) -> None:
+    """A document counts as served once any window has touched it, and a shuffled run touches most long ones."""
+    if (state := earlier.state) is None:
+        return
+    train = earlier.manifest["splits"]["train"]
+    windows = state["windows"] - sum(end - start for start, end in state.get("skipped", []))
+    whole = train["tokens"] - train["padding"]
+    unread = whole * (1 - windows * state["seq_len"] / train["tokens"])
+    lost = unread - sum(each["left"] for each in by_source.values())
+    if lost > max(MOST_UNREAD_LOST * unread, LEAST_LOSS * whole):
+        raise TokenmillError(
+            f"after: the run read pieces of documents all over {Location(earlier.url)}, and a document that it touched "
+            f"cannot come again. So {percent(round(lost), round(unread))} of its unread tokens would be lost. To keep "
+            "them, build only the new data, with splits_from, and give the loader a blend of both builds. "
+            "To go on without them, set accept: [unread-tokens]."
+        )
 
 
 def read_history(plan: Plan) -> History:
-    tokenizer, spill, signatures = plan.tokenizer, Spill(), []
-    codec = TextCodec(tokenizer.data, (tokenizer.eos, tokenizer.bos))
-    builds = {each.url: each for each in (plan.splits_from, plan.after) if each}
-
-    def held_out() -> Iterator[np.ndarray]:
-        for tokens, lengths in (each for earlier in builds.values() for each in _held_out(earlier)):
-            yield pass_records(identities(tokens.astype(tokenizer.dtype, copy=False), lengths), 1)
-            if plan.recipe.similarity:
-                from tokenmill.cleaning.minhash import signatures_of
-
-                documents = np.split(tokens, np.cumsum(lengths)[:-1])
-                texts = [codec.decode(each[tokenizer.specials - 1 : -1]).encode() for each in documents]
-                signatures.append(spill.put(signatures_of(binary_array(texts))))
-
+    spill, lock, builds = Spill(), Lock(), {each.url: each for each in (plan.splits_from, plan.after) if each}
+    needs = {"tokens", "origins", *(["signatures"] if plan.recipe.similarity else [])}
+    held, served = _Reader(plan, spill, lock), _Reader(plan, spill, lock)
     with Threads(2) as beside:
-        held = beside.submit(PassCounts, held_out())
+        held_out = beside.submit(PassCounts, held.held_out(builds.values(), needs))
         tallies = beside.submit(served_by_source, plan.after) if plan.after else None
-        served = PassCounts(_served(plan.after, tokenizer.dtype)) if plan.after else None
-        return History(result_of(held), signatures, spill, served, result_of(tallies) if tallies else {})
+        counts = PassCounts(served.served(plan.after, needs)) if plan.after else None
+        by_source = result_of(tallies) if tallies else {}
+        if plan.after and "unread-tokens" not in plan.recipe.accept:
+            _refuse_losing_unread(plan.after, by_source)
+        has_addresses = any(each.has_addresses for each in builds.values())
+        return History(result_of(held_out), counts, held.signatures, served.signatures, spill, by_source, has_addresses)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tokenmill.mixing.rules.rule import Candidates, Rule
+from tokenmill.mixing.rules.served import PASSES_MADE
 from tokenmill.mixing.tables.hashing import repeats
 from tokenmill.parts.columns.cleaning import SignatureColumn
 from tokenmill.plan.plan import Plan
@@ -22,7 +23,13 @@ def _near(documents: Candidates) -> np.ndarray | None:
     if documents.claims is None or documents.claims.near is None:
         return None
     kept, dropped = np.flatnonzero(documents.kept), np.zeros(len(documents.fates), bool)
-    dropped[kept] = documents.claims.near.matches(documents.columns[SignatureColumn.name].take(kept)) >= 0
+    signatures = documents.columns[SignatureColumn.name]
+    if (served := documents.claims.near_served) and PASSES_MADE in documents.columns:
+        unserved = kept[documents.columns[PASSES_MADE][kept] == 0]
+        matches = served.matches(signatures.take(unserved))
+        dropped[unserved] = (matches >= 0) & (matches < len(served))
+        kept = kept[~dropped[kept]]
+    dropped[kept] = documents.claims.near.matches(signatures.take(kept)) >= 0
     return dropped
 
 

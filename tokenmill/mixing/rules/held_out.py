@@ -1,4 +1,4 @@
-"""No text is in two splits. A share needs no rule for that, since it goes by the text's hash."""
+"""No text is in two splits, as it was read or as it was transformed."""
 
 import numpy as np
 
@@ -15,11 +15,21 @@ def _column(plan: Plan, source: Source) -> IdentityColumn | None:
     return IdentityColumn() if plan.splits_from else None
 
 
+def _after_another_split(documents: Candidates) -> np.ndarray:
+    """Find the documents whose text an earlier one of this table has taken to another split."""
+    kept, dropped = np.flatnonzero(documents.kept), np.zeros(len(documents.fates), bool)
+    _, firsts, inverse = np.unique(documents.columns["hash"]["high"][kept], True, True)
+    dropped[kept] = documents.fates[kept] != documents.fates[kept[firsts[inverse]]]
+    return dropped
+
+
 def _in_another_split(documents: Candidates) -> np.ndarray | None:
-    held = documents.claims.held if documents.claims else {}
-    found = [
-        (documents.fates != split) & texts.contains(documents.columns["hash"]) for split, texts in held.items() if texts
-    ]
+    found = []
+    if (claims := documents.claims) and "origin" in documents.columns:
+        hashes, origins = documents.columns["hash"], documents.columns["origin"]
+        splits = [split for split, texts in claims.held.items() if texts]
+        found = [(documents.fates != split) & claims.is_held(split, hashes, origins) for split in splits]
+        found += [_after_another_split(documents)] if claims.holds_shares else []
     if CARRIED in documents.columns:
         found.append(documents.columns[CARRIED])
     return np.logical_or.reduce(found) if found else None

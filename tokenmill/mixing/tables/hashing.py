@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tokenmill.parts.cache import HASH
+
 
 def scramble(values: np.ndarray, salt: int) -> np.ndarray:
     """SplitMix64's finaliser: one-to-one on uint64, so distinct values never tie."""
@@ -18,6 +20,13 @@ def permutation(count: int, salt: int) -> np.ndarray:
     keys = scramble(indices, salt) & ~mask | indices
     keys.sort()
     return (keys & mask).view(np.int64)
+
+
+def widened(values: np.ndarray, kind: int = 0) -> np.ndarray:
+    """Turn 64-bit hashes into records of `HASH`, with the kind as their low half."""
+    hashes = np.empty(len(values), HASH)
+    hashes["high"], hashes["low"] = values, kind
+    return hashes
 
 
 def repeats(hashes: np.ndarray) -> np.ndarray:

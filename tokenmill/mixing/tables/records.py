@@ -7,8 +7,8 @@ import numpy as np
 
 #: `length` tokens from `start` in a part.
 COPY = np.dtype([("part", "<u4"), ("start", "<u4"), ("length", "<u4")])
-#: A whole document: a copy, with the input file and the place in it.
-DOCUMENT = np.dtype([*COPY.descr, ("file", "<u4"), ("place", "<i8")])
+#: A whole document: a copy, with the input file, the place in it, and its origin.
+DOCUMENT = np.dtype([*COPY.descr, ("file", "<u4"), ("place", "<i8"), ("origin", "<u8")])
 #: The part from which padding is copied.
 PADDING = 0xFFFFFFFF
 
@@ -25,6 +25,11 @@ def token_count(records: np.ndarray) -> int:
     return int(records["length"].sum(dtype=np.int64))
 
 
+def tokens_by_part(records: np.ndarray) -> dict[int, int]:
+    parts, inverse = np.unique(records["part"], return_inverse=True)
+    return dict(zip(parts.tolist(), map(int, np.bincount(inverse, records["length"])), strict=True))
+
+
 def ends(records: np.ndarray) -> np.ndarray:
     return np.cumsum(records["length"], dtype=np.int64)
 
@@ -33,6 +38,11 @@ def joined(tables: list[np.ndarray]) -> np.ndarray:
     """`np.concatenate` copies structured arrays field by field, several times slower than as raw bytes."""
     dtype = tables[0].dtype
     return np.concatenate([np.ascontiguousarray(table).view(np.uint8) for table in tables]).view(dtype)
+
+
+def source_order(records: np.ndarray) -> np.ndarray:
+    """Return the permutation that sorts records by part, and by start within a part."""
+    return np.argsort(records["part"].astype(np.uint64) << np.uint64(32) | records["start"])
 
 
 def copies_of(documents: np.ndarray) -> np.ndarray:

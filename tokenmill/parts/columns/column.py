@@ -13,7 +13,7 @@ from tokenmill.parts.columns.identity import IdentityColumn
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
 
-#: A part's columns by name. Its index always gives "hash", "place", "length" and "file".
+#: A part's columns by name. Its index always gives "hash", "origin", "place", "length" and "file".
 NamedColumns = Mapping[str, np.ndarray]
 
 
@@ -43,7 +43,7 @@ AnyColumn = Column | IdentityColumn
 
 
 def named(index: Index) -> dict[str, np.ndarray]:
-    return {"hash": index.hashes, "place": index.places, "length": index.lengths, "file": index.files}
+    return dict(zip(("hash", "origin", "place", "length", "file"), index, strict=True))
 
 
 def cached_columns(cache: PartCache, receipt: Receipt, columns: Sequence[AnyColumn]) -> dict[str, np.ndarray]:

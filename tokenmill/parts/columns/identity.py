@@ -7,6 +7,7 @@ import pyarrow as pa
 import xxhash
 
 from tokenmill.parts.cache import HASH, OF_TOKENS
+from tokenmill.tokenizer.utf8 import text_buffer
 
 #: Above this mean size, copying documents costs more than slicing them one by one.
 _COPIED_BYTES = 512
@@ -22,6 +23,11 @@ def identities(tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(tokens)]
         documents = pa.Array.from_buffers(pa.large_binary(), len(lengths), buffers).to_pylist()
     return np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, documents)), HASH)
+
+
+def text_hashes(texts: pa.LargeBinaryArray) -> np.ndarray:
+    data, offsets = text_buffer(texts)
+    return identities(data, np.diff(offsets))
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Protocol
 
+from tokenmill.parts.columns.identity import text_hashes
 from tokenmill.parts.transforms.function import UserFunction
 from tokenmill.parts.transforms.redaction import Redaction
 from tokenmill.parts.transforms.rendering import Rendering
@@ -32,6 +34,8 @@ def transforms_for(plan: Plan, source: str, render: bool = True) -> tuple[Transf
 
 
 def apply(transforms: Sequence[Transform], documents: Documents, unit: Unit) -> Documents:
+    if transforms:
+        documents = replace(documents, origins=text_hashes(documents.texts)["high"])
     for transform in transforms:
         documents = transform(documents, unit) if len(documents) else documents
     return documents

@@ -8,7 +8,6 @@ from tokenmill.format.manifest import Manifest
 from tokenmill.format.text import plural
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.warnings.delivery import of_delivery
-from tokenmill.plan.warnings.earlier import of_earlier
 from tokenmill.plan.warnings.files import of_files
 from tokenmill.plan.warnings.rows import of_rows
 from tokenmill.plan.warnings.settings import of_settings
@@ -26,7 +25,7 @@ def _unaccepted(plan: Plan, found: Iterable[Surprise]) -> list[str]:
 
 def plan_warnings(plan: Plan) -> list[str]:
     """Those that need no row to be read. A manifest lists only the files that were read, so those are not judged."""
-    return _unaccepted(plan, chain(of_settings(plan), of_earlier(plan), () if plan.loaded.pinned else of_files(plan)))
+    return _unaccepted(plan, chain(of_settings(plan), () if plan.loaded.pinned else of_files(plan)))
 
 
 def build_warnings(plan: Plan, manifest: Manifest, disagreed: bool = False) -> list[str]:

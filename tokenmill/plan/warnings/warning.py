@@ -6,7 +6,7 @@ CODES = (
     *("accelerator", "bos", "counts", "empty-column", "empty-rows", "empty-split", "empty-stage", "eos", "epochs"),
     *("file-order", "hub-formats", "hub-lines", "lost-text", "missing-shards", "no-training", "no-validation"),
     *("one-document", "repeated-header", "shares", "special-tokens", "stray-files", "uint32", "unknown-tokens"),
-    *("unused-source", "white-space", "mostly-dropped", "unread-column", "changed-text"),
+    *("unused-source", "white-space", "mostly-dropped", "unread-column", "earlier-inputs", "unread-tokens"),
 )
 
 

@@ -1,20 +1,16 @@
 """What a recipe will yield and cost, from the cache where it knows and from a small sample where it does not."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from math import ceil
 
 import numpy as np
 
-from tokenmill.errors import TokenmillError
-from tokenmill.mixing.supply import Demand
-from tokenmill.parts.job import Goal
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.warnings import plan_warnings
 from tokenmill.plan.warnings.delivery import MANY_EPOCHS, MOST_ROWS
 from tokenmill.run.estimate.yields import SourceYield, yields
-from tokenmill.run.reading import SourceReader, unit_jobs
+from tokenmill.run.reading import CachedHead, cached_head
 from tokenmill.run.resources import Resources
 from tokenmill.storage.location import Location
 
@@ -49,26 +45,26 @@ class Estimate:
     warnings: list[str]
 
 
-def _source(plan: Plan, reader: SourceReader, found: SourceYield, counts: Mapping[str, int]) -> SourceEstimate:
-    """`counts` are the tokens that each held-out split takes from its head."""
+def _source(plan: Plan, name: str, head: CachedHead, found: SourceYield, counts: Mapping[str, int]) -> SourceEstimate:
+    """`counts` are the tokens that each held-out split takes from it."""
     curriculum, usable, counted = plan.curriculum, found.usable, sum(counts.values())
     available = None if usable is None else max(usable - counted - found.seen, 0)
-    train = available if (budget := curriculum.budget(reader.source)) is None else budget
+    train = available if (budget := curriculum.budget(name)) is None else budget
     read = min((train or 0) + counted + found.seen, usable or 1 << 62)
     train_share = 1 - float(curriculum.share("val") + curriculum.share("test"))
-    stored, units = sum(file.size for file in found.files), len(reader.jobs)
-    cached_units = sum(part.receipt.last for part in reader.parts)
-    to_read = max(ceil(units * read / usable) - cached_units, 0) / units if usable else 0  # units are read whole
+    stored = sum(file.size for file in found.files)
+    needed = head.share_read(read / usable) if usable else 0
+    to_read = 0 if head.exhausted else max(needed - head.stored_bytes / max(stored, 1), 0)
     whole = (usable or 0) - counted
     return SourceEstimate(
-        name=reader.source,
+        name=name,
         files=len(found.files),
         stored_bytes=stored,
         available=available,
         exact=found.exact,
         train=train,
         held={split: each + int(read * curriculum.share(split) / train_share) for split, each in counts.items()},
-        cached=read if reader.exhausted else min(sum(part.trainable for part in reader.parts), read),
+        cached=read if head.exhausted else min(sum(part.trainable for part in head.parts), read),
         passes=None if train is None or whole <= 0 else (train + found.seen) / whole,
         download_bytes=0 if Location(found.files[0].url).is_local else int(to_read * stored),
         cache_bytes=int(to_read * found.encoded) * np.dtype(plan.tokenizer.dtype).itemsize,
@@ -94,21 +90,15 @@ def _warnings(plan: Plan, source: SourceEstimate) -> Iterator[str]:
 
 def estimate(plan: Plan) -> Estimate:
     curriculum = plan.curriculum
-    readers = {
-        name: SourceReader(plan, name, unit_jobs(plan, name, False, True), Demand(None), Goal(None))
-        for name in plan.sources
-    }
     with Resources(plan) as resources:
-        for reader in readers.values():
-            with suppress(TokenmillError):  # a cached bad row, which a budget may never reach
-                reader.from_cache(resources)
-    found = yields(plan, readers)
+        cached = {name: cached_head(plan, name, resources.lookups) for name in plan.sources}
+    found = yields(plan, cached)
     budgets = {name: curriculum.budget(name) for name in found}
     weights = {name: found[name].usable or 0 if budget is None else budget for name, budget in budgets.items()}
     counts = {split: curriculum.counts(split, weights) for split in curriculum.held}
     sources = {
-        name: _source(plan, reader, found[name], {split: each.get(name, 0) for split, each in counts.items()})
-        for name, reader in readers.items()
+        name: _source(plan, name, head, found[name], {split: each.get(name, 0) for split, each in counts.items()})
+        for name, head in cached.items()
     }
     if plan.current:
         warnings = plan.current[1]["warnings"]

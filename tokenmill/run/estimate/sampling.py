@@ -16,7 +16,7 @@ from tokenmill.mixing.sieve import columns_for
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.columns.cleaning import LanguageColumn, SignalsColumn, SignatureColumn
 from tokenmill.parts.columns.column import Column, NamedColumns, cached_columns
-from tokenmill.parts.columns.identity import identities
+from tokenmill.parts.columns.identity import text_hashes
 from tokenmill.parts.job import Part
 from tokenmill.parts.slices import stored_bytes_read
 from tokenmill.parts.transforms.apply import transformed, transforms_for
@@ -91,8 +91,7 @@ class Sampler:
     def _measured(self, batch: Documents) -> dict[str, np.ndarray]:
         columns = {each.name: each.values(batch) for each in self.columns} | {"length": self._lengths(batch)}
         if self.plan.recipe.dedup:
-            data, offsets = text_buffer(batch.texts)
-            columns["hash"] = identities(data, np.diff(offsets))
+            columns["hash"] = text_hashes(batch.texts)
         return columns
 
     def _head(self, file: InputFile, fraction: int) -> Drawn | None:

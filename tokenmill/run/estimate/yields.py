@@ -15,7 +15,7 @@ from tokenmill.mixing.tables.records import DOCUMENT, Destination
 from tokenmill.mixing.tables.untaken import rows_of
 from tokenmill.plan.plan import Plan
 from tokenmill.run.estimate.sampling import Drawn, Sampler
-from tokenmill.run.reading import SourceReader
+from tokenmill.run.reading import CachedHead
 from tokenmill.sources.units import InputFile
 from tokenmill.storage.spill import Spill
 from tokenmill.tokenizer.reference import Reference, plain_definition
@@ -46,21 +46,23 @@ def _fates(sieve: Sieve, sample: Sequence[Drawn], claims: Claims) -> tuple[Count
     return encoded, unencoded
 
 
-def _yield(sampler: Sampler, reader: SourceReader, claims: Claims, seen: int) -> SourceYield:
-    plan, given = sampler.plan, sampler.plan.recipe.sources[reader.source]
-    files = sorted({file for job in reader.jobs for file in job.unit.files}, key=lambda file: file.name)
+def _yield(sampler: Sampler, head: CachedHead, claims: Claims, seen: int) -> SourceYield:
+    plan, given = sampler.plan, sampler.plan.recipe.sources[sampler.source]
+    files = sorted(
+        {file for unit in plan.sources[sampler.source].units for file in unit.files}, key=lambda file: file.name
+    )
     sized = any(file.size for file in files)
-    sample = sampler.of_parts(reader.parts) if reader.exhausted else None
+    sample = sampler.of_parts(head.parts) if head.exhausted else None
     sample = sampler.of_files(files) if sample is None and sized else sample
     tokens, unencoded = _fates(Sieve(given, plan.tokenizer.specials), sample or (), claims)
     encoded, kept = tokens.total(), tokens.pop(Destination.train.name, 0)
     judged = kept + sum(each for reason, each in tokens.items() if reason not in _BY_LENGTH)
-    cached = round(reader.usable * (kept / judged if judged else 1))
-    measured = all(part.measured for part in reader.parts) or not sampler.columns
-    exact = reader.exhausted and measured and not (plan.recipe.dedup or plan.recipe.carries_splits)
+    cached = round(sum(part.usable for part in head.parts) * (kept / judged if judged else 1))
+    measured = all(part.measured for part in head.parts) or not sampler.columns
+    exact = head.exhausted and measured and not (plan.recipe.dedup or plan.recipe.carries_splits)
     usable: int | None
-    if reader.exhausted:
-        usable = sum(part.trainable for part in reader.parts) if exact else cached
+    if head.exhausted:
+        usable = sum(part.trainable for part in head.parts) if exact else cached
     else:
         shares = plan.curriculum.share("val") + plan.curriculum.share("test")
         usable = max(int(kept * (1 - shares)), cached) if sized else None
@@ -68,15 +70,15 @@ def _yield(sampler: Sampler, reader: SourceReader, claims: Claims, seen: int) ->
     return SourceYield(files, usable, exact, encoded, dict((tokens + unencoded).most_common()), seen, conversation)
 
 
-def yields(plan: Plan, readers: dict[str, SourceReader]) -> dict[str, SourceYield]:
+def yields(plan: Plan, heads: dict[str, CachedHead]) -> dict[str, SourceYield]:
     """The samples claim their texts in the recipe's order, so only duplicates within them are foreseen."""
-    reference, claims = Reference(plan.tokenizer, plain_definition(plan.tokenizer)), Claims(plan.recipe, Spill())
+    reference, claims = Reference(plan.tokenizer, plain_definition(plan.tokenizer)), Claims(plan, Spill())
     earlier, served = plan.after or plan.splits_from, served_by_source(plan.after) if plan.after else {}
     found = {}
-    for name, reader in readers.items():
+    for name, head in heads.items():
         seen = likely_served(earlier, served, name) if earlier else 0
         try:
-            found[name] = _yield(Sampler(plan, name, reference), reader, claims, seen)
+            found[name] = _yield(Sampler(plan, name, reference), head, claims, seen)
         except TokenmillError as error:
             raise error.reworded(f'source "{name}": {error}') from None
     return found

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from threading import Lock
-from typing import IO
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -100,6 +100,34 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
         )
 
 
+def _first_rows(metadata: pq.FileMetaData, start: int, end: int | None) -> dict[int, int]:
+    """Return the first row of each row group that starts within the range."""
+    first_rows, row = {}, 0
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        if group.num_rows and (end is None or start <= _extent(group.column(0))[0] < end):
+            first_rows[index] = row
+        row += group.num_rows
+    return first_rows
+
+
+class Extent(NamedTuple):
+    first_row: int
+    rows: int
+    size: int
+
+
+def row_groups_extent(file: InputFile, start: int, end: int | None) -> Extent | None:
+    """Measure the row groups of a range. Return None if the footer lies inside a codec."""
+    if _is_wrapped(file):
+        return None
+    metadata = _footer(file).get()
+    first_rows = _first_rows(metadata, start, end)
+    groups = [metadata.row_group(index) for index in first_rows]
+    size = sum(group.column(n).total_compressed_size for group in groups for n in range(group.num_columns))
+    return Extent(min(first_rows.values(), default=0), sum(group.num_rows for group in groups), size)
+
+
 def _read(
     metadata: pq.FileMetaData,
     opener: Callable[[Ranges], AbstractContextManager[object]],
@@ -112,13 +140,8 @@ def _read(
     stored_columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
     leaves = [index for index, each in enumerate(stored_columns) if f"{each.path}.".startswith(within)]
     in_lists = any(stored_columns[leaf].max_repetition_level for leaf in leaves)
-    first_rows, wanted, row = {}, [], 0
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        if group.num_rows and (end is None or start <= _extent(group.column(0))[0] < end):
-            first_rows[index] = row
-            wanted += [_extent(group.column(leaf)) for leaf in leaves]
-        row += group.num_rows
+    first_rows = _first_rows(metadata, start, end)
+    wanted = [_extent(metadata.row_group(group).column(leaf)) for group in first_rows for leaf in leaves]
     if not first_rows:
         return
     with opener(wanted) as stored:

@@ -9,7 +9,7 @@ from threading import Lock
 from typing import IO
 
 from tokenmill.concurrency import check_stop
-from tokenmill.sources.units import InputFile, cut_units
+from tokenmill.sources.units import LANES, WHOLE_SOURCE_BYTES, InputFile, cut_units
 from tokenmill.storage.home import scratch_folder
 from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
@@ -54,7 +54,9 @@ def open_copy(file: InputFile, download: Callable[[IO[bytes]], None]) -> IO[byte
     while True:
         with _lock:
             if (copy := _copies.get(key := (file.url, file.identity))) is None:
-                copy = _copies[key] = _Download(_new_path(), len(cut_units([file], "utf-8")) == 1)
+                copy = _copies[key] = _Download(
+                    _new_path(), len(cut_units([file], "utf-8", WHOLE_SOURCE_BYTES // LANES)) == 1
+                )
             if copy.turn.acquire(blocking=False):
                 break
         if copy.turn.acquire(timeout=0.1):

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextvars import ContextVar
 
 from tokenmill.concurrency import Threads, result_of
 from tokenmill.sources.content.seekable import SeekableBytes
@@ -12,6 +13,8 @@ BLOCK_BYTES = 24 << 20
 GAP_BYTES = 4 << 20
 UNPLANNED_BYTES = 1 << 20
 BLOCKS_HELD = 4  # the columns of a large row group are read in turns
+#: About how much of a file is needed. A reader that wants only its head makes smaller requests.
+NEEDED_BYTES: ContextVar[float] = ContextVar("needed_bytes", default=BLOCK_BYTES)
 
 
 def merged_blocks(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -21,7 +24,8 @@ def merged_blocks(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
             merged[-1] = merged[-1][0], max(end, merged[-1][1])
         else:
             merged.append((start, end))
-    return [(at, min(at + BLOCK_BYTES, end)) for start, end in merged for at in range(start, end, BLOCK_BYTES)]
+    size = int(min(max(NEEDED_BYTES.get(), UNPLANNED_BYTES), BLOCK_BYTES))
+    return [(at, min(at + size, end)) for start, end in merged for at in range(start, end, size)]
 
 
 class RangeReader(SeekableBytes):

@@ -106,11 +106,19 @@ def hub():
 @pytest.fixture
 def small_units(monkeypatch):
     """Cut inputs of a few kB as inputs of many MB are cut."""
-    from tokenmill.parts import slices
-    from tokenmill.sources import units
+    from tokenmill.parts import slices, waves
+    from tokenmill.sources import positions, units
 
     monkeypatch.setattr(units, "RANGE_BYTES", {"parquet": 8_000, "jsonl": 8_000})
     monkeypatch.setattr(slices, "PART_TEXT_BYTES", 20_000)
+    for module, names in (
+        (units, ["WHOLE_SOURCE_BYTES", "GROUP_BYTES", "SMALL_FILE_BYTES", "FILE_WEIGHT"]),
+        (waves, ["WHOLE_SOURCE_BYTES", "FIRST_WAVE_BYTES", "LARGEST_WAVE_BYTES"]),
+        (positions, ["PROBE_BYTES"]),
+    ):
+        for name in names:
+            monkeypatch.setattr(module, name, getattr(module, name) >> 9)
+    monkeypatch.setattr(slices, "HEAD_PART_ENDS", tuple(end >> 9 for end in slices.HEAD_PART_ENDS))
 
 
 @pytest.fixture

@@ -67,6 +67,7 @@ def test_no_served_document_comes_again_and_no_other_is_lost(project, small_unit
     project.write("b.jsonl", documents(range(200, 300)))
     seq_len = chance.choice([8, 24, 64])
     keys = {"tokenizer": numbered(project), "shuffle": True, "packing": {"best_fit": seq_len} if seed % 2 else None}
+    keys["accept"] = "unread-tokens"
     stages = [{"mix": {"a": 1500, "b": 500}}, {"mix": {"a": 1000, "b": "all"}}]
     shards = chance.choice([None, 700])
     built = project.build({"a": "a", "b": "b.jsonl"}, stages=stages, validation="5%", shard_tokens=shards, **keys)
@@ -197,8 +198,14 @@ def test_a_damaged_earlier_build_is_not_trusted(project, run):
     assert "train.bin" in project.error(project.build, {"a": "a.jsonl"}, **keys)
 
 
-def test_a_source_that_now_reads_differently_is_warned_of(project):
-    source = project.write("a.jsonl", [f"{text} a@example.org" for text in sentences(20)])
-    project.build({"a": {"path": source, "tokens": 500}})
-    built = project.build({"a": {"path": source, "redact": "email"}}, after="out", output="next")
-    assert [each[:48] for each in built.manifest["warnings"]] == ['[changed-text] source "a" has another redact tha']
+def test_a_run_that_touched_most_long_documents_is_refused_and_pointed_to_a_blend(project):
+    sources = {"a": project.write("a.jsonl", sentences(60, words=(400, 500)))}
+    built = project.build(sources)
+    for order, stops in (("shuffled", True), ("sequential", False)):
+        with Loader(built.folder, batch_size=10, seq_len=32, order=order) as loader:
+            for _ in range(20):
+                loader.get_batch()
+            keys = {"after": {"build": "out", "state": loader.state_dict()}, "output": order}
+        if stops:
+            assert "a blend of both builds" in project.error(project.build, sources, **keys)
+        assert project.build(sources, accept="unread-tokens" if stops else None, **keys).texts()

@@ -99,3 +99,48 @@ def test_redaction_follows_it_and_reaches_the_examples_of_dropped_rows(project):
     rows = project.write("a.jsonl", ["keep", "drop ann@mail.org"])
     built = project.build({"a": {"path": rows, "map": "add.py:add", "redact": "email"}})
     assert built.texts()[0].startswith("keep ") and "mail.org" not in built.texts()[0] + json.dumps(built.manifest)
+
+
+@pytest.mark.parametrize(
+    ("code", "file"),
+    [
+        ("import rules\ndef fix(text): return rules.WORD", "rules.py"),
+        ("def fix(text):\n    from own.rules import WORD\n    return WORD", "own/rules.py"),
+        ("from pack import WORD\ndef fix(text): return WORD", "pack/inner.py"),
+        ("import importlib\ndef fix(text): return importlib.import_module('rules').WORD", "rules.py"),
+        (
+            "from pathlib import Path\ndef fix(text): return Path(__file__).with_suffix('.txt').read_text()[8:-1]",
+            "clean.txt",
+        ),
+    ],
+)
+def test_an_edit_to_what_a_map_uses_builds_again(project, code, file):
+    project.write("a.jsonl", ["text"])
+    project.write("pack/__init__.py", "from .inner import WORD")
+    project.write("clean.py", code)
+    for word in ("one", "two"):
+        project.write(file, f"WORD = '{word}'")
+        assert project.read("a.jsonl", map="clean.py:fix").texts() == [word]
+    assert project.run(str(project.folder / "recipe.yaml")).up_to_date
+
+
+def test_a_new_version_of_a_library_builds_again(project, tmp_path, monkeypatch):
+    project.write("a.jsonl", ["text"])
+    project.write("clean.py", "import tidy_words\ndef fix(text): return text")
+    (info := tmp_path / "site/tidy_words-1.dist-info").mkdir(parents=True)
+    (info.parent / "tidy_words.py").touch()
+    monkeypatch.syspath_prepend(info.parent)
+    for version, up_to_date in ((1, False), (1, True), (2, False)):
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tidy_words\nVersion: {version}\n")
+        assert project.read("a.jsonl", map="clean.py:fix").up_to_date == up_to_date
+
+
+def test_two_maps_with_the_same_text_keep_their_own_modules(project):
+    project.write("a.jsonl", ["text"])
+    for name in ("a", "b"):
+        project.write(f"{name}/clean.py", "def fix(text):\n    import rules\n    return rules.WORD")
+        project.write(f"{name}/rules.py", f"WORD = '{name}'")
+    assert project.build({name: {"path": "a.jsonl", "map": f"{name}/clean.py:fix"} for name in "ab"}).texts() == [
+        "a",
+        "b",
+    ]

@@ -66,7 +66,7 @@ def first_rendering(sandbox: Sandbox, conversation: Conversation) -> tuple[Messa
         if (messages := [_handed_over(each, *form) for each in conversation.messages]) not in tried:
             tried.append(messages)
             try:
-                return messages, sandbox.render(messages, conversation.tools)
+                return messages, sandbox.render(messages, conversation.beside)
             except Runaway:
                 raise
             except TemplateFault as fault:
@@ -86,9 +86,9 @@ def _before_last_tags(content: str) -> int:
 class Anchoring:
     """A conversation's messages with anchors in them."""
 
-    def __init__(self, sandbox: Sandbox, messages: Messages, tools: Any, text: str, place: Any = _at_the_end) -> None:
+    def __init__(self, sandbox: Sandbox, messages: Messages, beside: Any, text: str, place: Any = _at_the_end) -> None:
         """`place` says where in a content its anchor goes, with 0 for nowhere. None puts none at all."""
-        self._sandbox, self._tools, self.messages = sandbox, tools, messages
+        self._sandbox, self._beside, self.messages = sandbox, beside, messages
         # It has one 9, so no digits before or after it can make it match elsewhere.
         self._sign = next(sign for n in count() if (sign := f"9{0o3175062417356 + n:o}") not in text)
         self.placed: list[Anchor] = []
@@ -113,7 +113,7 @@ class Anchoring:
     def rendered(self, before: int | None = None) -> Anchored:
         """All of it, or the prompt for the message at `before`."""
         marks = self._spelled(_OPENS), self._spelled(_CLOSES)
-        text = self._sandbox.render(self._anchored[:before], self._tools, before is not None, marks)
+        text = self._sandbox.render(self._anchored[:before], self._beside, before is not None, marks)
         first, *others = text.split(self._sign)
         found, at, depth, named = Anchored("", [], []), len(first), 0, set()
         for piece in others:
@@ -149,10 +149,10 @@ def _left_out(anchoring: Anchoring, found: Anchored) -> Iterator[str]:
             yield f"changes message {index} so that it cannot be found"
 
 
-def anchored(sandbox: Sandbox, messages: Messages, tools: Any, text: str) -> tuple[Anchoring, Anchored]:
+def anchored(sandbox: Sandbox, messages: Messages, beside: Any, text: str) -> tuple[Anchoring, Anchored]:
     """With the first placing of the anchors that the template does not notice."""
     for place in (_at_the_end, _before_last_tags, None):
-        anchoring = Anchoring(sandbox, messages, tools, text, place)
+        anchoring = Anchoring(sandbox, messages, beside, text, place)
         try:
             found = anchoring.rendered()
         except Runaway:

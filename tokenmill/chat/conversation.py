@@ -48,10 +48,18 @@ class Conversation(NamedTuple):
 
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
+    documents: Any = None  # what a template may ground the replies on
+
+    @property
+    def beside(self) -> dict[str, Any]:
+        """Return what a template is given besides the messages."""
+        return {"tools": self.tools, "documents": self.documents}
 
     def text(self) -> str:
         """What the messages say, with their reasoning and tool calls, joined by blank lines."""
-        said = []
+        said: list[Any] = (
+            [] if self.documents is None else [json.dumps(self.documents, ensure_ascii=False, default=str)]
+        )
         for message in self.messages:
             if len(message) == 2:
                 said.append(message["content"])
@@ -65,6 +73,7 @@ class Conversation(NamedTuple):
     def with_texts(self, change: Callable[[str], str | None]) -> "Conversation | None":
         """With each content, reasoning and text argument changed, empty ones aside. None if `change` gives one."""
         try:
-            return Conversation([_changed_message(message, change) for message in self.messages], self.tools)
+            messages = [_changed_message(message, change) for message in self.messages]
+            return Conversation(messages, self.tools, _changed(self.documents, change))
         except _Dropped:
             return None

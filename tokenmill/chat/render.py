@@ -95,7 +95,9 @@ class Renderer:
 
     def render(self, conversation: Conversation) -> Rendered:
         messages = conversation.messages
-        is_plain = conversation.tools is None and sum(map(len, messages)) == 2 * len(messages) <= 2 * _LONGEST_FORM
+        is_plain = (
+            conversation[1:] == (None, None) and sum(map(len, messages)) == 2 * len(messages) <= 2 * _LONGEST_FORM
+        )
         form = self._form(tuple(map(_role, messages))) if is_plain and self._fills_forms else None
         return (form and self._filled(form, messages)) or self.traced(conversation)
 
@@ -151,11 +153,11 @@ class Renderer:
         sandbox.wants_parts = self.sandbox.wants_parts
         return sandbox
 
-    def _in_disguise(self, messages: Messages, tools: Any, text: str) -> tuple[Sandbox, Messages, Any, str]:
+    def _in_disguise(self, messages: Messages, beside: Any, text: str) -> tuple[Sandbox, Messages, Any, str]:
         """The same text, in which only the template's own special tokens can be recognised."""
-        disguised = _mapped([messages, tools], self._disguised)
-        if disguised == [messages, tools]:
-            return self.sandbox, messages, tools, text
+        disguised = _mapped([messages, beside], self._disguised)
+        if disguised == [messages, beside]:
+            return self.sandbox, messages, beside, text
         back = {ord(disguise): initial for initial, disguise in self._disguises.items()}
         for sandbox in (self.sandbox, self._seeing_through):
             hidden = sandbox.render(*disguised)
@@ -182,7 +184,7 @@ class Renderer:
         messages, text = first_rendering(self.sandbox, conversation)
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise TemplateFault("writes half a surrogate pair, which is not text")
-        anchoring, found = anchored(*self._in_disguise(messages, conversation.tools, text))
+        anchoring, found = anchored(*self._in_disguise(messages, conversation.beside, text))
         if self._turns:
             edges = derived_spans(self._turns, anchoring, found, self._train_on == "last")
         elif self._train_on == "all":

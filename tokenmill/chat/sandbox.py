@@ -214,7 +214,7 @@ class Sandbox:
         """`respell` changes the strings that the template looks for."""
         self.wants_parts = False  # whether a content is handed over as a list of parts
         self._environment = environment = _Environment(meter)
-        self._variables = {**environment.globals, **variables, "documents": None}
+        self._variables = {**environment.globals, **variables, "tools": None, "documents": None}
         try:
             tree = environment.parse(text)
             sought = list(_sought(tree))
@@ -227,11 +227,11 @@ class Sandbox:
         except Exception as error:
             raise _fault(error) from None
 
-    def render(self, messages: list[Any], tools: Any, prompt: bool = False, marks: tuple[str, str] = NO_MARKS) -> str:
+    def render(self, messages: list[Any], beside: Any, prompt: bool = False, marks: tuple[str, str] = NO_MARKS) -> str:
         """`marks` are written where `{% generation %}` opens and closes."""
         if self.wants_parts:
             messages = [each | {"content": [{"type": "text", "text": each.get("content", "")}]} for each in messages]
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, _MARK: marks}
+        given = {"messages": messages, **(beside or {}), "add_generation_prompt": prompt, _MARK: marks}
         try:
             context = Context(self._environment, self._variables | given, None, self._template.blocks)
             return self._environment.concat(self._template.root_render_func(context))

@@ -219,7 +219,9 @@ def _plain_messages(messages: Any) -> list[dict[str, Any]] | None:
     return plain if len(plain) == len(messages) else None
 
 
-def conversation_of(messages: Any, tools: Any = None, train_on: str | None = None) -> Conversation:
+def conversation_of(
+    messages: Any, tools: Any = None, train_on: str | None = None, documents: Any = None
+) -> Conversation:
     """Raises BadShape. The result may still hold half a surrogate pair: see `mended`."""
     if type(messages) is str:
         messages = _parsed(messages, "its conversation")
@@ -228,7 +230,7 @@ def conversation_of(messages: Any, tools: Any = None, train_on: str | None = Non
         shaped = [_message(message, f"message {index}") for index, message in enumerate(given)]
         if train_on:
             _check_loss_fields(shaped, train_on)
-    return Conversation(shaped, None if tools is None else _objects(tools, "its tools column") or None)
+    return Conversation(shaped, None if tools is None else _objects(tools, "its tools column") or None, documents)
 
 
 def whole_characters(text: str) -> str:

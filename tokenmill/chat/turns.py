@@ -74,7 +74,7 @@ class Turns:
     def _text(self, messages: list[Any], prompt: bool = False) -> str:
         tools = TOOLS if any("tool_calls" in each for each in messages) else None
         handed, text = first_rendering(self._sandbox, Conversation(messages, tools))
-        return self._sandbox.render(handed, tools, True) if prompt else text
+        return self._sandbox.render(handed, {"tools": tools}, True) if prompt else text
 
     def _prompts_after(self, conversations: Iterable[list[Any]]) -> Iterator[str]:
         for messages in conversations:

@@ -37,7 +37,7 @@ def init(
             inputs,
             to,
             tokenizer,
-            lambda recipe, options: run(recipe, options, direct=True).manifest,
+            lambda recipe, options: run(recipe, options, direct=True),
             lambda doing: status.update(Text(one_line(doing))),
         )
     say(redact(text))

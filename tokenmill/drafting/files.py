@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,23 +16,20 @@ from tokenmill.drafting.draft import DraftSource, some
 from tokenmill.drafting.paths import ending, numbered_paths, paths_for
 from tokenmill.errors import TokenmillError
 from tokenmill.format.output import BUILD_FILE
-from tokenmill.plan.warnings.files import LARGE_TEXT_BYTES
 from tokenmill.recipe.model import Input
-from tokenmill.sources.archives.members import SURVEY_BYTES, members
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.files import open_stream
 from tokenmill.sources.folders.choosing import TOKENIZER_FILES, is_note
 from tokenmill.sources.folders.strays import is_data, stray_files
-from tokenmill.sources.kinds import ARCHIVES, kind_of
+from tokenmill.sources.kinds import kind_of
 from tokenmill.sources.listing import Listing, UnknownFormat, list_paths
 from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES, Reading
-from tokenmill.sources.units import InputFile, member_file
+from tokenmill.sources.units import LARGE_TEXT_BYTES, InputFile
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
 
 #: Of more files than this, those with like names are taken to be alike.
 OPENED_LOCAL, OPENED_REMOTE = 200, 16
-OPENED_ARCHIVES = 2
 END_OF_TEXT = "<|endoftext|>"
 #: What a compressed text is taken to unpack to, for each byte.
 UNPACKED = 4
@@ -98,22 +95,6 @@ def _separator(files: Sequence[InputFile], encoding: str) -> tuple[dict[str, str
         return {}, []
     separator = next((each for each in ("\n\n\n", "\n\n") if text.count(each) >= 10), "\n")
     return {"separator": separator}, ["A guess: set separator to what lies between its documents."]
-
-
-def _held_out_members(files: Sequence[InputFile]) -> list[str]:
-    """A recipe cannot choose among an archive's members. Those near the start of the first few are looked at."""
-    held = []
-    for archive in [file for file in files if file.format in ARCHIVES][:OPENED_ARCHIVES]:
-        seen: list[InputFile] = []
-        room = SURVEY_BYTES
-        with blamed_on(archive, Reading()), closing(members(archive, head_only=True)) as found:
-            for path, member in ((path, member) for path, member in found if member):
-                seen.append(member_file(replace(archive, order_name=""), path))
-                if (room := room - FIRST_BYTES - (0 if archive.format == "zip" else member.size)) < 0:
-                    break
-        held += [file.name for file in stray_files(seen).get("held-out file", [])]
-    fix = "To leave them out, unpack the archive, and run init on its folder."
-    return [f"Check this: held-out files will go into training: {some(held)}. {fix}"] if held else []
 
 
 def _is_ours(file: InputFile, names: set[str]) -> bool:
@@ -190,7 +171,7 @@ def file_sources(typed: Sequence[str], name: str, recipe: Location) -> list[Draf
             guess = replace(guess, keys={key: value for key, value in guess.keys.items() if key != "text"})
         cut, doubts = _separator(files, guess.keys.get("encoding", "utf-8"))
         own = name if len(groups) == 1 else f"{name}_{re.split(r'[./0-9]', files[0].order_name)[0]}"
-        said = [*filter(None, [guess.comment]), *doubts, *_held_out_members(files)]
+        said = [*filter(None, [guess.comment]), *doubts]
         said += comments if files is groups[0] else []
         sources.append(
             DraftSource(own, {"path": _paths(typed, listing, files, recipe, forced)} | forced | guess.keys | cut, said)

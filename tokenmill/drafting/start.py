@@ -95,8 +95,7 @@ def _tokenizer(named: str | None, has_chat: bool) -> tuple[dict[str, Any], list[
                 f"{error} Conversations need one with a chat template: name it with --tokenizer."
             ) from None
         return {"tokenizer": {"path": BYTES}}, [f"A token is a byte here, since {path} could not be downloaded."]
-    own = {"path": path, "eos": tokenizer.base_separator, "bos": tokenizer.template_bos}
-    keys = {"tokenizer": {key: value for key, value in own.items() if value}}
+    keys = {"tokenizer": {"path": path}}
     advice = "Any tokenizer with a chat template will do. This one's has no tool calls: init --tokenizer names another."
     comments = [advice] if has_chat and not named else []
     return keys | ({"dtype": "uint32"} if tokenizer.dtype == "uint32" else {}), comments

@@ -1,6 +1,5 @@
 """Build a draft in a scratch folder, and write into it what that shows. Its parts stay cached for the real build."""
 
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,12 +8,13 @@ from typing import Any
 
 from tokenmill.drafting.draft import Draft, DraftSource
 from tokenmill.errors import TokenmillError
-from tokenmill.format.manifest import Manifest, SourceRecord
+from tokenmill.format.manifest import SourceRecord
 from tokenmill.format.text import plural
 from tokenmill.plan.make import make_plan
-from tokenmill.plan.plan import Options, Plan
-from tokenmill.plan.warnings.files import is_one_document
+from tokenmill.plan.plan import Options
+from tokenmill.plan.warnings.warning import BuildWarning
 from tokenmill.run.estimate import estimate
+from tokenmill.run.status import Result
 
 #: Inputs of up to this many stored bytes are built whole. Of larger ones, the trial is a smoke build.
 WHOLE_BYTES = 8 << 20
@@ -23,16 +23,15 @@ MANY_DOCUMENTS = 4000
 #: A source with fewer has none to spare.
 FEW_DOCUMENTS = 20
 _ANY_NUMBER = 10**12
-_WARNING = re.compile(r'\[(?P<code>[\w-]+)\] (?:source "(?P<source>[^"]*)":? )?(?P<text>.*)', re.DOTALL)
 
-Builder = Callable[[dict[str, Any], Options], Manifest]
+Builder = Callable[[dict[str, Any], Options], Result]
 
 
 def _rounded(number: float) -> int:
     return max(int(float(f"{number:.1g}")), 1)
 
 
-def _settled(source: DraftSource, record: SourceRecord, warnings: list[re.Match[str]], scale: float) -> DraftSource:
+def _settled(source: DraftSource, record: SourceRecord, warnings: list[BuildWarning], scale: float) -> DraftSource:
     """`scale` is how many times the trial's rows the whole source has."""
     keys, comments = dict(source.keys), list(source.comments)
     if bad := record["dropped"].get("bad_row"):
@@ -43,15 +42,12 @@ def _settled(source: DraftSource, record: SourceRecord, warnings: list[re.Match[
             f"{bad:,} of {plural(record['rows_read'], 'row')} tried cannot be read: {record['bad_rows'][0]}."
         )
     for warning in warnings:
-        if warning["code"] == "special-tokens":
+        if warning.code == "special-tokens":
             keys["special_tokens"] = "text"
             comments.append("Its text spells special tokens, which stay text. parse would make them the tokens.")
-        elif warning["code"] == "repeated-header":
-            keys["where"] = record["notes"]["repeated_header"]["detail"]
-            comments.append("where drops the rows that repeat the header.")
         else:
-            keys["accept"] = sorted({*keys.get("accept", []), warning["code"]})
-            comments.append(f"Check this: {warning['text'].partition(' If that is meant')[0]}")
+            keys["accept"] = sorted({*keys.get("accept", []), warning.code})
+            comments.append(f"Check this: {warning.text}")
     return replace(source, keys=keys, comments=comments)
 
 
@@ -64,32 +60,23 @@ def _validations(documents: dict[str, float], tokens: dict[str, int]) -> Iterato
         yield {"validation": counts}
 
 
-def _beside_validation(source: DraftSource, plan: Plan) -> DraftSource:
-    files = [file for unit in plan.sources[source.name].units[:2] for file in unit.files]
-    if not is_one_document(source.source, files) or "one-document" in (accepted := source.keys.get("accept", [])):
-        return source
-    comments = [*source.comments, "It is one document. separator would cut it."]
-    return replace(source, keys=source.keys | {"accept": [*accepted, "one-document"]}, comments=comments)
-
-
 def tried(draft: Draft, build: Builder) -> Draft:
     """Raises what the build raises, where no key can settle it."""
     lenient = replace(draft, keys=draft.keys | {"validation": 0}).recipe(on_bad_row="skip", max_bad_rows=_ANY_NUMBER)
-    plan = make_plan(lenient, Options(), for_writing=False)
+    plan = make_plan(lenient, Options(trial=True), for_writing=False)
     sizes = [unit.size or WHOLE_BYTES + 1 for inputs in plan.sources.values() for unit in inputs.units]
     whole = sum(sizes) <= WHOLE_BYTES
 
-    def trial(recipe: dict[str, Any]) -> Manifest:
+    def trial(recipe: dict[str, Any]) -> Result:
         with tempfile.TemporaryDirectory() as scratch:
-            return build(recipe, Options(output=f"{scratch}/trial", smoke=not whole))
+            return build(recipe, Options(output=f"{scratch}/trial", smoke=not whole, trial=True))
 
     try:
-        manifest = trial(lenient)
+        result = trial(lenient)
     except TokenmillError:
         trial(draft.recipe())  # if its rows were all bad, this says why
         raise
-    records, estimates = manifest["sources"], estimate(plan).sources
-    warnings = [found for each in manifest["warnings"] if (found := _WARNING.fullmatch(each))]
+    records, warnings, estimates = result.manifest["sources"], result.warnings, estimate(plan).sources
     sources, documents, tokens = [], {}, {}
     for source in draft.sources:
         record, available = records[name := source.name], estimates[name].available
@@ -97,17 +84,16 @@ def tried(draft: Draft, build: Builder) -> Draft:
         tokens[name] = max(available or 0, delivered)
         documents[name] = kept * tokens[name] / delivered
         scale = 1 if whole else max(documents[name] / max(record["rows_read"], 1), 1.5)
-        own = [each for each in warnings if each["source"] == name]
+        own = [each for each in warnings if each.source == name]
         sources.append(replace(_settled(source, record, own, scale), tokens=available))
-    general = [each for each in warnings if not each["source"]]
-    accepted = {"accept": sorted({each["code"] for each in general})} if general else {}
-    draft = Draft(draft.keys | accepted, sources, draft.comments + [f"Check this: {each['text']}" for each in general])
+    general = [each for each in warnings if not each.source]
+    accepted = {"accept": sorted({each.code for each in general})} if general else {}
+    draft = Draft(draft.keys | accepted, sources, draft.comments + [f"Check this: {each.text}" for each in general])
 
-    holding_out = [_beside_validation(source, plan) for source in draft.sources]
     for keys in _validations(documents, tokens):
-        candidate = replace(draft, keys=draft.keys | keys, sources=holding_out)
+        candidate = replace(draft, keys=draft.keys | keys)
         with suppress(TokenmillError):
-            if not trial(candidate.recipe())["warnings"]:
+            if not trial(candidate.recipe()).warnings:
                 return candidate
     comment = "There are too few documents to hold any out for validation."
     return Draft(draft.keys | {"validation": 0}, draft.sources, [*draft.comments, comment])

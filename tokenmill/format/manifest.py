@@ -211,6 +211,8 @@ class Manifest(TypedDict):
     name: str
     created: str
     tokenmill: str
+    bytes_version: NotRequired[int]  # releases with the same number make the same bytes
+    uses: NotRequired[dict[str, str]]  # the state of each file and library that it was made with
     dtype: Literal["uint16", "uint32"]
     vocab_size: int  # the largest id, plus one
     special_ids: dict[str, int | None]  # "eos", and "bos" or None

@@ -16,6 +16,7 @@ BY_RULES = {
 }
 MEANINGS = {
     "bad_row": "could not be read",
+    "repeated_header": "a table's header again",
     "where": "left out by the source's where",
     "map": "the source's map function returned None",
     "no_reply": "a conversation with no reply to train on",

@@ -118,7 +118,9 @@ class SourceCursor:
             documents[name] = columns[name]
         documents["start"] = np.cumsum(columns["length"], dtype=np.uint32) - columns["length"]
         self._ledger.open(unit, part, self._sieve.specials, self._own_validation)
-        return {name: each for name, each in columns.items() if name not in DOCUMENT.fields} | {"document": documents}
+        return {name: each for name, each in columns.items() if name not in (DOCUMENT.names or ())} | {
+            "document": documents
+        }
 
     def _refill(self) -> bool:
         self._untaken = Untaken(next(self._stream, {}), self._selection.spill)

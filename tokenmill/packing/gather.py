@@ -34,7 +34,7 @@ def _checked_for(staging: Location) -> dict[int, tuple[int, ...]]:
 
 
 class PartPool:
-    """`wanted` is how many tokens will be copied from each part. A remote part's copy is removed once they all have been."""
+    """`wanted` is how many tokens will be copied from each part. A downloaded part goes once they all have been."""
 
     def __init__(
         self,

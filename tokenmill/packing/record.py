@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tokenmill.digest import digest
+from tokenmill.digest import digest, library_version
 from tokenmill.errors import redact, without_credentials
 from tokenmill.format.manifest import (
     FORMAT,
@@ -18,7 +18,6 @@ from tokenmill.format.manifest import (
     EvaluationRecord,
     InputRecord,
     Manifest,
-    NoteRecord,
     SourceRecord,
     Split,
     SplitsFromRecord,
@@ -29,6 +28,7 @@ from tokenmill.format.manifest import (
 )
 from tokenmill.mixing.accounts.ledger import Ledger
 from tokenmill.mixing.layout import Layout
+from tokenmill.mixing.sieve import columns_for
 from tokenmill.mixing.tables.hashing import DistinctCounter
 from tokenmill.packing.excerpts import dropped_examples
 from tokenmill.packing.pack import PackedSplit
@@ -36,11 +36,11 @@ from tokenmill.parts.columns.overlap import needles_of
 from tokenmill.parts.job import Part
 from tokenmill.plan.evaluations import EvaluationSets
 from tokenmill.plan.plan import Plan
-from tokenmill.plan.warnings import build_warnings
+from tokenmill.plan.uses import Uses
 from tokenmill.recipe.stored import stored_recipe
 from tokenmill.sources.bad_rows import describe_places
 from tokenmill.sources.units import InputFile, Unit
-from tokenmill.version import VERSION
+from tokenmill.version import BYTES_VERSION, VERSION
 
 UNREAD_LISTED = 1000
 
@@ -72,15 +72,6 @@ def _input(file: InputFile) -> InputRecord:
     if file.options:
         record["options"] = file.options
     return record
-
-
-def _notes(ledger: Ledger) -> dict[str, NoteRecord]:
-    wholes = {"unknown_token": ledger.text_tokens, "lost_text": ledger.text_bytes}
-    examples = describe_places([(file, place) for _, file, place, _ in ledger.notes.values()])
-    return {
-        kind: NoteRecord(count=count, of=wholes.get(kind, ledger.rows_read), example=example, detail=detail)
-        for (kind, (count, _, _, detail)), example in zip(ledger.notes.items(), examples, strict=True)
-    }
 
 
 def _extent(plan: Plan, name: str, read: Collection[InputFile], read_whole: bool) -> dict[str, Any]:
@@ -140,7 +131,7 @@ def _source(
         inputs=list(map(_input, numbers)),
         units=units,
         validation_units=validation_units,
-        notes=_notes(ledger),
+        notes=ledger.note_records(),
         dropped_tokens=dict(sorted((+ledger.dropped_tokens).items())),
         dropped_bytes=dict(sorted((+ledger.dropped_bytes).items())),
         examples=examples,
@@ -185,6 +176,15 @@ def _evaluations(layout: Layout, sets: EvaluationSets) -> Iterator[EvaluationRec
         yield record | {"too_short": needles.too_short[number], "dropped": dropped, "examples": examples}
 
 
+def _uses(plan: Plan, layout: Layout) -> Uses:
+    """Gather the files and libraries that the fingerprint cannot know. Where parts disagree, one is stale."""
+    columns = (column for source in plan.sources for column in columns_for(plan, source))
+    uses = {f"library {name}": library_version(name) for column in columns for name in column.libraries}
+    for part in layout.parts:
+        uses |= {use: state if uses.get(use, state) == state else "" for use, state in part.receipt.uses.items()}
+    return uses
+
+
 def make_manifest(
     plan: Plan,
     layout: Layout,
@@ -206,6 +206,8 @@ def make_manifest(
         name=plan.loaded.name,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         tokenmill=VERSION,
+        bytes_version=BYTES_VERSION,
+        uses=_uses(plan, layout),
         dtype="uint16" if plan.dtype == "uint16" else "uint32",
         vocab_size=tokenizer.vocab_size,
         special_ids=special_ids,
@@ -226,6 +228,4 @@ def make_manifest(
         evaluations=list(_evaluations(layout, plan.evaluation_sets)) if plan.evaluation_sets else [],
         warnings=[],
     )
-    manifest = cast(Manifest, manifest | _lineage(plan, layout))
-    disagreed = any(source.disagreed for source in layout.sources.values())
-    return manifest | {"warnings": build_warnings(plan, manifest, disagreed)}
+    return cast(Manifest, manifest | _lineage(plan, layout))

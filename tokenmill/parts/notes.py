@@ -17,10 +17,14 @@ import pyarrow.compute as pc
 from tokenmill.parts.cache import Index
 from tokenmill.sources.arrays import index_array, true_rows
 from tokenmill.sources.documents import Documents, RowNote, Tally
+from tokenmill.sources.folders.strays import is_data
+from tokenmill.sources.units import Unit
+from tokenmill.tokenizer.encoder import Encoder
 from tokenmill.tokenizer.utf8 import text_buffer
 
 #: Of each batch, this much text is looked at for characters that the tokenizer loses.
 LOSS_SAMPLE_BYTES = 32 << 10
+_SEPARATOR = re.compile(r"end|eos|</s>", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -89,13 +93,23 @@ def _lost_text(documents: Documents, lost_among: Callable[[set[str]], set[str]])
     return _note(documents, size * len(data) // len(head.encode()), first, head[at])
 
 
+def _matching(documents: Documents, pattern: str, detail: str = "") -> RowNote | None:
+    found = np.flatnonzero(true_rows(pc.match_substring_regex(documents.texts.view(pa.large_string()), pattern)))
+    return _note(documents, len(found), found[0], detail) if len(found) else None
+
+
 def text_notes(
-    documents: Documents, spellings: tuple[str, ...], lost_among: Callable[[set[str]], set[str]] | None
+    documents: Documents, unit: Unit, spellings: tuple[str, ...], encoder: Encoder, has_separator: bool
 ) -> Tally:
+    """Note what the encoder would spell out or lose."""
     found = {
-        "spelled_special": _spelled_specials(documents, spellings) if spellings else None,
-        "lost_text": _lost_text(documents, lost_among) if lost_among else None,
+        "spelled_special": (spelled := _spelled_specials(documents, spellings) if spellings else None),
+        "lost_text": _lost_text(documents, encoder.lost_among) if encoder.tokenizer.loses_text else None,
+        "lost_indent": _matching(documents, r"\n(\t|  )[ \t]*\S") if encoder.erases_indents else None,
     }
+    if spelled and not has_separator and _SEPARATOR.search(spelled.detail):
+        file = unit.file(spelled.file, documents.members)
+        found["spelled_separator"] = spelled if file.format == "text" and is_data(file) else None
     return Tally(notes={kind: note for kind, note in found.items() if note})
 
 

@@ -21,7 +21,7 @@ PART_DOCUMENTS = 1 << 20
 #: A template may add thousands of tokens to each, which the limit on text does not see.
 PART_CONVERSATIONS = 1 << 14
 #: A sampled unit's parts also end at these stored bytes, so that a small budget reads little of it.
-HEAD_PART_ENDS = (512 << 10, 4 << 20)
+HEAD_PART_ENDS: tuple[int, ...] = (512 << 10, 4 << 20)
 
 
 class PartEnd(NamedTuple):

@@ -178,7 +178,7 @@ class _Growing:
 def _read_parts(job: UnitJob, goal: Goal) -> Iterator[Part]:
     """A stream cannot be entered in the middle, so its cached parts are read again, but not encoded."""
     tokenizer, reading = job.tokenizer, job.reading
-    encoder = cache(partial(encoder_for, tokenizer, job.accelerate, job.parse_specials))
+    encoder = cache(partial(encoder_for, tokenizer, job.accelerate, job.parse_specials or bool(reading.messages)))
     cached = lru_cache(4)(partial(_encoded_before, job))
     spellings = () if job.parse_specials or job.masked else tokenizer.special_spellings
     of_rows = [column for column in job.columns if not isinstance(column, IdentityColumn)]
@@ -203,7 +203,7 @@ def _read_parts(job: UnitJob, goal: Goal) -> Iterator[Part]:
         values = {each.name: each.values(documents).astype(each.dtype, copy=False) for each in lacking}
         if known:
             return _Worked(piece, known, stored_bytes, None, values, Tally())
-        noted = text_notes(documents, spellings, encoder().lost_among if tokenizer.loses_text else None)
+        noted = text_notes(documents, job.unit, spellings, encoder(), bool(reading.separator))
         return _Worked(piece, None, stored_bytes, _encode(job, piece), values, noted)
 
     growing, tokens = _Growing(), 0

@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import os
-import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from tokenmill.errors import TokenmillError, suggest
-from tokenmill.plan.uses import state_of
+from tokenmill.plan.modules import UserModules
+from tokenmill.plan.uses import Uses, changed
 from tokenmill.recipe.load import Loaded
 from tokenmill.storage.location import Location, is_url
 from tokenmill.storage.retry import describe
@@ -20,6 +20,7 @@ from tokenmill.storage.retry import describe
 MAX_CODE_BYTES = 4 << 20
 
 _loading = Lock()
+_loaded: dict["UserCode", tuple[UserModules, ModuleType]] = {}
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,12 @@ class UserCode:
 
     @property
     def key_values(self) -> tuple[Any, ...]:
-        return self.sha256, self.function
+        """Two copies of one text may import different modules from beside them."""
+        return self.sha256, self.function, self.url
 
-    def used(self) -> dict[str, str]:
-        return {f"file {self.url}": state_of(f"file {self.url}") or ""}
+    def used(self) -> Uses:
+        """Return the files and libraries that it has used so far, in this process."""
+        return _loaded[self][0].uses if self in _loaded else {}
 
     def explain(self, error: BaseException) -> str:
         """The exception, and the deepest line of the user's own that it passed through."""
@@ -58,25 +61,18 @@ class UserCode:
     def _owns(self, frame: Any) -> bool:
         return frame.f_code.co_filename == self.url
 
-    def _module(self) -> ModuleType:
-        """Run once in each process. As for a script, the modules beside it can be imported."""
-        name = f"tokenmill_map_{hashlib.sha256(os.fsencode(self.url) + self.text).hexdigest()}"
+    def _module(self) -> tuple[UserModules, ModuleType]:
+        """Run the file once in each process, and again when something that it used has changed."""
         with _loading:
-            if name not in sys.modules:
-                module = sys.modules[name] = ModuleType(name)  # a dataclass looks its module up
-                module.__file__ = self.url
-                if not is_url(self.url) and (folder := os.path.dirname(self.url)) not in sys.path:
-                    sys.path.append(folder)
-                try:
-                    exec(compile(self.text, self.url, "exec", dont_inherit=True), vars(module))
-                except BaseException:
-                    del sys.modules[name]
-                    raise
-            return sys.modules[name]
+            if self not in _loaded or changed(self.used()):
+                modules = UserModules(None if is_url(self.url) else os.path.dirname(self.url))
+                with modules.recording():
+                    _loaded[self] = modules, modules.run("", self.url, self.text)
+            return _loaded[self]
 
-    def load(self) -> Callable[[str], Any]:
+    def load(self) -> tuple[Callable[[str], Any], UserModules]:
         try:
-            module = self._module()
+            modules, module = self._module()
         except (Exception, SystemExit) as error:
             raise TokenmillError(f"map: {self.name} cannot be run: {self.explain(error)}.") from None
         if not callable(function := getattr(module, self.function, None)):
@@ -88,7 +84,7 @@ class UserCode:
                 inspect.signature(function).bind("")
         except TypeError:
             raise TokenmillError(f"map: {self} must take one argument, the text.") from None
-        return function
+        return function, modules
 
 
 def find_code(typed: str, loaded: Loaded, allowed: bool, where_now: Callable[[Location], Location]) -> UserCode:

@@ -111,7 +111,7 @@ def _refuse_other_tokens(build: BuildFiles, tokenizer: Tokenizer) -> None:
     theirs, ends = build.manifest["tokenizer"], build.manifest["special_ids"]
     if theirs["sha256"] != tokenizer.sha256:
         raise TokenmillError(
-            f"{Location(build.url)} has another tokenizer, {theirs['name']}, and its tokens are carried over or compared. "
+            f"{Location(build.url)} has another tokenizer, {theirs['name']}, whose tokens this build needs. "
             f"Use that one: a copy is at {Location(build.url) / FILE}."
         )
     if (ends["eos"], ends["bos"]) != (tokenizer.eos, tokenizer.bos):

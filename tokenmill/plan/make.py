@@ -17,18 +17,21 @@ from tokenmill.plan.fingerprint import fingerprint
 from tokenmill.plan.moved import Moved
 from tokenmill.plan.plan import Inputs, Options, Plan
 from tokenmill.plan.problems import attempt
-from tokenmill.plan.warnings import plan_warnings, refuse_if_strict
+from tokenmill.plan.replacing import refuse_another_recipes
+from tokenmill.plan.uses import changed
+from tokenmill.plan.warnings import plan_warnings, refuse_if_strict, stops_among
 from tokenmill.plan.warnings.warning import CODES
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
 from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
-from tokenmill.recipe.model import Input, Recipe, TokenizerChoice
+from tokenmill.recipe.model import Input, Recipe, Source, TokenizerChoice
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.listing import Listing, list_paths
 from tokenmill.sources.origins.hub import list_hub
 from tokenmill.sources.units import LANES, InputFile, Unit, cut_units, in_lanes, source_units
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
-from tokenmill.tokenizer.resolve import BYTES, Tokenizer, is_accelerated, resolve_tokenizer
+from tokenmill.tokenizer.resolve import BYTES, TextUses, Tokenizer, is_accelerated, resolve_tokenizer
+from tokenmill.version import BYTES_VERSION
 
 if TYPE_CHECKING:
     from tokenmill.plan.earlier import EarlierBuild
@@ -47,10 +50,9 @@ def _list(
         main = list_hub(given, [given.split or "train"], cache)
         held = list_hub(given.model_copy(update={"revision": main.revision}), [*splits], cache) if splits else Listing()
     else:
-        main, held = (
-            list_paths(given.path, given, loaded.folder, ours),
-            list_paths(splits, given, loaded.folder, ours),
-        )
+        for_training = isinstance(given, Source) and "stray-files" not in given.accept + loaded.recipe.accept
+        main = list_paths(given.path, given, loaded.folder, ours, for_training)
+        held = list_paths(splits, given, loaded.folder, ours)
     if given.separator and not given.hub and not any(file.format in ("text", *ARCHIVES) for file in main.files):
         raise TokenmillError("separator cuts text files, and none of its files is one. Remove it, or set format: text.")
     return Inputs(
@@ -70,9 +72,17 @@ def _output(loaded: Loaded, options: Options) -> Output:
     return Output.of(loaded.recipe.output or f"out/{loaded.name}", loaded.folder, options.overwrite, smoke)
 
 
+def _uses(recipe: Recipe) -> TextUses:
+    return TextUses(recipe.has_plain_text, not all(source.messages for source in recipe.sources.values()))
+
+
 def _tokenizer(loaded: Loaded) -> Tokenizer:
     recipe = loaded.recipe
-    tokenizer = pinned.tokenizer(loaded) if loaded.pinned else resolve_tokenizer(recipe.tokenizer, loaded.folder)
+    tokenizer = (
+        pinned.tokenizer(loaded)
+        if loaded.pinned
+        else resolve_tokenizer(recipe.tokenizer, loaded.folder, uses=_uses(recipe))
+    )
     if recipe.dtype == "uint16" and tokenizer.dtype != "uint16":
         raise TokenmillError(
             f"its ids reach {tokenizer.vocab_size - 1:,}, and dtype: uint16 holds only up to 65,535. Set dtype: auto."
@@ -130,6 +140,8 @@ def _current(plan: Plan) -> tuple[Location, Manifest] | None:
     if current is None or current[1]["fingerprint"] != plan.fingerprint:
         return None
     manifest = current[1]
+    if changed(manifest["uses"]):
+        return None
     if not plan.options.accelerator and any(map(is_accelerated, manifest["tokenizer"]["encoders"])):
         return None
     return current
@@ -147,6 +159,12 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
     if options.workers is not None and options.workers < 1:
         raise TokenmillError(f"workers is {options.workers}. Give 1 or more.")
     loaded = load_recipe(given, options.overrides)
+    if loaded.pinned and loaded.pinned.get("bytes_version") != BYTES_VERSION:
+        release = loaded.pinned["tokenmill"]
+        raise TokenmillError(
+            f"{loaded.label} was made by tokenmill {release}, and this release would give other bytes. To make the "
+            f"same build, install {release}. To make a new one, build its recipe into another output."
+        )
     recipe, problems = loaded.recipe, loaded.problems + _unknown_codes(loaded.recipe)
     if secrets := _with_secrets_in_storage_urls(loaded, options):
         raise_together(problems + secrets, loaded.label)
@@ -216,7 +234,12 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
     problems += column_problems([(label, given, inputs) for (label, _, given), inputs in listed])
     problems += missing_packages(recipe, used) + stranger_problems(used, code, template, tokenizer)
     problems += storage_problems(output, cache) if for_writing else []
+    warnings = plan_warnings(plan) if plan else []
+    if plan:
+        problems += stops_among(plan, warnings)
+        if for_writing and not plan.output.pattern:
+            attempt("output", partial(refuse_another_recipes, plan, plan.output.root), problems)
     raise_together(problems, loaded.label)
     assert plan is not None
-    refuse_if_strict(plan, plan_warnings(plan) if options.strict else [])
+    refuse_if_strict(plan, warnings)
     return plan

@@ -22,7 +22,8 @@ def tokenizer(loaded: Loaded) -> Tokenizer:
     """The build's own copy if it is there and whole, or else the one that the recipe names."""
     assert loaded.pinned and loaded.pinned_at
     record, special = loaded.pinned["tokenizer"], loaded.pinned["special_ids"]
-    choice = TokenizerChoice(path=record["name"], revision=record["revision"], eos=special["eos"], bos=special["bos"])
+    bos = False if special["bos"] is None else special["bos"]
+    choice = TokenizerChoice(path=record["name"], revision=record["revision"], eos=special["eos"], bos=bos)
     copy = (loaded.pinned_at / FILE).read_if_present() or b""
     whole = hashlib.sha256(copy).hexdigest() == record["sha256"]
     resolved = resolve_tokenizer(choice, loaded.folder, copy if whole else None)

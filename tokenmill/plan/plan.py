@@ -34,6 +34,7 @@ class Options:
     allow_code: bool = False
     overrides: dict[str, Any] | None = None
     inputs: list[str] | None = None  # folders in which to seek what a manifest pins
+    trial: bool = False  # `init` is trying a recipe, so stops are only reported
 
 
 @dataclass(frozen=True)

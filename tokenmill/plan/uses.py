@@ -40,8 +40,8 @@ def _file_state(path: str) -> str:
     return _hash_large_file(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def state_of(use: str) -> str | None:
-    """Return what a use is now: a file's hash, a hash of a folder's names, or a library's version."""
+def state_of(use: str) -> str:
+    """Return a file's hash, a hash of a folder's names, a library's version, or the working folder."""
     kind, _, name = use.partition(" ")
     try:
         if kind == "file":
@@ -50,7 +50,7 @@ def state_of(use: str) -> str | None:
             return digest(sorted(set(os.listdir(name)) - {"__pycache__"}))
     except OSError:
         return ABSENT
-    return library_version(name) if kind == "library" else None
+    return library_version(name) if kind == "library" else os.getcwd()
 
 
 def changed(uses: Mapping[str, str]) -> list[str]:

@@ -260,5 +260,9 @@ class Recipe(_Keys):
         return self.dedup["near"] if isinstance(self.dedup, dict) else None
 
     @property
+    def has_plain_text(self) -> bool:
+        return any(not each.masked and each.special_tokens != "parse" for each in self.sources.values())
+
+    @property
     def carries_splits(self) -> bool:
         return bool(self.splits_from or self.after)

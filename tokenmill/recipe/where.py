@@ -108,10 +108,3 @@ def parse_comparison(text: str) -> Comparison:
     operator = match["sign"] or " ".join(match["word"].split())
     operator = {"=": "in", "==": "in", "!=": "not in"}.get(operator, operator)
     return Comparison(match["column"].strip("`"), operator, values)
-
-
-def unequal(column: str, text: str) -> str:
-    """The comparison that drops the rows with this text in the column, for a message to suggest."""
-    quote = "'" if '"' in text else '"'
-    name = column if re.fullmatch(r"[\w.-]+", column) else f"`{column}`"
-    return f"{name} != {quote}{text}{quote}"

@@ -112,7 +112,10 @@ class _PartMaker:
                     self._submit(unit, self._timeline.goal_for(unit, horizon), jobs)
                 else:
                     self._submit(*self._ahead.popleft(), jobs)
-            self.take(jobs.next_result(), next(iter(self.running)))
+            self._take(result := jobs.next_result())
+            del self.running[unit := next(iter(self.running))]
+            if result.error:
+                self._errors[unit, next(number for number in count() if (unit, number) not in self.made)] = result.error
 
     def _submit(self, unit: int, goal: Goal, jobs: Submissions[UnitParts]) -> None:
         listener = LISTENER.get()
@@ -127,13 +130,13 @@ class _PartMaker:
             with setting(LISTENER, advance):
                 jobs.submit(make_parts, self._jobs[unit], rest)
 
-    def take(self, result: UnitParts, unit: int | None = None) -> None:
+    def _take(self, result: UnitParts) -> None:
         self._add(result.parts)
         self.disagreed |= result.disagreed
-        if unit is not None:
-            del self.running[unit]
-            if result.error:
-                self._errors[unit, next(n for n in count() if (unit, n) not in self.made)] = result.error
+
+    def abandon(self, jobs: Submissions[UnitParts]) -> None:
+        for result in jobs.abandon():
+            self._take(result)
 
 
 @dataclass
@@ -211,7 +214,7 @@ class SourceReader:
             if maker.lacking(wanted):
                 if jobs is None:
                     jobs = Submissions(resources.for_units(self.source))
-                    stack.callback(lambda: [maker.take(each) for each in jobs.abandon()])
+                    stack.callback(maker.abandon, jobs)
                 with setting(LISTENER, listener and (lambda _: listener(self.progress()))):
                     maker.on_workers(wanted, self._horizon(time), jobs)
 

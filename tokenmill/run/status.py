@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.format.manifest import Manifest
 from tokenmill.plan.plan import Plan
+from tokenmill.plan.warnings.warning import BuildWarning
 
 PACKING = "packing"
 
@@ -33,6 +34,7 @@ class Result:
     cached: int
     up_to_date: bool
     replaced: str | None = None  # a sentence on the build that the output held before
+    warnings: tuple[BuildWarning, ...] = ()  # of a build that was made now
 
     @staticmethod
     def of_current(plan: Plan) -> "Result":

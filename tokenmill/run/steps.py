@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import chain
 
 from tokenmill.audit.report.html import render_report
 from tokenmill.concurrency import LISTENER, setting, tell
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, raise_together
 from tokenmill.format.manifest import CHAT_TEMPLATE
 from tokenmill.mixing.history.recall import History, read_history
 from tokenmill.mixing.layout import Layout
@@ -15,12 +16,15 @@ from tokenmill.packing.carry import carry_split
 from tokenmill.packing.pack import PackedSplit, pack_split
 from tokenmill.packing.publish import finish_swap, swap_in, tidy
 from tokenmill.packing.record import make_manifest
-from tokenmill.packing.replacing import what_it_replaces
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.prune import clear_leftovers
 from tokenmill.plan.evaluations import read_evaluations
 from tokenmill.plan.plan import Plan
-from tokenmill.plan.warnings import refuse_if_strict
+from tokenmill.plan.replacing import what_it_replaces
+from tokenmill.plan.warnings import plan_warnings, refuse_if_strict, stops_among, unaccepted
+from tokenmill.plan.warnings.delivery import of_delivery
+from tokenmill.plan.warnings.rows import of_rows
+from tokenmill.plan.warnings.warning import BuildWarning
 from tokenmill.run.doubts import after_damage, after_disagreement
 from tokenmill.run.reading import read_source
 from tokenmill.run.resources import Resources
@@ -77,15 +81,23 @@ def measure(resources: Resources, plan: Plan, parts: SourceParts) -> SourceParts
     return _told(parts if complete else read_source(plan, resources, parts, measured=True))
 
 
+def _row_warnings(plan: Plan, layout: Layout) -> list[BuildWarning]:
+    found = (of_rows(name, plan.recipe.sources[name], each.note_records()) for name, each in layout.ledgers.items())
+    return unaccepted(plan, chain.from_iterable(found))
+
+
 def select(
     resources: Resources, plan: Plan, history: History | None, sources: Mapping[str, SourceParts]
 ) -> Layout | Shortfall:
     if sum(part.receipt.tokens for source in sources.values() for part in source.parts) > LARGE_BUILD_TOKENS:
         resources.release_encoders()
     try:
-        return after_disagreement(sources) or choose(plan, sources, history, resources.lookups)
+        layout = after_disagreement(sources) or choose(plan, sources, history, resources.lookups)
     except DamagedPart as damage:
         return after_damage(plan, sources, damage)
+    if isinstance(layout, Layout):
+        raise_together(stops_among(plan, _row_warnings(plan, layout)), plan.loaded.label)
+    return layout
 
 
 def pack(resources: Resources, plan: Plan, layout: Layout, split: str) -> PackedSplit | Shortfall:
@@ -120,6 +132,10 @@ def publish(resources: Resources, plan: Plan, layout: Layout, packed: Mapping[st
             f"the pinned inputs now give the build {described['id']}, not {pinned['id']}, so nothing was published. "
             f"Use tokenmill {pinned['tokenmill']}, which made it."
         )
+    disagreed = any(source.disagreed for source in layout.sources.values())
+    warnings = unaccepted(plan, of_delivery(plan, described, disagreed)) + _row_warnings(plan, layout)
+    warnings += plan_warnings(plan)
+    described["warnings"] = pinned["warnings"] if pinned else list(map(str, warnings))
     refuse_if_strict(plan, described["warnings"])
     files = {name: file for split in packed.values() for name, file in split.files.items()}
     report = render_report(described, take_samples(plan, layout)).encode(errors="backslashreplace")
@@ -127,8 +143,8 @@ def publish(resources: Resources, plan: Plan, layout: Layout, packed: Mapping[st
     beside |= {CHAT_TEMPLATE: plan.template.text.encode()} if plan.template else {}
     files |= {name: staged(resources.staging() / name, [data]) for name, data in beside.items()}
     manifest = described | {"files": {name: file for name, (_, file) in files.items()}}
-    replaced = what_it_replaces(plan.output, manifest)
+    replaced = what_it_replaces(plan, manifest)
     folder = swap_in(plan.output, {name: at for name, (at, _) in files.items()}, manifest)
     sources = layout.sources.values()
     tokenized, cached = sum(len(each.tokenized) for each in sources), sum(each.cached for each in sources)
-    return Result(manifest, str(folder), tokenized, cached, False, replaced)
+    return Result(manifest, str(folder), tokenized, cached, False, replaced, tuple(warnings))

@@ -23,9 +23,9 @@ from tokenmill.sources.rows import (
     LISTED_EXCHANGE,
     MAX_DOCUMENT_BYTES,
     NO_TEXT,
+    REPEATED_HEADER,
     TOO_LARGE,
     UNREAD_COLUMN,
-    WHITE_SPACE,
     Reading,
     Rows,
     undecodable,
@@ -147,6 +147,11 @@ class Documents:
 
         return some(slice(count), self.tally), some(slice(count, None), Tally())
 
+    def noting(self, kind: str, rows: int, first: int, detail: str = "") -> "Documents":
+        tally = Tally(notes={kind: RowNote(rows, int(self.files[first]), int(self.places[first]), detail)})
+        tally.add(self.tally)
+        return replace(self, tally=tally)
+
     def without(self, dropped: Mapping[int, str], bad: Mapping[int, str]) -> "Documents":
         """The others, with these tallied. By index, `dropped` gives a reason, and `bad` says why the row is bad."""
         if not dropped and not bad:
@@ -258,13 +263,14 @@ def _sizes(texts: pa.LargeBinaryArray) -> np.ndarray:
     return sizes
 
 
+def _are_blank(texts: pa.LargeBinaryArray) -> np.ndarray:
+    return true_rows(pc.utf8_is_space(texts.view(pa.large_string())))  # it stops at a text's first other character
+
+
 def _noted(
-    columns: list[pa.LargeBinaryArray], kept: pa.LargeBinaryArray, keep: np.ndarray, reading: Reading
+    columns: list[pa.LargeBinaryArray], keep: np.ndarray, reading: Reading
 ) -> Iterator[tuple[str, Sequence[int] | np.ndarray, str]]:
     """What the documents themselves show: a kind of note, its rows, and the first one's detail."""
-    blank = pc.utf8_is_space(kept.view(pa.large_string()))  # it stops at each text's first other character
-    if blank.true_count:
-        yield WHITE_SPACE, np.flatnonzero(keep)[true_rows(blank)], ""
     if len(columns) > 1:
         empty = np.array([_sizes(column) == 0 for column in columns]) & keep
         if len(lacking := np.flatnonzero(empty.any(axis=0))):
@@ -300,14 +306,21 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     faults |= chats.faults if chats else listed_exchanges(columns) if reading.prompt else {}
     bad = {index: why for index, why in faults.items() if wanted[index]} | bad
 
-    good, filled = np.ones(len(texts), bool), sizes > 0
+    good, filled, header = np.ones(len(texts), bool), (sizes > 0) & ~_are_blank(texts), np.zeros(len(texts), bool)
+    header[list(row_notes.get(REPEATED_HEADER, ()))] = True
+    bad = {index: why for index, why in bad.items() if not header[index]}
     good[list(bad)], filled[list(faults)] = False, True
+    good &= ~header
     filled &= good
     keep = filled & wanted
-    dropped = {"empty": np.flatnonzero(good & ~filled), "where": np.flatnonzero(filled & ~wanted)}
+    dropped = {
+        "empty": np.flatnonzero(good & ~filled),
+        "where": np.flatnonzero(filled & ~wanted),
+        REPEATED_HEADER: np.flatnonzero(header),
+    }
     tally = _tally_of(texts, files, rows.places, dropped, bad)
     kept = texts if keep.all() else texts.filter(mask_array(keep))
-    noted = list(_noted(columns, kept, keep, reading))
+    noted = list(_noted(columns, keep, reading))
     if len(textless := np.flatnonzero(good & wanted & ~filled)):
         noted.append((NO_TEXT, textless, ""))
     for kind, details in row_notes.items():

@@ -13,6 +13,7 @@ from tokenmill.recipe.model import Input
 from tokenmill.sources.content.signatures import check_local_file, is_quick_to_check, may_be_misnamed
 from tokenmill.sources.folders.choosing import format_of, formats_of, tokenizer_files_among
 from tokenmill.sources.folders.saved import INFO, SPLITS, STATE, left_by_map, listed_rows, saved_extras
+from tokenmill.sources.folders.strays import stray_files
 from tokenmill.sources.folders.tables import check_not_a_table
 from tokenmill.sources.kinds import ARCHIVES, kind_of
 from tokenmill.sources.origins.identity import local_identity, look_up, remote_identity
@@ -132,7 +133,12 @@ def _input_file(name: str, url: str, state: tuple[int, str], path: str, kind: st
     return file.with_options(format=forced) if kind in ARCHIVES and forced not in (None, *ARCHIVES) else file
 
 
-def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) -> Listing:
+def _by_number(path: str) -> tuple[str, str]:
+    """Sort part-2 before part-10."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(40), path), path
+
+
+def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location], for_training: bool) -> Listing:
     root, shown, found, single = _find(typed, folder)
     if given.split and not any(path.endswith(SPLITS) for path in found):
         raise TokenmillError(f"{root} has no splits. Remove split, and point path at the files that you want.")
@@ -146,7 +152,7 @@ def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) 
     extras = saved_extras(str(root), found, lambda path: (root / path).read(), given.split or "train")
     extras |= _unlisted_arrow_files(root, found)
     tokenizers = set() if given.format == "text" else tokenizer_files_among(found)
-    paths = [path for path in sorted(found) if not path.startswith(ours) and path not in tokenizers]
+    paths = [path for path in sorted(found, key=_by_number) if not path.startswith(ours) and path not in tokenizers]
     kinds = formats_of(paths, extras, given.format)
     kinds |= dict.fromkeys(_unpacked_archives(kinds))
     if "parquet" in kinds.values():
@@ -158,6 +164,10 @@ def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) 
             listing.left_out.append(name)
         else:
             listing.files.append(_input_file(name, (root / path).url, found[path], path, kind, given.format))
+    if for_training:
+        strays = {file: None for own in stray_files(listing.files).values() for file in own}
+        listing.files = [file for file in listing.files if file not in strays]
+        listing.left_out += [file.name for file in strays]
     if not listing.files:
         hint = f"To read files such as {listing.left_out[0]}, set format." if listing.left_out else "Check path."
         kind_of_error = UnknownFormat if listing.left_out else TokenmillError
@@ -168,16 +178,23 @@ def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location]) 
 
 
 def _check_heads(files: Collection[InputFile]) -> None:
-    """Here, and not only in the readers, since an earlier release may have cached what it took for their text."""
+    """Refuse a misnamed local file before any is tokenized."""
     few = sum(file.format == "text" for file in files) <= CHECKED_TEXT_FILES
     for file in files:
         if is_quick_to_check(file) and (may_be_misnamed(file) or (few and file.format == "text")):
             check_local_file(file)
 
 
-def list_paths(paths: Sequence[str], given: Input, folder: str, avoid: Sequence[Location]) -> Listing:
-    """Each path's files in name order, none twice. `avoid` holds our own output and cache."""
-    listings = [_list_one(path, given, folder, avoid) for path in paths]
+def list_paths(
+    paths: Sequence[str], given: Input, folder: str, avoid: Sequence[Location], for_training: bool = False
+) -> Listing:
+    """List each path's files in name order, none twice. `avoid` holds our own output and cache.
+
+    With `for_training`, held-out files and scripts beside data are left out of a folder, a glob or an archive.
+    """
+    listings = [_list_one(path, given, folder, avoid, for_training) for path in paths]
     files = {file.url: file for listing in listings for file in listing.files}
     _check_heads(files.values())
-    return Listing(list(files.values()), [name for listing in listings for name in listing.left_out])
+    read = {file.name for file in files.values()}
+    marked = [f.with_options(for_training=True) if for_training and f.format in ARCHIVES else f for f in files.values()]
+    return Listing(marked, [name for listing in listings for name in listing.left_out if name not in read])

@@ -22,17 +22,17 @@ LISTED_EXCHANGE = "If they are lists of messages, join the two into one column, 
 DEFAULT_TEXT = ("text", "content")
 LIKELY_TEXT = (*DEFAULT_TEXT, "body")
 TOOLS = "tools"
-#: Columns that add to a conversation. Only the first is read; the others are noted.
-BESIDE_MESSAGES = (TOOLS, "system", "system_prompt", "functions", "chat_template_kwargs", *MEDIA_KEYS)
+#: Columns that add to a conversation. Those that cannot be read are noted.
+BESIDE_MESSAGES = (TOOLS, "functions", "system", "system_prompt", "documents", "chat_template_kwargs", *MEDIA_KEYS)
 SURVEYED_COLUMNS = 200
 
 # The kinds of note, and what each one's detail is.
 NO_TEXT = "no_text"  # rows with no text, for whatever reason; nothing
 OTHER_KEY = "other_key"  # rows with no text under the chosen key; the key that held some
-REPEATED_HEADER = "repeated_header"  # documents that are a CSV header again; the `where` that drops them
+REPEATED_HEADER = "repeated_header"  # rows that are a CSV header again, which are dropped; nothing
+UNCUT = "uncut"  # large text files in which the separator never occurs; the separator
 EMPTY_COLUMN = "empty_column"  # documents that lack one of several text columns; that column
-WHITE_SPACE = "white_space"  # documents of white space alone; nothing
-UNREAD_COLUMN = "unread_column"  # conversations with a system prompt, an image or the like beside them; its column
+UNREAD_COLUMN = "unread_column"  # conversations with an image or the like beside them; its column
 
 
 class ColumnError(TokenmillError):

@@ -26,6 +26,8 @@ SMALL_FILE_BYTES = 4 << 20
 GROUP_BYTES = 16 << 20
 #: What opening a file weighs, in bytes. It keeps a group of tiny files to about a thousand.
 FILE_WEIGHT = 16 << 10
+#: A text file of this size is seldom meant as one document.
+LARGE_TEXT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)

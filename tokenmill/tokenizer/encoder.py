@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from importlib.metadata import version
 from threading import Lock
 from typing import Any, NamedTuple
@@ -78,7 +79,7 @@ class Encoder:
     """Safe to share among threads."""
 
     def __init__(self, tokenizer: Tokenizer, accelerate: bool, parse_specials: bool) -> None:
-        self._tokenizer, self._parse_specials = tokenizer, parse_specials
+        self.tokenizer, self._parse_specials = tokenizer, parse_specials
         self._lost: dict[str, bool] = {}
         definition = plain_definition(tokenizer, parse_specials)
         self._accelerator = None
@@ -115,12 +116,12 @@ class Encoder:
         try:
             return self._reference.encode(texts)
         except Exception as error:  # the library raises bare Exception
-            raise TokenmillError(f"the tokenizer {self._tokenizer.name} cannot encode a text: {error}") from None
+            raise TokenmillError(f"the tokenizer {self.tokenizer.name} cannot encode a text: {error}") from None
 
     def with_ends(self, encoded: Encoded, hashes: bytes) -> EncodedBatch:
         if self._parse_specials:
             encoded = self._without_own_ends(encoded)
-        lengths = (np.diff(encoded.offsets) + self._tokenizer.specials).astype(np.uint32)
+        lengths = (np.diff(encoded.offsets) + self.tokenizer.specials).astype(np.uint32)
         return EncodedBatch(self._with_specials(encoded), lengths, hashes)
 
     def lost_among(self, characters: set[str]) -> set[str]:
@@ -131,13 +132,21 @@ class Encoder:
             self._lost[each] = not each.isspace() and np.array_equal(once.document(index), twice.document(index))
         return {each for each in characters if self._lost[each]}
 
+    @cached_property
+    def erases_indents(self) -> bool:
+        """Whether an indented line gives the same ids as a space would, as under T5."""
+        with suppress(TokenmillError):
+            encoded = self.by_reference(["a\n    a", "a a"])
+            return np.array_equal(encoded.document(0), encoded.document(1))
+        return False
+
     def own_ends(self, encoded: Encoded) -> tuple[np.ndarray, np.ndarray]:
         """Which documents bring their own BOS, and which their own EOS. Only rendered text can."""
         tokens, starts, ends = encoded.tokens, encoded.offsets[:-1], encoded.offsets[1:]
         if not (len(tokens) and self._parse_specials):
             return np.zeros(len(starts), bool), np.zeros(len(starts), bool)
-        closes = (ends > starts) & (tokens.take(ends - 1, mode="clip") == self._tokenizer.eos)
-        return (ends - closes > starts) & (tokens.take(starts, mode="clip") == self._tokenizer.bos), closes
+        closes = (ends > starts) & (tokens.take(ends - 1, mode="clip") == self.tokenizer.eos)
+        return (ends - closes > starts) & (tokens.take(starts, mode="clip") == self.tokenizer.bos), closes
 
     def _without_own_ends(self, encoded: Encoded) -> Encoded:
         """So that neither is doubled."""
@@ -160,11 +169,11 @@ class Encoder:
         """Arrow's string join copies whole documents at once, where `np.insert` would go token by token."""
         dtype, count = encoded.tokens.dtype, len(encoded.offsets) - 1
         buffers = [None, pa.py_buffer(encoded.offsets * dtype.itemsize), pa.py_buffer(encoded.tokens)]
-        bos, eos = ([] if id_ is None else [id_] for id_ in (self._tokenizer.bos, self._tokenizer.eos))
+        bos, eos = ([] if id_ is None else [id_] for id_ in (self.tokenizer.bos, self.tokenizer.eos))
         before, after = (_constant(np.array(ids, dtype)) for ids in (bos, eos))
         # The documents are the separators: BOS, document, EOS.
         joined = pc.binary_join_element_wise(before, after, pa.Array.from_buffers(pa.large_binary(), count, buffers))
-        return np.frombuffer(joined.buffers()[2] or b"", dtype, len(encoded.tokens) + count * self._tokenizer.specials)
+        return np.frombuffer(joined.buffers()[2] or b"", dtype, len(encoded.tokens) + count * self.tokenizer.specials)
 
 
 def _constant(tokens: np.ndarray) -> pa.Scalar:

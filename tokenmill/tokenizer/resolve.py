@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -17,6 +17,7 @@ from tokenmill.tokenizer.locate import locate, not_a_tokenizer
 
 BYTES = "bytes"
 _NOT_TOKENS = ("auto", "default", "bos", "eos")
+_END_OF_TURN = re.compile(r"im_end|eot|turn|<\|end\|>", re.IGNORECASE)
 _PLAUSIBLE_EOS = re.compile(r"[\W_]*(eos|eot(_id)?|end[\W_▁]?of[\W_▁]?\w+|(im_)?end|sep)[\W_]*|</s>", re.IGNORECASE)
 
 
@@ -30,9 +31,7 @@ class Tokenizer:
     bos: int | None
     vocab_size: int  # the largest id, plus one
     normalizes: bool
-    template_bos: str | None = None  # what its own template puts before a text
-    #: What base models put between documents, when the EOS came from the config and ends the chat template's turns.
-    base_separator: str | None = None
+    ends_turns: bool = False  # nobody chose the EOS, and it is a chat template's end of turn
     unknown: int | None = None  # the id of the token for what it cannot spell
     loses_text: bool = False  # whether it skips what it cannot spell
     special_spellings: tuple[str, ...] = field(default=(), repr=False)  # the build's BOS and EOS among them, if added
@@ -126,11 +125,20 @@ def _chosen_bos(choice: TokenizerChoice, own: str | None) -> int | str | None:
     return own if choice.bos is True else None if choice.bos is False else choice.bos
 
 
-def resolve_tokenizer(choice: TokenizerChoice, folder: str, data: bytes | None = None) -> Tokenizer:
+class TextUses(NamedTuple):
+    """What a recipe's documents are, which decides the EOS and the BOS that it gets by default."""
+
+    plain: bool = True  # some are whole texts, as base models read them
+    untemplated: bool = True  # some go through no chat template, which would write the BOS itself
+
+
+def resolve_tokenizer(
+    choice: TokenizerChoice, folder: str, data: bytes | None = None, uses: TextUses | None = None
+) -> Tokenizer:
     """`data` stands in for the file when a build is made again, and then `choice` must name the EOS."""
     if choice.eos is False:
         raise TokenmillError("eos cannot be turned off: it ends every document. Remove eos, or name a token.")
-    name, files = redact(choice.path), None
+    name, files, uses = redact(choice.path), None, uses or TextUses()
     if data is None and choice.path.lower() == BYTES:
         data = bytes_tokenizer()
     elif data is None:
@@ -144,12 +152,17 @@ def resolve_tokenizer(choice: TokenizerChoice, folder: str, data: bytes | None =
 
     added = definition.get("added_tokens") or []
     specials = [token["content"] for token in added if token.get("special")]
-    eos, separator = choice.eos, None
+    eos = choice.eos
     if eos is None or eos is True:
-        eos = config.named("eos") or _only_plausible_eos(name, definition, ids, specials)
-        separator = traits.base_separator(files, config, specials) if files else None
-    template_bos = traits.template_bos(definition, config, ids)
-    bos = _chosen_bos(choice, template_bos or config.named("bos"))
+        own = config.named("eos") or _only_plausible_eos(name, definition, ids, specials)
+        separator = traits.base_separator(files, config, specials) if files and uses.plain and eos is None else None
+        eos = separator or own
+    expected_bos = traits.template_bos(definition, config, ids)
+    bos = (
+        expected_bos
+        if choice.bos is None and uses.untemplated
+        else _chosen_bos(choice, expected_bos or config.named("bos"))
+    )
     ends = _special_id("eos", eos, ids, specials), None if bos is None else _special_id("bos", bos, ids, specials)
     return Tokenizer(
         name=name,
@@ -160,8 +173,7 @@ def resolve_tokenizer(choice: TokenizerChoice, folder: str, data: bytes | None =
         bos=ends[1],
         vocab_size=vocab_size,
         normalizes=bool(definition.get("normalizer")),
-        template_bos=template_bos,
-        base_separator=separator,
+        ends_turns=choice.eos is None and bool(_END_OF_TURN.search(str(eos))),
         unknown=traits.unknown_id(definition, ids),
         loses_text=traits.loses_text(definition, ids),
         special_spellings=tuple(token["content"] for token in added if token.get("special") or token["id"] in ends),

@@ -126,7 +126,7 @@ def train_vocabulary(recipe: RecipeLike, request: VocabularyRequest, options: Op
     if len(merges) < wanted:
         raise _too_little(sample, request.vocab_size, request.vocab_size - wanted + len(merges))
     tell("Measuring on unseen text", 0, None)
-    files, warnings = tokenizer_files(merges, specials), plan_warnings(plan)
+    files, warnings = tokenizer_files(merges, specials), list(map(str, plan_warnings(plan)))
     if sample.is_full and request.sample_bytes > MOST_BYTES:
         warnings.append(f"the sample stops at the limit of {size(MOST_BYTES)}.")
     return TrainedVocabulary(

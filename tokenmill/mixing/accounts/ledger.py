@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tokenmill.format.manifest import NoteRecord
 from tokenmill.mixing.accounts.losses import Losses
 from tokenmill.mixing.sieve import FATES
 from tokenmill.mixing.tables.hashing import DistinctCounter
 from tokenmill.mixing.tables.records import Destination
 from tokenmill.mixing.tables.untaken import Table
 from tokenmill.parts.job import Part
+from tokenmill.sources.bad_rows import describe_places
 from tokenmill.sources.documents import BAD_ROWS_LISTED, EXAMPLES_KEPT
 from tokenmill.sources.units import InputFile, Unit
 
@@ -59,6 +61,14 @@ class Ledger:
         for kind, note in part.notes.rows.items():
             known = self.notes.get(kind) or (0, unit.file(note.file, part.notes.members), note.place, note.detail)
             self.notes[kind] = known[0] + note.rows, *known[1:]
+
+    def note_records(self) -> dict[str, NoteRecord]:
+        wholes = {"unknown_token": self.text_tokens, "lost_text": self.text_bytes}
+        examples = describe_places([(file, place) for _, file, place, _ in self.notes.values()])
+        return {
+            kind: NoteRecord(count=count, of=wholes.get(kind, self.rows_read), example=example, detail=detail)
+            for (kind, (count, _, _, detail)), example in zip(self.notes.items(), examples, strict=True)
+        }
 
     def settle(self, table: Table, fates: np.ndarray) -> None:
         self.losses.add(table, fates)

@@ -59,8 +59,8 @@ def _of_round(parts: list[list[_Rows]], tokens: int, count: int, spill: Spill, s
             edges = np.cumsum([0, *np.bincount(windows, minlength=count)]).tolist()
             dealt.append(({name: scratch.put(each) for name, each in table.items()}, edges))
         for window in range(count):
-            own = [(columns, *edges[window : window + 2]) for columns, edges in dealt]
-            if own := [each for each in own if each[1] < each[2]]:
+            own = [(columns, edges[window], edges[window + 1]) for columns, edges in dealt]
+            if own := [(columns, start, end) for columns, start, end in own if start < end]:
                 yield {
                     name: scratch.get_joined([columns[name].rows(start, end) for columns, start, end in own])
                     for name in own[0][0]

@@ -34,4 +34,5 @@ def text_hashes(texts: pa.LargeBinaryArray) -> np.ndarray:
 class IdentityColumn:
     name = "identity"
     dtype = HASH
+    libraries = ()
     key = "hash" + OF_TOKENS

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError
@@ -22,9 +23,7 @@ class _Failure(Exception):
 class UserFunction:
     code: UserCode
 
-    def _checked(self) -> Callable[[str], str | None]:
-        function = self.code.load()
-
+    def _checked(self, function: Callable[[str], Any]) -> Callable[[str], str | None]:
         def call(text: str) -> str | None:
             try:
                 result = function(text)
@@ -39,7 +38,12 @@ class UserFunction:
         return call
 
     def __call__(self, documents: Documents, unit: Unit) -> Documents:
-        function, texts, conversations = self._checked(), documents.texts.to_pylist(), list(documents.conversations)
+        function, modules = self.code.load()
+        with modules.recording():
+            return self._mapped(self._checked(function), documents, unit)
+
+    def _mapped(self, function: Callable[[str], str | None], documents: Documents, unit: Unit) -> Documents:
+        texts, conversations = documents.texts.to_pylist(), list(documents.conversations)
         dropped: dict[int, str] = {}
         bad: dict[int, str] = {}
         for index, text in enumerate(texts):

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenmill.chat.conversation import Conversation
 from tokenmill.cleaning.redact import redacted
-from tokenmill.sources.documents import Documents, RowNote, Tally
+from tokenmill.sources.documents import Documents
 from tokenmill.sources.units import Unit
 from tokenmill.tokenizer.utf8 import binary_array
 
@@ -38,8 +38,5 @@ class Redaction:
             texts, changed = redacted(documents.texts, self.kinds)
         if not changed.any():
             return documents
-        first = changed.argmax()
-        note = RowNote(int(changed.sum()), int(documents.files[first]), int(documents.places[first]), "")
-        tally = Tally(notes={"redacted": note})
-        tally.add(documents.tally)
-        return replace(documents, texts=texts, conversations=conversations, tally=tally)
+        noted = documents.noting("redacted", int(changed.sum()), int(changed.argmax()))
+        return replace(noted, texts=texts, conversations=conversations)

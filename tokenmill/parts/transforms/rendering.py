@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from tokenmill.chat.template import ChatTemplate
 from tokenmill.sources.documents import Documents
+from tokenmill.sources.rows import UNREAD_COLUMN
 from tokenmill.sources.units import Unit
 from tokenmill.tokenizer.resolve import Tokenizer
 
@@ -18,4 +19,7 @@ class Rendering:
         from tokenmill.chat.render import render_all
 
         rendered, dropped, bad = render_all(documents.conversations, self.template, self.tokenizer, self.train_on)
+        grounded = [index for index, each in enumerate(documents.conversations) if each.documents is not None]
+        if grounded and self.template and "documents" not in self.template.text:
+            documents = documents.noting(UNREAD_COLUMN, len(grounded), grounded[0], "documents")
         return replace(documents, rendered=rendered).without(dropped, bad)

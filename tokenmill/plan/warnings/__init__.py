@@ -1,41 +1,36 @@
-"""Say when a build is legal and almost never meant. No warning changes a byte. docs/recipe.md lists them."""
+"""Find what is doubtful about a build, and stop it or warn. docs/recipe.md lists the findings."""
 
 from collections.abc import Iterable
 from itertools import chain
 
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.format.manifest import Manifest
 from tokenmill.format.text import plural
 from tokenmill.plan.plan import Plan
-from tokenmill.plan.warnings.delivery import of_delivery
 from tokenmill.plan.warnings.files import of_files
-from tokenmill.plan.warnings.rows import of_rows
 from tokenmill.plan.warnings.settings import of_settings
-from tokenmill.plan.warnings.warning import Surprise
+from tokenmill.plan.warnings.warning import BuildWarning
 
 
-def _unaccepted(plan: Plan, found: Iterable[Surprise]) -> list[str]:
+def unaccepted(plan: Plan, found: Iterable[BuildWarning]) -> list[BuildWarning]:
+    """A manifest that is built again has settled them all, and lists too few files to judge."""
     recipe = plan.recipe
     return [
-        redact(str(each))
-        for each in found
+        each._replace(text=redact(each.text))
+        for each in (() if plan.loaded.pinned else found)
         if each.code not in recipe.accept and not (each.source and each.code in recipe.sources[each.source].accept)
     ]
 
 
-def plan_warnings(plan: Plan) -> list[str]:
-    """Those that need no row to be read. A manifest lists only the files that were read, so those are not judged."""
-    return _unaccepted(plan, chain(of_settings(plan), () if plan.loaded.pinned else of_files(plan)))
+def plan_warnings(plan: Plan) -> list[BuildWarning]:
+    """Return those that need no row to be read."""
+    return unaccepted(plan, chain(of_settings(plan), of_files(plan)))
 
 
-def build_warnings(plan: Plan, manifest: Manifest, disagreed: bool = False) -> list[str]:
-    if plan.loaded.pinned:
-        return plan.loaded.pinned["warnings"]
-    found = chain(of_delivery(plan, manifest, disagreed), of_rows(plan, manifest))
-    return _unaccepted(plan, found) + plan_warnings(plan)
+def stops_among(plan: Plan, warnings: Iterable[BuildWarning]) -> list[str]:
+    return [str(each) for each in warnings if each.stops and not plan.options.trial]
 
 
-def refuse_if_strict(plan: Plan, warnings: list[str]) -> None:
-    if plan.options.strict and warnings:
-        heading = f"--strict allows no warning, and {plan.loaded.name} has {plural(len(warnings), 'warning')}:"
-        raise TokenmillError("\n- ".join([heading, *warnings]))
+def refuse_if_strict(plan: Plan, warnings: Iterable[BuildWarning | str]) -> None:
+    if plan.options.strict and (texts := list(map(str, warnings))):
+        heading = f"--strict allows no warning, and {plan.loaded.name} has {plural(len(texts), 'warning')}:"
+        raise TokenmillError("\n- ".join([heading, *texts]))

@@ -1,83 +1,90 @@
-"""Warnings on what a source's rows held."""
+"""Findings on what a source's rows held."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from tokenmill.format.manifest import Manifest, NoteRecord
+from tokenmill.format.manifest import NoteRecord
 from tokenmill.format.text import percent
-from tokenmill.plan.plan import Plan
-from tokenmill.plan.warnings.warning import Surprise, accepting
+from tokenmill.plan.warnings.warning import BuildWarning
 from tokenmill.recipe.model import Source
 
-#: Any large corpus has a few of everything, so each kind must reach its share of what was read.
-SHARES = {
-    "other_key": 0.01,
-    "no_text": 0.25,
-    "repeated_header": 0.0,
-    "empty_column": 0.05,
-    "white_space": 0.05,
-    "spelled_special": 0.01,
-    "unknown_token": 0.01,
-    "lost_text": 0.001,
-    "unread_column": 0.0,
+#: By kind of note: its code, the share of what was read that it must reach, and what to say. Any
+#: large corpus has a few of everything.
+_FINDINGS = {
+    "other_key": ("empty-rows", 0.01, "{some} rows have their text under {detail}. {first} List that key in text too."),
+    "no_text": ("empty-rows", 0.25, "{some} rows are empty. {first} Check that the recipe names the right column."),
+    "empty_column": (
+        "empty-column",
+        0.05,
+        "{some} rows have nothing in {detail}, one of its text columns. {first} A where can drop them.",
+    ),
+    "spelled_special": (
+        "special-tokens",
+        0.01,
+        "{some} rows spell a special token, such as {detail}. {first} Set special_tokens: parse to make it the "
+        "token, or special_tokens: text to keep it as text. In text files, separator can cut at it.",
+    ),
+    "spelled_separator": (
+        "one-document",
+        0,
+        "a text file would be one document, with {detail} spelled out in it. {first} Set separator: {detail}.",
+    ),
+    "uncut": (
+        "one-document",
+        0,
+        "the separator {detail} never occurs in a large text file. {first} Set separator to what lies between "
+        "its documents.",
+    ),
+    "unknown_token": (
+        "unknown-tokens",
+        0.01,
+        "{some} tokens ({share}) are the unknown token. {first} Take a tokenizer that knows this text.",
+    ),
+    "lost_text": (
+        "lost-text",
+        0.001,
+        "about {share} of its text is lost, since the tokenizer has no token for some characters, such as "
+        "{detail}. {first} Take a tokenizer that knows them.",
+    ),
+    "lost_indent": (
+        "lost-text",
+        0.05,
+        "{some} rows have indented lines, and the tokenizer erases line breaks and indents. {first} Take a "
+        "tokenizer that keeps white space.",
+    ),
+    "unread_column": (
+        "unread-column",
+        0,
+        "{some} rows have {detail} beside their messages, which the template cannot be given. {first} Move it "
+        "into the messages.",
+    ),
 }
-_AT_ANY_COUNT = ("repeated_header", "unknown_token", "lost_text", "unread_column")
+_NEWS = ("no_text", "empty_column")
 #: Fewer rows than this are no pattern, unless they are a quarter of all.
 FEW_ROWS = 5
+_OF_TEXT = ("unknown_token", "lost_text")
 
 
 def _stands_out(kind: str, note: NoteRecord) -> bool:
-    several = note["count"] >= min(FEW_ROWS, note["of"] / 4) or kind in _AT_ANY_COUNT
-    return several and note["count"] >= SHARES[kind] * note["of"]
+    share = _FINDINGS[kind][1]
+    several = note["count"] >= min(FEW_ROWS, note["of"] / 4) or kind in _OF_TEXT or not share
+    return several and note["count"] >= share * note["of"]
 
 
-def _surprise(kind: str, note: NoteRecord, name: str, given: Source) -> Surprise | None:
-    detail, share = json.dumps(note["detail"], ensure_ascii=False), percent(note["count"], note["of"])
-    some, first = f'source "{name}": {note["count"]:,} of {note["of"]:,}', f"The first: {note['example']}."
-    match kind:
-        case "other_key":
-            text = f"{some} rows were empty, and had their text under {detail}. {first}"
-            return accepting("empty-rows", name, f"{text} To read that key too, list it in text.")
-        case "no_text" if not given.separator:  # blank lines between separators are no surprise
-            key = "messages" if given.messages else "prompt" if given.prompt else "text"
-            text = f"{some} rows were empty. {first} Check that {key} names the right column."
-            return accepting("empty-rows", name, text)
-        case "unread_column":
-            text = f"{some} rows have {detail} beside their messages, and it is not read. {first}"
-            return accepting("unread-column", name, f"{text} Move it into the messages.")
-        case "repeated_header":
-            text = f"{some} rows repeat the header. {first} To drop them, set where: {detail}."
-            return Surprise("repeated-header", name, text)
-        case "empty_column":
-            text = f"{some} rows have nothing in {detail}, one of its text columns. {first} A where can drop them."
-            return accepting("empty-column", name, text)
-        case "white_space":
-            return accepting("white-space", name, f"{some} rows are documents of white space alone. {first}")
-        case "spelled_special" if given.special_tokens is None:
-            return Surprise(
-                "special-tokens",
-                name,
-                f"{some} rows spell a special token, such as {detail}, and it stays text. {first} Set special_tokens: "
-                "parse to make it the token, or special_tokens: text to keep it. "
-                "In text files, separator can cut at it.",
+def of_rows(name: str, given: Source, notes: Mapping[str, NoteRecord]) -> Iterator[BuildWarning]:
+    kinds = [kind for kind, note in notes.items() if kind in _FINDINGS and _stands_out(kind, note)]
+    explained = {
+        "no_text": "other_key" in kinds or given.separator,  # blank lines between separators are usual
+        "spelled_special": given.special_tokens or "spelled_separator" in kinds,
+        "spelled_separator": given.special_tokens,
+    }
+    for kind in kinds:
+        if not explained.get(kind):
+            (code, _, text), note = _FINDINGS[kind], notes[kind]
+            said = text.format(
+                some=f"{note['count']:,} of {note['of']:,}",
+                share=percent(note["count"], note["of"]),
+                detail=json.dumps(note["detail"], ensure_ascii=False),
+                first=f"The first: {note['example']}.",
             )
-        case "unknown_token":
-            text = f"{some} tokens ({share}) are the unknown token. {first} Another tokenizer may know this text."
-            return accepting("unknown-tokens", name, text)
-        case "lost_text":
-            return accepting(
-                "lost-text",
-                name,
-                f'source "{name}": about {share} of its text is lost, since the tokenizer has no token for some '
-                f"characters, such as {detail}, and no unknown token. {first} Another tokenizer may know them.",
-            )
-    return None
-
-
-def of_rows(plan: Plan, manifest: Manifest) -> Iterator[Surprise]:
-    for name, source in manifest["sources"].items():
-        notes = {kind: note for kind, note in source["notes"].items() if kind in SHARES and _stands_out(kind, note)}
-        for kind, note in notes.items():
-            explained = kind == "no_text" and "other_key" in notes
-            if not explained and (surprise := _surprise(kind, note, name, plan.recipe.sources[name])):
-                yield surprise
+            yield BuildWarning(code, name, said, stops=kind not in _NEWS)

@@ -1,25 +1,32 @@
-"""A warning, and the codes that `accept` takes."""
+"""A doubtful finding about a build, and whether it stops the build."""
 
 from typing import NamedTuple
 
-CODES = (
-    *("accelerator", "bos", "counts", "empty-column", "empty-rows", "empty-split", "empty-stage", "eos", "epochs"),
-    *("file-order", "hub-formats", "hub-lines", "lost-text", "missing-shards", "no-training", "no-validation"),
-    *("one-document", "repeated-header", "shares", "special-tokens", "stray-files", "uint32", "unknown-tokens"),
-    *("unused-source", "white-space", "mostly-dropped", "unread-column", "earlier-inputs", "unread-tokens"),
+#: Only the user can know whether these are meant. `accept` lifts each.
+STOPS = (
+    *("counts", "earlier-inputs", "empty-rows", "eos", "hub-formats", "hub-lines", "lost-text", "missing-shards"),
+    *("one-document", "special-tokens", "unknown-tokens", "unread-column", "unread-tokens"),
 )
+#: The build is what was asked for.
+NEWS = (
+    *("accelerator", "empty-column", "empty-split", "empty-stage", "epochs", "mostly-dropped", "no-training"),
+    *("no-validation", "shares", "uint32", "unused-source"),
+)
+#: `accept` takes these too. With `stray-files`, a folder is read whole. The others change nothing.
+OTHER_CODES = ("stray-files", "bos", "changed-text", "file-order", "repeated-header", "white-space")
+CODES = (*STOPS, *NEWS, *OTHER_CODES)
 
 
-class Surprise(NamedTuple):
-    """Something that is legal and almost never meant. Its text names the key that settles it."""
-
+class BuildWarning(NamedTuple):
     code: str
     source: str | None
-    text: str
+    text: str  # it names the key that settles it
+    stops: bool = False
 
     def __str__(self) -> str:
-        return f"[{self.code}] {self.text}"
+        subject = f'source "{self.source}": ' if self.source else ""
+        return f"[{self.code}] {subject}{self.text} If that is meant, set accept: [{self.code}]."
 
 
-def accepting(code: str, source: str | None, text: str) -> Surprise:
-    return Surprise(code, source, f"{text} If that is meant, set accept: [{code}].")
+def stop(code: str, source: str | None, text: str) -> BuildWarning:
+    return BuildWarning(code, source, text, stops=True)

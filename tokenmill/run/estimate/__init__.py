@@ -103,7 +103,9 @@ def estimate(plan: Plan) -> Estimate:
     if plan.current:
         warnings = plan.current[1]["warnings"]
     else:
-        warnings = plan_warnings(plan) + [each for source in sources.values() for each in _warnings(plan, source)]
+        warnings = [*map(str, plan_warnings(plan))] + [
+            each for source in sources.values() for each in _warnings(plan, source)
+        ]
 
     stages = []
     for stage in curriculum.stages:

@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import fields, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import IO, cast
 
 from tokenmill.errors import TokenmillError
@@ -15,6 +15,7 @@ from tokenmill.sources.archives.zip import zip_entries
 from tokenmill.sources.files import OpenMember, open_stored, stored_head
 from tokenmill.sources.folders.choosing import format_of, formats_of, is_hidden, is_note, is_table, leaf_of
 from tokenmill.sources.folders.saved import DATASET_NOTES, INFO, saved_extras
+from tokenmill.sources.folders.strays import may_be_stray, stray_files
 from tokenmill.sources.folders.tables import check_member
 from tokenmill.sources.kinds import ARCHIVES
 from tokenmill.sources.origins.remote import BLOCK_BYTES, BLOCKS_HELD
@@ -46,19 +47,23 @@ def _opener(entry: ArchiveEntry) -> Callable[[], IO[bytes]]:
 
 def _formats(archive: InputFile, entries: Iterable[ArchiveEntry]) -> dict[str, str | None]:
     """Of members that are all known. The notes are read in their stored order, which costs one pass."""
-    paths: dict[str, None] = {}
+    paths: dict[str, int] = {}
     notes = {}
     for entry in entries:
         check_member(archive.name, entry.path)
         if not is_hidden(entry.path):
-            paths[entry.path] = None
+            paths[entry.path] = entry.size
             if entry.content and leaf_of(entry.path) in DATASET_NOTES:
                 notes[entry.path] = b"" if leaf_of(entry.path) == INFO else _opener(entry)().read(HELD_BYTES)
     try:
         extras = saved_extras(archive.name, paths, notes.__getitem__, "train")
     except (KeyError, TypeError) as error:
         raise ValueError(f"its saved dataset lacks {error}") from None
-    return formats_of(paths, extras, archive.option("format"))
+    formats = formats_of(paths, extras, archive.option("format"))
+    if archive.option("for_training"):
+        files = [InputFile(path, "", paths[path], "", path, kind, None) for path, kind in formats.items() if kind]
+        formats |= {file.name: None for own in stray_files(files).values() for file in own}
+    return formats
 
 
 class _TarChoice:
@@ -87,6 +92,12 @@ class _TarChoice:
     def _surveyed(self) -> dict[str, str | None]:
         return _formats(self._archive, self._head())
 
+    @cached_property
+    def _names(self) -> list[ArchiveEntry]:
+        """A few of the members that the survey kept."""
+        kept = (entry for entry in self._head() if self._surveyed.get(entry.path))
+        return [replace(entry, content=None) for entry in islice(kept, 16)]
+
     def __iter__(self) -> Iterator[Verdict]:
         forced, tables = self._archive.option("format"), False
         for entry in self._entries():
@@ -94,7 +105,8 @@ class _TarChoice:
             if is_hidden(path := entry.path):
                 continue
             kind, saved = format_of(path, forced), leaf_of(path) in DATASET_NOTES
-            if saved or is_note(path) or kind in ("arrow", "parquet"):
+            doubtful = self._archive.option("for_training") and may_be_stray(path)
+            if saved or doubtful or is_note(path) or kind in ("arrow", "parquet"):
                 surveyed = self._surveyed
                 if path in surveyed:
                     kind = surveyed[path]
@@ -104,6 +116,8 @@ class _TarChoice:
                     raise self._too_large()
                 elif is_note(path) and (tables or is_table(forced)):
                     kind = None
+                elif doubtful and kind:  # it is judged beside the members at the head
+                    kind = _formats(self._archive, [*self._names, replace(entry, content=None)])[path]
             tables = tables or is_table(kind)
             yield entry, kind
 

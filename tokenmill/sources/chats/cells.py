@@ -38,17 +38,24 @@ def _cells(column: Any, encoding: str) -> list[Any]:
 def chat_rows(rows: Rows, reading: Reading) -> ChatRows:
     cells = _cells(rows.texts[0], reading.encoding)
     beside = {name: _cells(column, reading.encoding) for name, column in rows.beside.items()}
-    all_tools = beside.pop(TOOLS, None) or [None] * len(cells)
+    unread: dict[int, str] = {}
     conversations, texts, repaired = [], [], set()
     faults = {
         index: f'it has no "{reading.messages}", but has "{key}". Rename that, or give such rows a source of their own'
         for index, key in rows.noted.get(OTHER_KEY, {}).items()
     }
-    for index, (cell, tools) in enumerate(zip(cells, all_tools, strict=True)):
+    for index, cell in enumerate(cells):
         try:
             if isinstance(cell, bytes):
                 raise BadShape(undecodable(reading.encoding))
-            given = conversation_of(cell, tools, reading.train_on)
+            own = {name: column[index] for name, column in beside.items() if not is_blank(column[index])}
+            tools = own.pop(TOOLS, None) or own.pop("functions", None)
+            given = conversation_of(cell, tools, reading.train_on, own.pop("documents", None))
+            for name, value in own.items():
+                if name.startswith("system") and (prompted := _with_system(given, value)):
+                    given = prompted
+                else:
+                    unread.setdefault(index, name)
             conversation, size = mended(given)
             if size > MAX_DOCUMENT_BYTES:
                 raise BadShape(TOO_LARGE)
@@ -58,17 +65,19 @@ def chat_rows(rows: Rows, reading: Reading) -> ChatRows:
             conversation, faults[index] = Conversation([]), str(fault)
         conversations.append(conversation)
         texts.append(conversation.text().encode())
-
-    unread: dict[int, str] = {}
-    for name, column in beside.items():
-        for index in [index for index, cell in enumerate(column) if not is_blank(cell)]:
-            if not (name.startswith("system") and _has_system(conversations[index])):
-                unread.setdefault(index, name)
     return ChatRows(conversations, binary_array(texts), faults, repaired, unread)
 
 
-def _has_system(conversation: Conversation) -> bool:
-    return any(message["role"] in ("system", "developer") for message in conversation.messages[:1])
+def _with_system(conversation: Conversation, prompt: Any) -> Conversation | None:
+    """Put a column's system prompt first. Return None if it is no text, or the messages have another."""
+    messages = conversation.messages
+    if not isinstance(prompt, str):
+        return None
+    if not messages or not prompt.strip():
+        return conversation
+    if messages[0]["role"] in ("system", "developer"):
+        return conversation if prompt.strip() in messages[0]["content"] else None
+    return conversation._replace(messages=[{"role": "system", "content": prompt}, *messages])
 
 
 def listed_exchanges(columns: list[pa.LargeBinaryArray]) -> dict[int, str]:

@@ -24,6 +24,10 @@ def is_data(file: InputFile) -> bool:
     return file.format != "text" or bool(_PROSE.search(leaf) or names_a_split)
 
 
+def may_be_stray(name: str) -> bool:
+    return is_held_out(name) or bool(_SCRIPT.search(name.lower()))
+
+
 def stray_files(files: Sequence[InputFile]) -> dict[str, list[InputFile]]:
     """By what they are. In a folder of code, scripts and tests are the data."""
     data = list(filter(is_data, files))
@@ -33,6 +37,6 @@ def stray_files(files: Sequence[InputFile]) -> dict[str, list[InputFile]]:
     scripts = [file for file in files if file.format == "text" and _SCRIPT.search(file.order_name.lower())]
     if sum(file.size for file in scripts) > sum(file.size for file in data) and len(scripts) > len(data):
         return {}
-    found = {"held-out file": held if has_training or (tables and len(held) < len(data)) else []}
+    found = {"held-out file": held if (has_training or tables) and len(held) < len(data) else []}
     found["script"] = scripts if tables or has_training else []
     return {noun: own for noun, own in found.items() if own}

@@ -16,31 +16,10 @@ from tokenmill.sources.read import blamed_on, rows_of
 from tokenmill.sources.rows import Reading, Rows, choose_columns
 from tokenmill.sources.units import InputFile
 
-#: The settings of each builder that our readers follow, or that change no row.
-_FOLLOWED = {
-    "parquet": {"batch_size"},
-    "arrow": set(),
-    "json": {"encoding", "field", "chunksize"},
-    "csv": {"encoding", "sep", "delimiter", "names", "column_names", "header", "quoting", "chunksize"}
-    | {"keep_default_na", "na_filter"},
-    "text": {"encoding", "sample_by", "chunksize"},
-}
 _QUOTE_NONE = 3
 _COLUMNS_AS_TYPED = 1000
 
 _described = lru_cache(maxsize=64)(describe_split)
-
-
-def _is_ours(split: HubSplit, reading: Reading) -> bool:
-    settings = split.settings
-    return (
-        bool(split.files)
-        and split.builder in _FOLLOWED
-        and settings.keys() <= _FOLLOWED[split.builder]
-        and len(settings.get("sep") or ",") == 1
-        and settings.get("header", "infer") in (("infer", None) if "names" in settings else ("infer", 0))
-        and (settings.get("sample_by") != "paragraph" or reading.separator is not None)
-    )
 
 
 def _as_the_card_says(file: InputFile, split: HubSplit) -> InputFile:
@@ -123,7 +102,9 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
     repo, commit, path = parse_pinned(file.url)
     config, _, name = path.rpartition("/")
     split = _described(repo, commit, config, name)
-    if not _is_ours(split, reading):
+    if not split.is_read_by_us(reading.separator):
         return _by_datasets(repo, commit, split, reading)
     files = [_as_the_card_says(each, split) for each in files_of(repo, commit, split)]
+    if path := file.option("only"):
+        files = [each for each in files if each.order_name == path]
     return _by_our_readers(files, split, end, _with_the_cards_settings(reading, split))

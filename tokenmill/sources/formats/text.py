@@ -10,26 +10,28 @@ from tokenmill.sources.rows import (
     BATCH_BYTES,
     MAX_DOCUMENT_BYTES,
     TOO_LARGE,
+    UNCUT,
     ColumnError,
     Reading,
     Rows,
     batched,
     undecodable,
 )
-from tokenmill.sources.units import InputFile
+from tokenmill.sources.units import LARGE_TEXT_BYTES, InputFile
 from tokenmill.tokenizer.utf8 import binary_array
 
 
-def _pieces(text: io.TextIOWrapper, separator: str | None) -> Iterator[str]:
+def _pieces(text: io.TextIOWrapper, separator: str | None) -> Iterator[tuple[str, bool]]:
+    """Yield each piece, and whether it is a large file in which the separator never occurs."""
     rest, row = "", 0
     while block := text.read(max(BATCH_BYTES, len(rest))):
         *whole, rest = (rest + block).split(separator) if separator else [rest + block]
-        yield from whole
+        yield from ((piece, False) for piece in whole)
         row += len(whole)
         if len(rest) > MAX_DOCUMENT_BYTES:
             raise OverflowError(f"row {row}: {TOO_LARGE}, or set a separator that occurs in the file")
     if not separator or rest.strip("\n"):
-        yield rest
+        yield rest, bool(separator) and not row and len(rest) >= LARGE_TEXT_BYTES
 
 
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
@@ -41,12 +43,11 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
         return
     with open_stream(file) as stream:
         text = io.TextIOWrapper(stream, reading.codec, errors="surrogateescape")
-        for places, pieces in batched((piece, len(piece)) for piece in _pieces(text, reading.separator)):
+        for places, pieces in batched((piece, len(piece[0])) for piece in _pieces(text, reading.separator)):
             documents, bad = [], {}
-            for index, piece in enumerate(pieces):
+            for index, (piece, _) in enumerate(pieces):
                 try:
-                    # Blank lines between two separators are no document.
-                    documents.append(piece.encode() if not reading.separator or piece.strip("\n") else b"")
+                    documents.append(piece.encode())
                 except UnicodeEncodeError:
                     documents.append(b"")
                     bad[index] = undecodable(reading.encoding)
@@ -55,4 +56,4 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
             values = (
                 dict.fromkeys(reading.values, binary_array(documents).view(pa.large_string())) if reading.values else {}
             )
-            yield Rows(places, [documents], values, bad)
+            yield Rows(places, [documents], values, bad, {UNCUT: {0: str(reading.separator)}} if pieces[0][1] else {})

@@ -15,6 +15,15 @@ from tokenmill.storage.retry import describe, retrying
 _PLAIN_SETTINGS = {"name", "version", "data_dir", "data_files", "description", "features"}
 _PROSE = re.compile(r"(?!(readme|licen[cs]e|notice|requirements)\.).*\.txt(\.\w+)?", re.IGNORECASE)
 _first_import = Lock()
+#: The settings of each builder that our readers follow, or that change no row.
+_FOLLOWED = {
+    "parquet": {"batch_size"},
+    "arrow": set(),
+    "json": {"encoding", "field", "chunksize"},
+    "csv": {"encoding", "sep", "delimiter", "names", "column_names", "header", "quoting", "chunksize"}
+    | {"keep_default_na", "na_filter"},
+    "text": {"encoding", "sample_by", "chunksize"},
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,18 @@ class HubSplit:
     columns: list[str]  # those that the card declares
     classes: dict[str, list[str]]  # by column
     left_out: list[str]  # the split's files of other formats, which `datasets` passes over
+
+    def is_read_by_us(self, separator: str | None) -> bool:
+        """Whether our readers can follow its card. If not, `datasets` reads it."""
+        settings = self.settings
+        return (
+            bool(self.files)
+            and self.builder in _FOLLOWED
+            and settings.keys() <= _FOLLOWED[self.builder]
+            and len(settings.get("sep") or ",") == 1
+            and settings.get("header", "infer") in (("infer", None) if "names" in settings else ("infer", 0))
+            and (settings.get("sample_by") != "paragraph" or separator is not None)
+        )
 
 
 class SeveralConfigs(TokenmillError):

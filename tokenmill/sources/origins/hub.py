@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -15,7 +16,7 @@ from tokenmill.recipe.where import number_in, parse_comparison
 from tokenmill.sources.kinds import ARCHIVES, kind_of
 from tokenmill.sources.listing import Listing
 from tokenmill.sources.origins.card import HubSplit, check_online, describe_split
-from tokenmill.sources.units import InputFile
+from tokenmill.sources.units import FEWEST_STREAMS, InputFile
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import http_status, retrying
 
@@ -87,7 +88,7 @@ def _classes_named(given: Input, split: HubSplit) -> dict[str, list[str]]:
 
 
 def _inputs(given: Input, commit: str, split: HubSplit) -> list[InputFile]:
-    """Any split but one of plain tables is one stream, and so one unit: its shuffled order depends on that."""
+    """A split that is not plain tables is one stream. With files enough to sample, each is a stream."""
     repo = str(given.hub)
     files = list(files_of(repo, commit, split))
     if given.separator and split.builder != "text" and not any(file.format == "text" for file in files):
@@ -98,7 +99,16 @@ def _inputs(given: Input, commit: str, split: HubSplit) -> list[InputFile]:
         path = f"{split.config}/{split.name}"
         stream = InputFile(f"{repo}/{path}", _pinned(repo, commit, path), 0, f"{commit}/{path}", path, STREAMED, None)
         by_line = split.builder == "text" and "sample_by" not in split.settings
-        files = [stream.with_options(by_line=True) if by_line else stream]
+        stream = stream.with_options(by_line=True) if by_line else stream
+        if len(files) >= FEWEST_STREAMS and split.is_read_by_us(given.separator):
+            files = [
+                replace(stream, name=each.name, size=each.size, order_name=each.order_name).with_options(
+                    only=each.order_name
+                )
+                for each in files
+            ]
+        else:
+            files = [stream]
     classes = _classes_named(given, split)
     return [file.with_options(classes=classes) for file in files] if classes else files
 
@@ -132,24 +142,6 @@ def list_hub(given: Input, splits: list[str], cache: Location) -> Listing:
     if not _COMMIT.fullmatch(commit) or not all(_recall(_saved(cache, repo, commit, *w)) for w in wanted):
         commit = commit_of(repo, given.revision)
     described = [_split(repo, commit, config, split, cache) for config, split in wanted]
-    files = {file.url: file for split in described for file in _inputs(given, commit, split)}
+    files = {(file.url, file.name): file for split in described for file in _inputs(given, commit, split)}
     left_out = dict.fromkeys(f"{repo}/{path}" for split in described for path in split.left_out)
     return Listing(list(files.values()), list(left_out), commit)
-
-
-def hub_surprises(given: Input, files: Sequence[InputFile], left_out: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """The code and the text of each warning that a Hub source's listing calls for."""
-    if given.hub and left_out:
-        path = left_out[0].removeprefix(f"{given.hub}/")
-        yield (
-            "hub-formats",
-            f"{len(left_out):,} of its split's files, such as {left_out[0]}, are not read: a Hub split is read in "
-            f"its commonest format. To read one, add a source with path: hf://datasets/{given.hub}@main/{path}. "
-            "If they are copies or notes, set accept: [hub-formats].",
-        )
-    if not given.separator and any(file.format == STREAMED and file.option("by_line") for file in files):
-        yield (
-            "hub-lines",
-            "each line of its text files is a document, as on the Hub, whereas a local text file is one document. "
-            'Set separator to what lies between its documents, or to "\\n" to keep the lines.',
-        )

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.concurrency import with_spare_cores
-from tokenmill.recipe.where import unequal
 from tokenmill.sources.arrays import mask_array
 from tokenmill.sources.files import open_stream
 from tokenmill.sources.formats.delimited.blocks import RecordBlocks, Resumed, parse_block
@@ -66,10 +65,10 @@ class _TableColumns:
         self._name_bytes = len(self._name.encode()) + 8  # with a byte-order mark, quotes and spaces
 
     def _repeated_headers(self, rows: list[list[str]]) -> dict[int, str]:
-        """The rows that `cat` leaves where one file meets the next, each with the `where` that drops it."""
+        """The rows that `cat` leaves where one file meets the next."""
         names, at, longest = list(map(_as_name, self._header.names)), self._texts[0], self._name_bytes
         return {
-            index: unequal(self._name, _value(cells[at]) or "")
+            index: ""
             for index, cells in enumerate(rows)
             if len(cells[at]) <= longest
             and _as_name(cells[at]) == names[at]

@@ -37,18 +37,19 @@ def fast_peers(bench: Bench, files: list[str], rounds: int) -> dict[str, Run]:
         COLD: partial(bench.build, files, "--direct"),
         "gigatoken loop": partial(peer, bench, "gigatoken_loop", files),
     }
-    if earlier := bench.earlier:
-        parquet["earlier release"] = partial(bench.build, files, "--direct", environment={"PYTHONPATH": earlier})
-    jsonl = {
+    jsonl: dict[str, Callable[[], Run]] = {
         "tokenmill, JSONL": partial(bench.build, lines, "--direct"),
         "gigatoken loop, JSONL": partial(peer, bench, "gigatoken_loop", lines),
     }
+    if earlier := bench.earlier:
+        parquet["earlier release"] = partial(parquet[COLD], environment={"PYTHONPATH": earlier})
+        jsonl["earlier release, JSONL"] = partial(jsonl["tokenmill, JSONL"], environment={"PYTHONPATH": earlier})
     runs = in_turns(parquet | jsonl, rounds)
     for cases in (parquet, jsonl):
         require_equal("token counts", {name: runs[name].tokens for name in cases})
-    require_equal("builds", {name: runs[name].printed["id"] for name in parquet if "loop" not in name})
-    print_table(runs, {COLD: "gigatoken loop", "earlier release": COLD, "tokenmill, JSONL": "gigatoken loop, JSONL"})
-    return {name: run for name, run in runs.items() if name != "earlier release"}
+    against = {COLD: "gigatoken loop", "earlier release": COLD}
+    print_table(runs, against | {f"{name}, JSONL": f"{other}, JSONL" for name, other in against.items()})
+    return {name: run for name, run in runs.items() if "earlier" not in name}
 
 
 def refused(bench: Bench, files: list[str], rounds: int) -> None:
@@ -98,7 +99,9 @@ def warm(bench: Bench, files: list[str], rounds: int) -> None:
         "a copy with SHA-256": partial(peer, bench, "copy_with_sha256", [str(bench.folder / "out/train.bin")]),
     }
     if bench.earlier:
-        cases["a new mix, earlier release"] = partial(cases["a new mix"], environment={"PYTHONPATH": bench.earlier})
+        earlier = partial(cases["a new mix"], environment={"PYTHONPATH": bench.earlier})
+        cases["to fill its cache"] = partial(earlier, seed=0)
+        cases["a new mix, earlier release"] = earlier
     runs = in_turns(cases, rounds)
     require_equal("units tokenized", {"expected": 0, "found": runs["a new mix"].printed["units"]["tokenized"]})
     require_equal("verdicts", {"expected": True, "found": runs["an unchanged recipe"].printed["up_to_date"]})

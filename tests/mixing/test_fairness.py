@@ -5,6 +5,7 @@ import gzip
 import io
 import random
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +17,8 @@ from tokenmill.mixing.ordering import windows
 from tokenmill.parts import slices
 
 #: Each topic's tokens, its documents' greatest length, and its letters, which decide how it compresses.
-TOPICS = {"c": (240_000, 500, "ab"), "d": (200_000, 60, "abcdefgh"), "m": (170_000, 200, "abcd")}
-TOPICS |= {"p": (60_000, 120, "abcdefghijklmnop"), "w": (330_000, 150, "aäöü")}
+TOPICS = {"c": (240_000, 120, "ab"), "d": (200_000, 20, "abcdefgh"), "m": (170_000, 60, "abcd")}
+TOPICS |= {"p": (60_000, 40, "abcdefghijklmnop"), "w": (330_000, 40, "aäöü")}
 
 
 def _corpus():
@@ -118,7 +119,7 @@ def test_every_stretch_of_the_file_has_the_make_up_of_its_stage(project, small_u
     built = project.build({"a": source}, shuffle=True)
     texts, offsets = built.texts(), np.array(built.offsets())
     edges = np.searchsorted(offsets, np.linspace(0, offsets[-1], 21))
-    assert max(worst_miss(texts[start:end]) for start, end in zip(edges, edges[1:], strict=False)) < 3
+    assert max(worst_miss(texts[start:end]) for start, end in pairwise(edges)) < 3
     assert len(set(texts[: len(TEXTS) * 9 // 10])) == len(TEXTS) * 9 // 10
 
 

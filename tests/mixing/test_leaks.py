@@ -22,7 +22,7 @@ TEMPLATE = (
     "A default system prompt of quite a few words, which every conversation has.\n{% for m in messages %}"
     "<|{{ m.role }}|>{% generation %}{{ m.content }}<|endoftext|>{% endgeneration %}{% endfor %}"
 )
-TEXTS = [f"{text} x@example.org" for text in sentences(200, words=(50, 70), prefix="row")]
+TEXTS = [f"{text} x@example.org" for text in sentences(100, words=(240, 260), prefix="row")]
 
 
 def chat(text):
@@ -54,9 +54,9 @@ def test_no_held_out_or_served_origin_is_trained_on(project, keys, seed):
         return {"path": path, **({"messages": "messages"} if is_chat else {}), **change, **more}
 
     first = project.build(
-        {"one": source("a.jsonl", tokens="10k"), "two": source("a.jsonl", tokens="10k")},
-        validation=chance.choice(["10%", "4k"]),
-        test=chance.choice(["5%", "2k"]),
+        {"one": source("a.jsonl", tokens="20k"), "two": source("a.jsonl", tokens="20k")},
+        validation=chance.choice(["10%", "8k"]),
+        test=chance.choice(["5%", "4k"]),
         output="0",
         **keys,
     )
@@ -65,7 +65,7 @@ def test_no_held_out_or_served_origin_is_trained_on(project, keys, seed):
     for link in (1, 2):
         names = [chance.choice(["one", "renamed"]), "other"]
         paths = ["near.jsonl" if near else "a.jsonl", "a.jsonl"]
-        sources = {name: source(path, tokens="8k") for name, path in zip(names, paths, strict=True)}
+        sources = {name: source(path, tokens="16k") for name, path in zip(names, paths, strict=True)}
         sources |= {"rest": source(paths[0])} if link == 2 else {}
         follows = "after" if seed % 4 else "splits_from"
         more = {follows: str(link - 1), "dedup": "near" if near else None, "seed": link, "output": str(link)}
@@ -89,8 +89,8 @@ def test_rows_that_a_map_makes_alike_share_a_split(project, keys):
 
 
 def test_near_copies_of_what_a_lost_build_served_cannot_be_known(project, keys):
-    project.build({"a": {"path": "a.jsonl", "tokens": "9k"}}, output="0", **keys)
-    project.build({"a": {"path": "a.jsonl", "tokens": "9k"}}, after="0", output="1", **keys)
+    project.build({"a": {"path": "a.jsonl", "tokens": "30k"}}, output="0", **keys)
+    project.build({"a": {"path": "a.jsonl", "tokens": "30k"}}, after="0", output="1", **keys)
     later = keys | {"after": "1", "dedup": "near"}
     assert len(project.build({"a": "near.jsonl"}, **later).texts()) < len(TEXTS) - 35
     shutil.rmtree(project.folder / "0")

@@ -87,7 +87,7 @@ def test_an_unchanged_recipe_touches_nothing(project, sources):
 
 
 def test_a_new_mix_tokenizes_nothing_and_more_tokenizes_only_the_difference(project, sources):
-    first = project.build(sources, **KEYS)
+    project.build(sources, **KEYS)
     cached = parts(project)
     mix = {"renamed": {"path": "data", "max_length": 250}, "code": "c.jsonl.gz"}
     stages = [{"mix": {"renamed": "50k", "code": "80k"}}, {"mix": {"renamed": "30k"}}]

@@ -143,7 +143,8 @@ def as_web_jsonl(files: list[str], folder: Path) -> list[str]:
     folder.mkdir(exist_ok=True)
     for file in (Path(file) for file in files if not (folder / f"{Path(file).stem}.jsonl.zst").exists()):
         texts = pq.read_table(file, columns=["text"])[0].to_pylist()
-        rows = (text[start : start + 3000] for text in texts for start in range(0, len(text), 3000))
+        pieces = (text[start : start + 3000] for text in texts for start in range(0, len(text), 3000))
+        rows = filter(str.strip, pieces)
         with pa.CompressedOutputStream(str(folder / f"{file.stem}.jsonl.zst"), "zstd") as sink:
             for number, text in enumerate(rows):
                 metadata = {"url": f"https://example.com/{number}", "language": "en", "score": number % 97 / 97}

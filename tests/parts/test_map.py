@@ -89,7 +89,9 @@ def test_a_manifest_or_a_recipe_from_a_url_runs_no_code_unless_it_is_allowed(pro
     for recipe in recipes:
         assert "--allow-code" in project.error(tokenmill.build, recipe, **places)
     assert not ran.exists()
-    assert [tokenmill.build(each, allow_code=True, overwrite=True, **places)["id"] for each in recipes] == [built.id] * 2
+    assert [tokenmill.build(each, allow_code=True, overwrite=True, **places)["id"] for each in recipes] == [
+        built.id
+    ] * 2
     project.write("clean.py", CODE + "\n")
     assert "clean.py has changed" in project.error(tokenmill.build, recipes[0], allow_code=True, **places)
 

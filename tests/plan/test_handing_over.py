@@ -26,7 +26,9 @@ def test_inputs_says_where_a_manifests_files_are_now(project, tmp_path):
 def test_a_copied_recipe_says_whose_build_it_replaces(project):
     source = {"a": project.write("a.jsonl", sentences(300))}
     first = project.run(project.recipe(source, "first.yaml", validation="1k"))
-    said = project.command("build", project.recipe(source, "copy.yaml", validation="2k"), "--direct", "--overwrite").stdout
+    said = project.command(
+        "build", project.recipe(source, "copy.yaml", validation="2k"), "--direct", "--overwrite"
+    ).stdout
     for expected in (first.id, 'another recipe, "first"', "val.bin has changed"):
         assert expected in " ".join(said.split())
 

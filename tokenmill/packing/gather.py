@@ -20,9 +20,10 @@ from tokenmill.storage.location import Location
 from tokenmill.storage.owner import owner_name
 
 #: Mapped pages count as the process's memory. So all parts are unmapped before more than this is touched,
-#: counted in pages of about the size that the system reads ahead.
-MAPPED_BYTES = 256 << 20
-PAGE_BYTES = 128 << 10
+#: counted in pages of about the size that Linux maps at one touch.
+MAPPED_BYTES = 288 << 20
+PAGE_BYTES = 1 << 20
+MAPPED_PARTS = 8192
 #: Arrow keeps a string of up to this size inside its view.
 INLINE_BYTES = 12
 
@@ -49,7 +50,10 @@ class PartPool:
         self._loaders = Threads(2 if cache.root.is_local else 8, "tokenmill-load")
         self._checked = _checked_for(staging) if cache.root.is_local else {}
         self._buffers: dict[int, pa.Buffer] = {}
-        self._touched = np.empty(0, np.uint64)
+        self._touched = np.empty(0, np.int64)
+        self._page_bytes = np.zeros(max(receipts, default=0) + 1, np.int64)  # by part
+        self._page_bytes[list(receipts)] = [each.token_bytes for each in receipts.values()]
+        self._page_bytes = self._page_bytes.clip(MAPPED_BYTES // MAPPED_PARTS, PAGE_BYTES)
 
     def _copy_of(self, part: int) -> Location:
         return self._scratch / str(part)
@@ -81,10 +85,21 @@ class PartPool:
                 self._checked[part] = stamp
         return mapping
 
+    def page_groups(self, copies: np.ndarray, width: int) -> list[np.ndarray]:
+        """List the pages that the copies touch, as part << 32 | page, in groups that may be mapped at once."""
+        starts, page_tokens = copies["start"].astype(np.int64), PAGE_BYTES // width
+        firsts, lasts = starts // page_tokens, (starts + copies["length"] - 1) // page_tokens
+        pages = np.unique(runs(copies["part"].astype(np.int64) << 32 | firsts, lasts - firsts + 1))
+        rooms = np.cumsum(self._page_bytes[pages >> 32]) // MAPPED_BYTES
+        if not rooms.any():
+            return [pages]
+        first_parts = pages[1:][np.diff(rooms) > 0] >> 32
+        return np.split(pages, np.setdiff1d(np.searchsorted(pages, first_parts << 32), [0]))
+
     def buffers(self, pages: np.ndarray) -> dict[int, pa.Buffer]:
         """Return the tokens of the parts that these pages lie in."""
         self._touched = np.union1d(self._touched, pages)
-        if len(self._touched) * PAGE_BYTES > MAPPED_BYTES:
+        if self._page_bytes[self._touched >> 32].sum() > MAPPED_BYTES:
             self._buffers, self._touched = {}, pages
         parts = np.unique(pages >> 32).tolist()
         lacking = [part for part in parts if part not in self._buffers]
@@ -122,20 +137,11 @@ def _gathered(buffers: Mapping[int, pa.Buffer], copies: np.ndarray, dtype: np.dt
     return pa.Array.from_buffers(pa.binary_view(), len(copies), all_buffers).cast(pa.large_binary())
 
 
-def _page_groups(copies: np.ndarray, width: int) -> list[np.ndarray]:
-    """List the pages that the copies touch, as part << 32 | page, in groups of parts that may be mapped at once."""
-    starts, page_tokens = copies["start"].astype(np.int64), PAGE_BYTES // width
-    firsts, lasts = starts // page_tokens, (starts + copies["length"] - 1) // page_tokens
-    pages = np.unique(runs(copies["part"].astype(np.int64) << 32 | firsts, lasts - firsts + 1)).astype(np.uint64)
-    limits = pages[:: MAPPED_BYTES // PAGE_BYTES][1:] >> 32 << 32
-    return np.split(pages, np.setdiff1d(np.searchsorted(pages, limits), [0]))
-
-
 def gather(pool: PartPool, copies: np.ndarray, eos: np.ndarray) -> np.ndarray:
     """The tokens that `copies` name, in order. `eos` is one padding token, in the parts' dtype."""
     padding = copies["part"] == PADDING
     real = copies[~padding] if padding.any() else copies
-    groups = _page_groups(real, eos.itemsize)
+    groups = pool.page_groups(real, eos.itemsize)
     gathered, chosen = [], []
     for pages in groups:
         buffers = pool.buffers(pages)

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from math import inf
@@ -85,12 +85,12 @@ class _PartMaker:
             parts = cached_parts(self._jobs[need[0]], goal) if goal else []
             return parts, not goal or (bool(parts) and goal.is_met(parts[-1].receipt))
 
-        ahead = 1 if self._jobs[0].cache.root.is_local else REMOTE_LOOKUPS
-        with closing(ordered_map(lookups, look_up, self._timeline.likely_needs(time), ahead)) as found:
-            for parts, enough in found:
-                self._add(parts)
-                if not enough:
-                    return
+        needs = self._timeline.likely_needs(time)
+        is_local = self._jobs[0].cache.root.is_local
+        for parts, enough in map(look_up, needs) if is_local else ordered_map(lookups, look_up, needs, REMOTE_LOOKUPS):
+            self._add(parts)
+            if not enough:
+                return
 
     def lacking(self, wanted: list[PartNumber]) -> list[PartNumber]:
         return [each for each in wanted if each not in self.made]

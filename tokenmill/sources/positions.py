@@ -41,7 +41,7 @@ class Positions:
         if len(unit.files) > 1 or file.format != "parquet":
             return None
         with blamed_on(file, self._reading):
-            return row_groups_extent(file, unit.start, unit.end)
+            return row_groups_extent(file, unit.start, unit.end, self._reading)
 
     @property
     def size(self) -> int:
@@ -68,12 +68,10 @@ class Positions:
         unit, places = self._unit, documents.places
         if len(unit.files) > 1:
             return np.cumsum([0, *(file.size for file in unit.files)])[documents.files]
-        if groups := self._row_groups:
-            return (places - groups.first_row) * (groups.size / max(groups.rows, 1))
         if self._file.format == "jsonl":
             return ~places - unit.start if unit.start else places * (self._probe.stored_bytes / self._probe.lines)
+        groups = self._row_groups or Extent(0, self._probe.stored_bytes, self._probe.content_bytes)
         # Rows that gave no document are taken to be as long as those that did.
         kept = texts_before + np.arange(1, len(documents) + 1)
-        rows = np.maximum(np.maximum(places, documents.files) + 1, kept)
-        content = (bytes_before + documents.offsets[:-1]) * (rows / kept)
-        return content * (self._probe.stored_bytes / self._probe.content_bytes)
+        rows = np.maximum(np.maximum(places - groups.first_row, documents.files) + 1, kept)
+        return (bytes_before + documents.offsets[:-1]) * (rows / kept) * (groups.size / max(groups.text_bytes, 1))

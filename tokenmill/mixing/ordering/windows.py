@@ -1,11 +1,12 @@
 """Deal one epoch of a source's documents into windows, each of which draws on all of the source.
 
-A window takes a few hundred runs of neighbouring documents, spread evenly over the source's order.
+A window takes about a hundred runs of neighbouring documents, spread evenly over the source's order.
 So it has the source's make-up, and packing still reads the cache in large runs.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from heapq import heapreplace
 from math import ceil
 
 import numpy as np
@@ -13,28 +14,41 @@ import numpy as np
 from tokenmill.digest import salt
 from tokenmill.mixing.layout import ChosenDocuments, tokens_of
 from tokenmill.mixing.tables.hashing import permutation
-from tokenmill.mixing.tables.records import ends, source_order
+from tokenmill.mixing.tables.records import source_order
 from tokenmill.mixing.tables.untaken import Table, joined_tables, rows_of
 from tokenmill.storage.spill import Spill, Stored
 
 #: The size of a stage's window, which its sources divide by their shares.
-WINDOW_TOKENS = 32 << 20
+WINDOW_TOKENS = 64 << 20
 WINDOW_DOCUMENTS = 1 << 20
-RUNS_PER_WINDOW = 256
+WINDOW_RUNS = 128
 #: A larger stage is dealt into rounds first. One round's parts are all that packing has open,
 #: or has copied from a remote cache.
 ROUND_TOKENS = 4 << 30
 #: A source with a smaller share has windows and rounds as if it had this one, so that it still mixes.
-LEAST_SHARE = 1 / 8
+LEAST_SHARE = 1 / 16
 
 #: Some rows of a stored table: the first and the end.
 _Rows = tuple[ChosenDocuments, int, int]
 
 
-def _dealt(middles: np.ndarray, tokens: int, hands: int, seed: int) -> np.ndarray:
-    """Cut `tokens` into equal runs, deal those out in turn, and return the hand of each position."""
-    runs = (middles * (hands * RUNS_PER_WINDOW / tokens)).astype(np.int64)
-    return permutation(hands, seed)[runs % hands]
+class _Dealer:
+    """Deals runs of neighbours, each to the hand that holds the fewest tokens. So all stay level all along."""
+
+    def __init__(self, tokens: int, hands: int, share: float, seed: int) -> None:
+        self.hands, self._run_tokens, self._passed = hands, tokens / (hands * share * WINDOW_RUNS), 0
+        self._held = [(0, rank, hand) for rank, hand in enumerate(permutation(hands, seed).tolist())]
+
+    def deal(self, lengths: np.ndarray) -> np.ndarray:
+        """Return the hand of each of the next items."""
+        stops = self._passed + np.cumsum(lengths, dtype=np.int64)
+        runs, self._passed = (stops - lengths / 2) // self._run_tokens, int(stops[-1])
+        firsts, hands = np.flatnonzero(np.diff(runs, prepend=-1)), []
+        for tokens in np.add.reduceat(lengths, firsts, dtype=np.int64).tolist():
+            held, rank, hand = self._held[0]
+            heapreplace(self._held, (held + tokens, rank, hand))
+            hands.append(hand)
+        return np.repeat(hands, np.diff(firsts, append=len(lengths)))
 
 
 def _table(rows: Sequence[_Rows], spill: Spill) -> Table:
@@ -45,16 +59,15 @@ def _table(rows: Sequence[_Rows], spill: Spill) -> Table:
     return table if len(rows) == 1 else rows_of(table, source_order(table["document"]))
 
 
-def _of_round(parts: list[list[_Rows]], tokens: int, count: int, spill: Spill, seed: int) -> Iterator[Table]:
-    if count == 1:
+def _of_round(parts: list[list[_Rows]], dealer: _Dealer, spill: Spill) -> Iterator[Table]:
+    if (count := dealer.hands) == 1:
         yield joined_tables([_table(rows, spill) for rows in parts])
         return
     with closing(Spill()) as scratch:
-        passed, dealt = 0, list[tuple[dict[str, Stored], list[int]]]()
+        dealt = list[tuple[dict[str, Stored], list[int]]]()
         for rows in parts:
-            documents = (table := _table(rows, spill))["document"]
-            stops = passed + ends(documents)
-            windows, passed = _dealt(stops - documents["length"] / 2, tokens, count, seed), int(stops[-1])
+            table = _table(rows, spill)
+            windows = dealer.deal(table["document"]["length"])
             table = rows_of(table, np.argsort(windows, kind="stable"))
             edges = np.cumsum([0, *np.bincount(windows, minlength=count)]).tolist()
             dealt.append(({name: scratch.put(each) for name, each in table.items()}, edges))
@@ -78,9 +91,9 @@ def windows(chosen: Sequence[ChosenDocuments], share: float, spill: Spill, seed:
             tokens[part] = tokens.get(part, 0) + count
     parts, total, scale = np.array(sorted(rows)), tokens_of(chosen), max(share, LEAST_SHARE)
     sizes = np.array([tokens[part] for part in parts.tolist()])
-    rounds = _dealt(np.cumsum(sizes) - sizes / 2, total, ceil(total / (scale * ROUND_TOKENS)), seed)
+    rounds = _Dealer(total, ceil(total / (scale * ROUND_TOKENS)), 1, seed).deal(sizes)
     for number in np.unique(rounds).tolist():
         own, size = [rows[part] for part in parts[rounds == number].tolist()], int(sizes[rounds == number].sum())
         documents = sum(end - start for part in own for _, start, end in part)
         count = ceil(max(size / WINDOW_TOKENS, documents / WINDOW_DOCUMENTS) / scale)
-        yield from _of_round(own, size, count, spill, salt(seed, number))
+        yield from _of_round(own, _Dealer(size, count, scale, salt(seed, number)), spill)

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import lru_cache, partial
 from threading import Lock
 from typing import IO, NamedTuple
@@ -113,19 +114,26 @@ def _first_rows(metadata: pq.FileMetaData, start: int, end: int | None) -> dict[
 
 class Extent(NamedTuple):
     first_row: int
-    rows: int
     size: int
+    text_bytes: int  # of the columns that are read, uncompressed
 
 
-def row_groups_extent(file: InputFile, start: int, end: int | None) -> Extent | None:
+def _leaves(metadata: pq.FileMetaData, columns: Columns) -> list[int]:
+    within = tuple(f"{name}." for name in columns.names)
+    return [n for n in range(metadata.num_columns) if f"{metadata.schema.column(n).path}.".startswith(within)]
+
+
+def row_groups_extent(file: InputFile, start: int, end: int | None, reading: Reading) -> Extent | None:
     """Measure the row groups of a range. Return None if the footer lies inside a codec."""
     if _is_wrapped(file):
         return None
     metadata = _footer(file).get()
     first_rows = _first_rows(metadata, start, end)
+    leaves = _leaves(metadata, Columns(metadata.schema.to_arrow_schema(), replace(reading, where=(), score=None)))
     groups = [metadata.row_group(index) for index in first_rows]
     size = sum(group.column(n).total_compressed_size for group in groups for n in range(group.num_columns))
-    return Extent(min(first_rows.values(), default=0), sum(group.num_rows for group in groups), size)
+    text_bytes = sum(group.column(leaf).total_uncompressed_size for group in groups for leaf in leaves)
+    return Extent(min(first_rows.values(), default=0), size, text_bytes)
 
 
 def _read(
@@ -136,10 +144,8 @@ def _read(
     reading: Reading,
 ) -> Iterator[Rows]:
     columns = Columns(metadata.schema.to_arrow_schema(), reading)
-    within = tuple(f"{name}." for name in columns.names)
-    stored_columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
-    leaves = [index for index, each in enumerate(stored_columns) if f"{each.path}.".startswith(within)]
-    in_lists = any(stored_columns[leaf].max_repetition_level for leaf in leaves)
+    leaves = _leaves(metadata, columns)
+    in_lists = any(metadata.schema.column(leaf).max_repetition_level for leaf in leaves)
     first_rows = _first_rows(metadata, start, end)
     wanted = [_extent(metadata.row_group(group).column(leaf)) for group in first_rows for leaf in leaves]
     if not first_rows:

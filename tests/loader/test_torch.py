@@ -1,6 +1,7 @@
 """The loader under torch's DataLoader and process groups, and the example that trains on it."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -124,3 +125,30 @@ def test_the_example_on_two_processes_learns_and_resumes_to_the_same_weights(tmp
     assert "at step 13" in train("broken")
     weights = [load_state(tmp_path / checkpoint)["model"] for checkpoint in ("unbroken", "broken")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_torchdata_resumes_at_another_batch_size_and_world_size(context):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    state, starts = {}, []
+    for consumed, shape in (
+        (5, {"batch_size": 4}),
+        (3, {"batch_size": 8}),
+        (2, {"batch_size": 3, "world_size": 2, "rank": 1}),
+    ):
+        loader = Loader(counting(1051), seq_len=10, order="sequential", **shape)
+        batches = stateful(
+            loader, batch_size=None, num_workers=2, multiprocessing_context=context if consumed == 3 else "fork"
+        )
+        batches.load_state_dict(state)
+        starts += [int(x[0, 0]) // 10 for x, _ in islice(batches, consumed)]
+        state = batches.state_dict()
+    assert starts == [0, 4, 8, 12, 16, 20, 28, 36, 47, 53]
+
+
+def test_a_loader_that_was_pickled_before_its_ranks_gives_its_workers_the_right_one(monkeypatch):
+    sent = pickle.dumps(loader := Loader(counting(201), batch_size=5, seq_len=10))
+    whole = first_ids(loader)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    assert first_ids(with_workers(pickle.loads(sent))) == whole[1::2]

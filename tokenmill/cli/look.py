@@ -133,6 +133,7 @@ def trace(
         str | None,
         Option(help="curriculum (default), stages, sequential, shuffled or random.", rich_help_panel=_LOADER),
     ] = None,
+    max_seq_len: Annotated[int | None, Option(help="Of a length warm-up.", rich_help_panel=_LOADER)] = None,
     seed: Annotated[int | None, Option(help="The loader's seed; 0 by default.", rich_help_panel=_LOADER)] = None,
     rank: Annotated[int | None, Option(help="0 by default.", rich_help_panel=_LOADER)] = None,
     world_size: Annotated[int | None, Option(help="1 by default.", rich_help_panel=_LOADER)] = None,
@@ -166,6 +167,7 @@ def trace(
 
     options = dict(
         order=order,
+        max_seq_len=max_seq_len,
         seed=seed,
         rank=rank,
         world_size=world_size,
@@ -199,6 +201,9 @@ def export(
     format_name: Annotated[str, Option("--format", help="parquet, megatron, llmc, nanotron, olmo or tokenstore.")],
     to: Annotated[str, Option(metavar="URL", help="A folder, on disk or at any fsspec URL.")],
     per_stage: Annotated[bool, Option("--per-stage", help="Write a folder for each stage of train.")] = False,
+    allow_unmasked: Annotated[
+        bool, Option("--allow-unmasked", help="Export masks for nanotron, though it trains on every token.")
+    ] = False,
 ) -> None:
     """Write a build's tokens in another trainer's format.
 
@@ -207,7 +212,7 @@ def export(
     from tokenmill.audit.terminal import message
     from tokenmill.exports.export import export
 
-    exported = export(build, format_name, to, per_stage=per_stage)
+    exported = export(build, format_name, to, per_stage=per_stage, allow_unmasked=allow_unmasked)
     _show(message(exported.lines(), exported.notes, label="note"))
 
 

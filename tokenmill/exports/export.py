@@ -13,7 +13,7 @@ from tokenmill.exports.portions import portions_by_folder
 from tokenmill.exports.target import ASIDE_PREFIX, FileSet, Target, take_back_stopped_exports
 from tokenmill.format.checksums import check_file
 from tokenmill.format.files import BuildFiles
-from tokenmill.format.manifest import FORMAT, LATEST, MANIFEST
+from tokenmill.format.manifest import FORMAT, LATEST, MANIFEST, MASKED_VERSION
 from tokenmill.format.text import one_line, plural, size
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
@@ -44,12 +44,18 @@ class Exported:
             yield f"{'':>9}  and {len(self.files) - LISTED_FILES:,} more"
 
 
-def export(path: str, format_name: str, to: str, *, per_stage: bool = False) -> Exported:
+def export(path: str, format_name: str, to: str, *, per_stage: bool = False, allow_unmasked: bool = False) -> Exported:
     if (format_ := FORMATS.get(format_name.lower())) is None:
         raise TokenmillError(f'there is no format "{format_name}". {suggest(format_name, FORMATS)}')
     with open_named(path, own_files_only=False) as build, working("exporting", _bytes_to_read(build)):
         manifest = build.manifest
         _check_fit(build, format_name, format_)
+        if format_ is nanotron and manifest["format_version"] == MASKED_VERSION and not allow_unmasked:
+            raise TokenmillError(
+                f"{build.url} has loss masks, and nanotron does not read the .ds.loss files that would hold them, so a "
+                "model would train on the prompts too. Choose --format parquet, or train with tokenmill's Loader. "
+                "If your trainer reads those files, or you want every token trained, pass --allow-unmasked."
+            )
         shards = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
         for name in sorted(manifest["files"].keys() - shards - {"report.html"}):
             check_file(build, name, advance)  # shards are checked as they are copied
@@ -81,6 +87,7 @@ def _check_fit(build: BuildFiles, name: str, format_: ModuleType) -> None:
     packed = build.manifest["packing"] is not None
     if not format_.HOLDS_MASKS and any("trained" in split for split in build.manifest["splits"].values()):
         fitting = [other for other, each in FORMATS.items() if each.HOLDS_MASKS and (each.UNPACKS or not packed)]
+        fitting = [other for other in fitting if other != "nanotron"]
         raise TokenmillError(
             f"{build.url} has loss masks, and the {name} format has no place for them, so a model would train on "
             f"the prompts too. Choose --format {' or '.join(fitting)}, or train with tokenmill's Loader."
@@ -88,7 +95,7 @@ def _check_fit(build: BuildFiles, name: str, format_: ModuleType) -> None:
     if packed and not format_.UNPACKS:
         raise TokenmillError(
             f"{build.url} is packed in rows, and the {name} format cannot mark their padding or "
-            "pieces. Remove `packing` from the recipe and build again, which only repacks the cache."
+            "pieces. Set packing: concatenate and build again, which only repacks the cache."
         )
 
 

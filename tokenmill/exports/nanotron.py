@@ -25,10 +25,6 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
         folder.copy(name, portion.chunks(), portion.tokens * width)
         if portion.mask:
             folder.copy(f"{name}.loss", portion.mask.take(portion.tokens), portion.tokens)
-            folder.note(
-                "The masks are in the .ds.loss files, as datatrove writes them. Its DatatroveFolderDataset, and so "
-                "nanotron's Nanoset, does not read those: unless your trainer does, it will train on the prompts too."
-            )
         with folder.create(f"{name}.index") as file:
             for offsets in portion.offsets():
                 file.write(offsets[1:])
@@ -39,7 +35,8 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
 def _tokenizer(top: FileSet, build: BuildFiles) -> str:
     """What nanotron passes to `AutoTokenizer.from_pretrained`: a Hub name, or a folder that this writes."""
     record = build.manifest["tokenizer"]
-    if record["revision"] is not None:
+    has_own_eos = record.get("own_eos", build.manifest["recipe"]["tokenizer"].get("eos") is None)
+    if record["revision"] is not None and has_own_eos:  # nanotron starts positions again at that tokenizer's EOS
         return record["name"]
     if "tokenizer/tokenizer.json" not in top.target:
         data = build.read("tokenizer.json")

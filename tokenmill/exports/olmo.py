@@ -25,7 +25,7 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
     for portion in portions:
         name = portion.split.name
         rows = InputRows(manifest, name, remote=False)  # OLMo-core never reads the lines: they are worth no download
-        folder.copy(f"{name}.npy", portion.chunks(), portion.tokens * np.dtype(manifest["dtype"]).itemsize)
+        folder.copy(f"{name}.npy", _ending_at_eos(portion), portion.tokens * np.dtype(manifest["dtype"]).itemsize)
         if portion.mask:
             folder.copy(f"{name}.mask.npy", portion.mask.take(portion.tokens), portion.tokens)
             folder.note("Give OLMo-core the .mask.npy files as label_mask_paths, or it will train on the prompts too.")
@@ -36,6 +36,21 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
                 pa.csv.write_csv(table, text, pa.csv.WriteOptions(include_header=False))
                 file.write(gzip.compress(text.getvalue()))
             file.write(gzip.flush())
+
+
+def _ending_at_eos(portion: Portion) -> Iterator[Array]:
+    """OLMo-core finds the documents of a local file by a scan for the EOS, and ignores the CSV."""
+    build, found = portion.split.build, 0
+    ends = build.manifest["special_ids"]
+    for chunk in portion.chunks():
+        found += np.count_nonzero(chunk == ends["eos"])
+        if portion.mask and found > portion.documents * (1 + (ends["bos"] == ends["eos"])):
+            raise TokenmillError(
+                f"the EOS of {build.url} also stands inside its documents, as when it ends each turn. OLMo-core cuts "
+                "at every one, so no reply would keep its question. Under tokenizer, set eos to a token that the "
+                'chat template does not write, such as "<|endoftext|>", and build again.'
+            )
+        yield chunk
 
 
 def _tables(folder: FileSet, portion: Portion, rows: InputRows) -> Iterator[pa.Table]:

@@ -65,6 +65,7 @@ class TokenizerRecord(TypedDict):
     revision: str | None
     sha256: str
     encoders: list[str]
+    own_eos: NotRequired[bool]  # whether the EOS is the one that its config names
 
 
 class InputRecord(TypedDict):

@@ -21,12 +21,13 @@ from tokenmill.loader.batches.delivery import ChosenDevice, deliver, find_device
 from tokenmill.loader.batches.reading import NO_MEMBER, Batch, BatchReader
 from tokenmill.loader.batches.rows import WindowReader
 from tokenmill.loader.blend import index_of, open_members
-from tokenmill.loader.ranks import WorkerFlag, data_worker, find_rank
+from tokenmill.loader.data_loader import DataWorker, WorkerBoard, data_worker, refuse_wrappers
+from tokenmill.loader.ranks import Ranks, find_rank, of_group
 from tokenmill.loader.raw import token_dtype
 from tokenmill.loader.stream import ServedTokens, StreamRequest
 from tokenmill.loader.windows.order import ORDERS, WindowOrder
 from tokenmill.loader.windows.ranges import listed, merged
-from tokenmill.loader.windows.resume import RunPlace, make_state, read_state
+from tokenmill.loader.windows.resume import RunPlace, build_states, position_in, position_of, read_state, state_of
 from tokenmill.loader.windows.schedule import Schedule, ServedWindow
 from tokenmill.loader.windows.sequence import WindowSequence
 from tokenmill.loader.windows.weave import Weave
@@ -49,14 +50,24 @@ def _integer(name: str, value: Any, least: int | None = None) -> int:
     return number
 
 
-def _window_order(stream: ServedTokens, name: str, seq_len: int, seed: int, short: bool) -> WindowOrder:
-    if stream.row_tokens not in (None, seq_len):
+def _window_order(stream: ServedTokens, settings: Mapping[str, Any], drop_last: bool) -> WindowOrder:
+    seq_len, long = settings["seq_len"], settings["max_seq_len"]
+    if stream.row_tokens is not None and {seq_len, long or seq_len} != {stream.row_tokens}:
         raise TokenmillError(
             f"{stream.name} is packed in rows of {stream.row_tokens} tokens, so seq_len must be "
-            f"{stream.row_tokens}, not {seq_len}."
+            f"{stream.row_tokens}, not {seq_len}." + " For a warm-up, build it with packing: concatenate." * bool(long)
         )
-    starts, packed = [stage["start"] for stage in stream.stages], stream.row_tokens is not None
-    return WindowOrder(stream.stretches, starts, name=name, seq_len=seq_len, seed=seed, packed=packed, short=short)
+    is_tiny = len(stream.stretches) == 1 and stream.stretches[0][1] - stream.stretches[0][0] <= seq_len
+    return WindowOrder(
+        stream.stretches,
+        [stage["start"] for stage in stream.stages],
+        name=settings["order"],
+        seq_len=seq_len,
+        seed=settings["seed"],
+        packed=stream.row_tokens is not None,
+        tails=settings["tails"] or (is_tiny and not drop_last),
+        max_seq_len=long,
+    )
 
 
 class Loader:
@@ -69,14 +80,18 @@ class Loader:
         batch_size: windows for each rank. Rank r takes the r-th slice of each global batch.
         seq_len: window i is tokens i * seq_len to (i + 1) * seq_len, inclusive.
         device: a torch device, or None for NumPy arrays.
-        order: "curriculum", "stages", "sequential", "shuffled", or "random", which is endless.
+        order: "curriculum", "stages", "sequential", "shuffled", or "random", which is endless. By default, that of a
+            state that is loaded; else "curriculum" for train, and "shuffled" for val and test.
         seed: picks the order. It must be the same on every rank.
         epochs: passes over the split, joined into one sequence. None is endless.
         rank, world_size: by default from torch.distributed, else from the launcher's environment.
+        group: the data-parallel process group, or a mesh of one dimension, in place of those two.
+        max_seq_len: a multiple of seq_len. The run can then resume at any seq_len that divides it.
         source: read one source's range of "val" or "test".
         in_memory: copy the split into RAM now.
-        drop_last: False serves the last partial batch too, padded with y = -100.
-        boundaries: yield `(x, y, info)`, with "position_ids", "cu_seqlens" and "max_seqlen" in `info`.
+        drop_last: False serves the last partial window and batch too, padded with y = -100.
+        boundaries: yield `(x, y, info)`, with "position_ids", "cu_seqlens", "max_seqlen" and "lengths" in `info`.
+        isolate: as `boundaries`, and y is -100 where the next token starts another document.
         sources: yield `(x, y, info)`, with "source" in `info`: for each token of x, an index into `self.sources`.
         skip_steps: steps, from 0, that are not served. The others keep their numbers and batches.
         mask_documents: documents that are served with y = -100. A blend takes a dict of them, by build.
@@ -92,15 +107,18 @@ class Loader:
         batch_size: int,
         seq_len: int,
         device: Any = None,
-        order: str = "curriculum",
+        order: str | None = None,
         seed: int = 0,
         epochs: int | None = 1,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
+        max_seq_len: int | None = None,
         source: str | None = None,
         in_memory: bool = False,
         drop_last: bool = True,
         boundaries: bool = False,
+        isolate: bool = False,
         sources: bool = False,
         skip_steps: Iterable[int | range] | None = None,
         mask_documents: Iterable[int | range] | Mapping[Any, Iterable[int | range]] | None = None,
@@ -109,44 +127,60 @@ class Loader:
     ) -> None:
         self._batch_size = _integer("batch_size", batch_size, 1)
         seq_len, seed = _integer("seq_len", seq_len, 1), _integer("seed", seed)
-        if order not in ORDERS:
+        if order is not None and order not in ORDERS:
             raise TokenmillError(f'there is no order "{order}". {suggest(str(order), ORDERS)}')
-        epochs = None if epochs is None or order == "random" else _integer("epochs", epochs, 1)
+        if max_seq_len is not None and (max_seq_len := _integer("max_seq_len", max_seq_len, 1)) % seq_len:
+            raise TokenmillError(f"seq_len={seq_len} does not divide max_seq_len={max_seq_len}. Choose one that does.")
+        self._order, self._epochs = order, None if epochs is None else _integer("epochs", epochs, 1)
+        if group is not None:
+            if (rank, world_size) != (None, None):
+                raise TokenmillError("group gives the rank and the world size. Pass it, or those two.")
+            rank, world_size = of_group(group)
         self._rank = None if rank is None else _integer("rank", rank, 0)
         self._world_size = None if world_size is None else _integer("world_size", world_size, 1)
+        self._handed = Ranks(0, 1)  # by the process that this copy was sent from
         self._device, self._int32, self._drop_last = find_device(device), int32, drop_last
         self._chosen_device = ChosenDevice(self._device)
-
         self._skip_steps = listed("skip_steps", skip_steps)
-        self._settings: dict[str, Any] = {"source": source, "seq_len": seq_len, "order": order, "seed": seed}
+        self._boundaries, self._with_sources = boundaries or isolate, sources
 
-        request = StreamRequest(split, source, None if dtype is None else token_dtype(dtype), boundaries, sources)
+        request = StreamRequest(split, source, None if dtype is None else token_dtype(dtype), self._boundaries, sources)
         members, self._sources = open_members(build, request, mask_documents)
         self._names, self._streams = [each.name for each in members], [each.stream for each in members]
         for stream in self._streams:
             if stream.folder is not None:  # at once, and not only when the thread that reads ahead has ended
                 weakref.finalize(self, stream.folder.close)
-        orders = [_window_order(stream, order, seq_len, seed, not drop_last) for stream in self._streams]
-        weave = Weave([each.turns for each in members])
-        self._sequence = WindowSequence(orders, weave, epochs, RunPlace.start(len(members)))
+        self._is_held_out = (self._streams[0].split or split) != "train"
+        self._settings: dict[str, Any] = {
+            "source": source,
+            "max_seq_len": max_seq_len,
+            "seq_len": seq_len,
+            "order": order or ("shuffled" if self._is_held_out else "curriculum"),
+            "seed": seed,
+            "tails": not drop_last,
+        }
+        self._sequence = self._sequence_for(self._settings, Weave([each.turns for each in members]))
         self._yielded = 0  # batches since the start or the resumption
         self._ended = False  # the next iteration starts again
         self._begun: Schedule | None = None
         self._feed: Generator[Batch, None, None] | None = None
         self._feed_process = 0
-        self._in_workers = WorkerFlag()
-        self._dealt: int | None = None  # in a worker: the batches that its share of them has covered
+        self._board = WorkerBoard()
+        self._dealt: int | None = None  # in a worker: the batches up to and with its own last one
+        self._dealt_before = 0  # those that the workers had dealt at the resumption, which says whose turn it is
+        self._has_posted = False  # this worker was given a state of its own, and has not yet read the others'
         self._require_a_batch()
         if in_memory:
             self._streams = [stream.in_memory() for stream in self._streams]
-        options: dict[str, Any] = {
-            "seq_len": seq_len,
-            "segments": boundaries or sources,
-            "sources": self._sources,
-            "int32": int32,
-        }
-        readers = [WindowReader(s, width=o.width, **options) for s, o in zip(self._streams, orders, strict=True)]
-        self._reader = BatchReader(readers, seq_len=seq_len, boundaries=boundaries, sources=sources)
+        options: dict[str, Any] = {"segments": self._boundaries or sources, "isolate": isolate, "int32": int32}
+        self._readers = [
+            WindowReader(each, seq_len=seq_len, sources=self._sources, **options) for each in self._streams
+        ]
+
+    def _sequence_for(self, settings: Mapping[str, Any], weave: Weave) -> WindowSequence:
+        orders = [_window_order(stream, settings, self._drop_last) for stream in self._streams]
+        epochs = None if settings["order"] == "random" else self._epochs
+        return WindowSequence(orders, weave, epochs, RunPlace.start(len(orders)))
 
     @property
     def vocab_size(self) -> int | None:
@@ -165,6 +199,12 @@ class Loader:
         Skipped steps count, and so do those before a resumption, at today's batch size.
         """
         return self._schedule().step_after(self._yielded)
+
+    @property
+    def remaining(self) -> int | None:
+        """The batches that are left to serve, or None if the loader is endless."""
+        batches = self._schedule().batches
+        return None if batches is None else batches - self._yielded
 
     def _stage_names(self) -> list[str]:
         if len(self._streams) > 1 or self._settings["order"] in ("shuffled", "random"):
@@ -199,13 +239,14 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
-        """Go on from the last batch yielded, or start again if that was the end."""
+        """Go on from the last batch yielded, or start again if that was the end. Val and test always start again."""
+        refuse_wrappers(self._ranks().world_size)
+        if self._ended or (self._is_held_out and self._yielded):
+            self._start_again()
         if (worker := data_worker()) is not None:
-            if self._ended:
-                self._start_again()
-            self._in_workers.set()
+            self._board.note_workers()
             self._dealt = self._yielded
-            return self._worker_batches(*worker)
+            return self._worker_batches(worker)
         self._chosen_device.note()
         return self._batches()
 
@@ -256,8 +297,10 @@ class Loader:
         rank has consumed since the loader was made or its state was loaded.
         """
         if batches is None and self._dealt is not None:  # torchdata keeps a state for each worker
-            return self._state_after(self._dealt)
-        if batches is None and self._in_workers.is_set() and not self._yielded:
+            return state_of(
+                self._position_after(self._dealt) | {"dealt": self._dealt_before + self._dealt - self._yielded}
+            )
+        if batches is None and self._board.has_workers and not self._yielded:
             raise TokenmillError(
                 "DataLoader workers read this loader, so it cannot know how far training has come. "
                 "Call state_dict(batches=N), with the batches consumed since it was made or resumed."
@@ -268,19 +311,21 @@ class Loader:
                 f"batches={batches} is more than the {left} that this loader had to give. "
                 "Count them from where it was made or its state was loaded."
             )
-        return self._state_after(batches)
+        return state_of(self._position_after(batches))
 
-    def _state_after(self, batches: int) -> dict[str, Any]:
+    def _position_after(self, batches: int) -> dict[str, Any]:
         place = self._schedule().place_after(batches)
-        return make_state(place, self._streams, self._sequence.weave.turns, self._settings)
+        return position_of(place, self._streams, self._sequence.weave.turns, self._settings)
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_new_build: bool = False) -> None:
         """Go on from a state, at any batch size and world size, and with any weights and members in a blend.
 
         With `allow_new_build`, the state may come from a build that differs only in stages not yet begun.
         """
-        sequence = self._sequence
-        place = read_state(state, self._streams, sequence.weave.turns, self._settings, allow_new_build)
+        saved = next(iter(build_states(position := position_in(state)).values()))
+        settings = self._settings | {"order": self._order or saved["order"], "tails": saved.get("tails", False)}
+        sequence = self._sequence if settings == self._settings else self._sequence_for(settings, self._sequence.weave)
+        place = read_state(position, self._streams, sequence.weave.turns, settings, allow_new_build)
         for member in sequence.ends:
             assert sequence.epochs is not None
             if (count := place.counts[member]) > (total := sequence.epochs * sequence.orders[member].windows):
@@ -288,7 +333,12 @@ class Loader:
                     f"the state is {count:,} windows into {self._streams[member].name}, and this loader ends after "
                     f"{total:,}. Raise epochs."
                 )
+        self._settings, self._sequence = settings, sequence
         self._seek(place)
+        if (worker := data_worker()) and "dealt" in position:
+            if not self._has_posted:
+                self._board.post(worker, position)
+            self._dealt, self._dealt_before, self._has_posted = 0, position["dealt"], True
 
     def close(self) -> None:
         """Stop reading ahead, and let go of files and buffers."""
@@ -305,7 +355,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned DataLoader worker has no process group, so it is handed its rank.
-        return self.__dict__ | {"_begun": self._schedule(), "_feed": None}
+        return self.__dict__ | {"_handed": self._ranks(), "_feed": None}
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
@@ -315,11 +365,16 @@ class Loader:
             dataset.register(Loader)
         return type(self)
 
+    def _ranks(self) -> Ranks:
+        if self._handed.world_size > 1 and data_worker():
+            return self._handed
+        return find_rank(self._rank, self._world_size)
+
     def _schedule(self) -> Schedule:
         """Ranks are looked up afresh until the first batch, as the process group may start after us."""
         if self._begun is not None:
             return self._begun
-        rank, world_size = find_rank(self._rank, self._world_size)
+        rank, world_size = self._ranks()
         return Schedule(self._sequence, self._drop_last, self._batch_size, rank, world_size, self._skip_steps)
 
     @property
@@ -351,12 +406,26 @@ class Loader:
     def _seek(self, place: RunPlace) -> None:
         self._sequence, self._yielded, self._ended = replace(self._sequence, resumed=place), 0, False
         self._begun = self._feed = self._dealt = None
-        self._in_workers = WorkerFlag()
+        self._dealt_before = 0
+        if not data_worker():
+            self._board = WorkerBoard()
+
+    def _follow_the_group(self) -> None:
+        """The process group may have started after a batch. The steps to skip were meant for its batch size."""
+        if self._begun and self._ranks().world_size > self._begun.world_size:
+            self._seek(replace(self._begun.place_after(self._yielded), skip_steps=self._sequence.resumed.skip_steps))
 
     def _open_feed(self, skip: int, stride: int) -> Generator[Batch, None, None]:
         self._require_a_batch()
         most = max(GROUP_TOKENS // (self._batch_size * (self._settings["seq_len"] + 1)), 1)
-        groups = starmap(self._reader.read, self._schedule().groups(self._yielded + skip, stride, most))
+        reader = BatchReader(
+            self._readers,
+            [order.widths for order in self._sequence.orders],
+            seq_len=self._settings["seq_len"],
+            boundaries=self._boundaries,
+            sources=self._with_sources,
+        )
+        groups = starmap(reader.read, self._schedule().groups(self._yielded + skip, stride, most))
         batches = (batch for group in read_ahead(groups, GROUPS_AHEAD) for batch in group)
         return deliver(batches, self._chosen_device.here(), self._int32)
 
@@ -364,9 +433,7 @@ class Loader:
         # The feed belongs to the loader and not to this iterator, so that there is only one position.
         if self._ended:
             self._start_again()
-        elif self._begun and find_rank(self._rank, self._world_size)[1] > self._begun.world_size:
-            # The process group started after a batch. The steps to skip were meant for its batch size.
-            self._seek(replace(self._begun.place_after(self._yielded), skip_steps=self._sequence.resumed.skip_steps))
+        self._follow_the_group()
         while not self._ended:
             if self._feed is None or self._feed_process != os.getpid():  # its thread does not survive a fork
                 self._feed, self._feed_process = self._open_feed(0, 1), os.getpid()
@@ -385,19 +452,24 @@ class Loader:
             if batch is not None:
                 yield batch
 
-    def _worker_batches(self, worker: int, workers: int) -> Iterator[Batch]:
+    def _worker_batches(self, worker: DataWorker) -> Iterator[Batch]:
         """DataLoader asks its workers in turn, so dealing steps out in turn keeps their order."""
         if self._device is not None and self._device.type != "cpu":
             raise TokenmillError(
                 f"a DataLoader worker cannot make batches on {self._device}. Iterate over the Loader "
                 "itself, which already reads ahead, or leave device out."
             )
-        with closing(self._open_feed(worker, workers)) as feed:
-            for made, batch in enumerate(feed, 1):
-                self._dealt = self._yielded + made * workers
+        if self._has_posted:  # every worker has loaded its state before any is asked for a batch
+            self.load_state_dict(self._board.latest(worker))
+            self._has_posted = False
+        self._follow_the_group()
+        turn = (worker.number - self._dealt_before) % worker.workers
+        with closing(self._open_feed(turn, worker.workers)) as feed:
+            for made, batch in enumerate(feed):
+                self._dealt = self._yielded + turn + made * worker.workers + 1
                 yield batch
         self._ended = True  # a persistent worker starts again
-        if worker == 0:
+        if worker.number == 0:
             self._tell_what_ran_out()
 
     def _tell_what_ran_out(self) -> None:

@@ -1,18 +1,27 @@
-"""Which of how many training processes this one is."""
+"""Find which of how many training processes this one is."""
 
-import mmap
+import logging
 import os
 import sys
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from tokenmill.errors import TokenmillError
 
+log = logging.getLogger("tokenmill")
+
 # SLURM_NTASKS is left out: a batch script has it even when it starts a single process.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
+_LAUNCHERS = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
+}
+
+
+class Ranks(NamedTuple):
+    rank: int | None  # None while nothing tells it
+    world_size: int
 
 
 def _variable(name: str) -> int | None:
@@ -23,51 +32,54 @@ def _variable(name: str) -> int | None:
         raise TokenmillError(f'{name} is "{value}" in the environment. It must be a number.') from None
 
 
-def _launched() -> tuple[int | None, int]:
+@cache
+def _log_once(rank: int, size: int, name: str) -> None:
+    level = logging.INFO if name == "RANK" else logging.WARNING
+    log.log(level, "the loader is rank %d of %d, by %s. world_size=1 would read everything.", rank, size, name)
+
+
+def _from_environment() -> Ranks:
+    sizes = {name: _variable(size_name) for name, size_name in _LAUNCHERS.items()}
+    if "SLURM_PTY_PORT" in os.environ and sizes["RANK"] is None and sizes["OMPI_COMM_WORLD_RANK"] is None:
+        # `srun --pty` gives its one shell the size of the whole job, and a launcher started there inherits the mark.
+        if _variable("SLURM_PROCID") or _variable("PMI_RANK"):
+            raise TokenmillError(
+                "started from an `srun --pty` shell, rank 0 cannot tell that there are others. Pass rank= and world_size=."
+            )
+        return Ranks(0, 1)
+    size = next((each for each in sizes.values() if each is not None), 1)
+    for name, own_size in sizes.items():
+        if size > 1 and own_size in (None, size) and (rank := _variable(name)) is not None:
+            _log_once(rank, size, name)
+            return Ranks(rank, size)
+    return Ranks(0 if size == 1 else None, size)
+
+
+def launched() -> Ranks:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    for rank_name, size_name in _LAUNCHERS:
-        if (size := _variable(size_name)) is not None:
-            return _variable(rank_name), size
-    return 0, 1
+        return Ranks(distributed.get_rank(), distributed.get_world_size())
+    return _from_environment()
 
 
-def find_rank(rank: int | None, world_size: int | None) -> tuple[int | None, int]:
-    """Fill in what was not given. The rank is None while nothing tells it."""
-    if rank is None or world_size is None:
-        launched_rank, launched_size = _launched()
-        world_size = launched_size if world_size is None else world_size
-        if rank is None and world_size == launched_size:
-            rank = launched_rank
-    if rank is None and world_size == 1:
-        rank = 0
+def of_group(group: Any) -> Ranks:
+    """Return this process's place in a process group, or in a device mesh of one dimension."""
+    if hasattr(group, "get_local_rank"):
+        if group.ndim != 1:
+            raise TokenmillError('group has several dimensions. Pass the data-parallel one, as in group=mesh["dp"].')
+        return Ranks(group.get_local_rank(), group.size())
+    if not callable(getattr(group, "rank", None)):
+        raise TokenmillError(f"group must be a process group that holds this process, or a mesh, not {group!r}.")
+    return Ranks(group.rank(), group.size())
+
+
+def find_rank(rank: int | None, world_size: int | None) -> Ranks:
+    """Fill in what was not given."""
+    if rank is None:
+        found = Ranks(0, 1) if world_size == 1 else launched()
+        rank, world_size = found if world_size in (None, found.world_size) else (None, world_size)
+    if world_size is None:
+        raise TokenmillError("rank needs world_size beside it. Pass both, or the data-parallel group as group=.")
     if world_size < 1 or not 0 <= (rank or 0) < world_size:
         raise TokenmillError(f"rank {rank} does not fit a world size of {world_size}. Pass both rank and world_size.")
-    return rank, world_size
-
-
-def data_worker() -> tuple[int, int] | None:
-    """This DataLoader worker's number and the count of them, or None outside one."""
-    data = sys.modules.get("torch.utils.data")
-    worker = data.get_worker_info() if data else None
-    return (worker.id, worker.num_workers) if worker else None
-
-
-class WorkerFlag:
-    """Tells the training process that worker processes have a copy of its loader."""
-
-    def __init__(self) -> None:
-        self._shared = mmap.mmap(-1, 1)  # a forked worker writes to the same byte
-
-    def set(self) -> None:
-        self._shared[0] = 1
-
-    def is_set(self) -> bool:
-        return self._shared[0] == 1
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        context = sys.modules.get("multiprocessing.context")
-        if context and context.get_spawning_popen() is not None:
-            self.set()
-        return WorkerFlag, ()
+    return Ranks(rank, world_size)

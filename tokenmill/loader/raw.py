@@ -16,7 +16,7 @@ from tokenmill.loader.windows.shuffle import hashed, permuted
 from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder
 
 SUFFIXES = (".bin", ".npy", ".ds")
-_NOT_TOKENS = (".offsets.bin", ".pieces.bin", ".piece_order.bin")
+_NOT_TOKENS = (".offsets.bin", ".origins.bin", ".pieces.bin", ".piece_order.bin")
 _SPLIT_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
@@ -127,10 +127,21 @@ def _header(file: PinnedFile) -> tuple[int, str | None]:
     return size, dtype
 
 
+def _refuse_masks(folder: PinnedFolder, name: str) -> None:
+    stem = re.sub(r"(\.mask|-\d+)?\.\w+$", "", name)
+    mask = f"{name}.loss" if name.endswith(".ds") else f"{stem}.mask{os.path.splitext(name)[1]}"
+    if folder.pin([mask]) != [None]:
+        raise TokenmillError(
+            f"{folder.url}/{mask} holds loss masks, which raw tokens are served without, so the prompts would be "
+            "trained on. Give the Loader the build that these files came from."
+        )
+
+
 def file_stream(folder: PinnedFolder, names: list[str], dtype: str | None) -> ServedTokens:
     pinned = folder.pin(names)
     if None in pinned:
         raise TokenmillError(f"there is no file {folder.url}/{names[pinned.index(None)]}.")
+    _refuse_masks(folder, names[0])
     files, headers = [file for file in pinned if file is not None], []
     for file, (size, stated) in zip(files, each_file(_header, files, files), strict=True):
         if stated and dtype and stated != dtype:

@@ -122,7 +122,8 @@ def _order(build: BuildFiles, state: Mapping[str, Any]) -> WindowOrder:
         seq_len=state["seq_len"],
         seed=state["seed"],
         packed=state["packed"],
-        short=True,
+        tails=state.get("tails", False) or train["tokens"] <= state["seq_len"],
+        max_seq_len=state.get("max_seq_len"),
     )
 
 
@@ -132,6 +133,8 @@ def passes(build: BuildFiles, state: Mapping[str, Any] | None) -> Iterator[Array
     `state` is from `run_state`. With None, the whole build was served once.
     """
     blocks = ranges(0, build.split("train")["documents"], INDEX_BLOCK)
+    if state and state.get("begun"):
+        state = {**state, "windows": state["windows"] + 1}
     if state is None or not state["windows"]:
         yield from (np.full(end - first, state is None, np.uint32) for first, end in blocks)
         return

@@ -215,6 +215,7 @@ def make_manifest(
             "name": tokenizer.name,
             "revision": tokenizer.revision,
             "sha256": tokenizer.sha256,
+            "own_eos": tokenizer.own_eos,
             "encoders": sorted({part.receipt.encoder for each in layout.ledgers.values() for _, part in each.opened}),
         },
         packing=packed["train"].packing,

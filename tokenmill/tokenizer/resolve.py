@@ -32,6 +32,7 @@ class Tokenizer:
     vocab_size: int  # the largest id, plus one
     normalizes: bool
     ends_turns: bool = False  # nobody chose the EOS, and it is a chat template's end of turn
+    own_eos: bool = False  # it is the one that the config names
     unknown: int | None = None  # the id of the token for what it cannot spell
     loses_text: bool = False  # whether it skips what it cannot spell
     special_spellings: tuple[str, ...] = field(default=(), repr=False)  # the build's BOS and EOS among them, if added
@@ -174,6 +175,7 @@ def resolve_tokenizer(
         vocab_size=vocab_size,
         normalizes=bool(definition.get("normalizer")),
         ends_turns=choice.eos is None and bool(_END_OF_TURN.search(str(eos))),
+        own_eos=ends[0] == ids.get(config.named("eos") or "", ends[0] if files and choice.eos is None else None),
         unknown=traits.unknown_id(definition, ids),
         loses_text=traits.loses_text(definition, ids),
         special_spellings=tuple(token["content"] for token in added if token.get("special") or token["id"] in ends),

@@ -11,7 +11,7 @@ from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.splits import SplitReader
 from tokenmill.loader import Loader
 from tokenmill.loader.served import saved_state
-from tokenmill.loader.windows.resume import build_states
+from tokenmill.loader.windows.resume import build_states, position_in
 
 
 def window_width(split: SplitReader, seq_len: int) -> int:
@@ -23,9 +23,11 @@ def _settled(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The run's settings: as given, or else as its state has them."""
     options = dict(given)
     if (state := options.get("state")) is not None:
-        state = options["state"] = state if isinstance(state, Mapping) else saved_state(state)
+        state = options["state"] = position_in(state if isinstance(state, Mapping) else saved_state(state))
         saved: Mapping[str, Any] = next(iter(build_states(state).values()))
-        options |= {key: saved[key] for key in ("seq_len", "order", "seed") if options.get(key) is None}
+        options |= {
+            key: saved.get(key) for key in ("seq_len", "max_seq_len", "order", "seed") if options.get(key) is None
+        }
     if options.get("batch_size") is None or options.get("seq_len") is None:
         purpose = " to list its steps" * (kind == "document")
         raise TokenmillError(f"--{kind} needs the run's --batch-size (per rank) and --seq-len{purpose}.")

@@ -33,7 +33,8 @@ class SideStream:
 
     def copy(self, pinned: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """Start a copy into new device memory. The event fires when `pinned` is free again."""
-        with torch.cuda.stream(self._stream):
+        # Alone, the stream's context would ask the current GPU for its stream, and so open GPU 0 on every rank.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             return pinned.to(self._device, non_blocking=True), self._stream.record_event()
 
     def claim(self, copied: torch.Tensor, event: Any) -> None:

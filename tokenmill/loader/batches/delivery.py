@@ -31,10 +31,10 @@ def find_device(device: Any) -> Any:
     except (RuntimeError, TypeError, AssertionError, ImportError):
         raise TokenmillError(f'device="{device}" is not a device of this machine. {advice}') from None
     if found.type == "cuda":
-        if not torch.cuda.is_available():
+        if not (count := torch.cuda.device_count()):  # `is_available` would start CUDA, which no fork survives
             why = "finds no GPU" if torch.version.cuda or torch.version.hip else "was built without CUDA"
             raise TokenmillError(f'device="{device}" needs CUDA, and torch {torch.__version__} {why}. {advice}')
-        if (found.index or 0) >= (count := torch.cuda.device_count()):
+        if (found.index or 0) >= count:
             raise TokenmillError(f'device="{device}" does not exist: CUDA sees {count} GPUs, from cuda:0.')
     return found
 
@@ -52,7 +52,7 @@ class ChosenDevice:
         if self._device is None or self._device.type != "cuda" or self._device.index is not None:
             return None
         cuda = sys.modules["torch"].cuda
-        return cuda.current_device() if cuda.device_count() > 1 else None
+        return cuda.current_device() if cuda.is_initialized() and cuda.device_count() > 1 else None
 
     def note(self) -> None:
         """Remember the choice of the thread that made the loader."""

@@ -1,6 +1,6 @@
 """Put windows together as batches on the host, with the ids still as narrow as they are stored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ NO_MEMBER = -1  # in place of a row's build: the row is padding
 @dataclass(frozen=True)
 class HostBatch:
     #: "ids" [rows, seq_len + 1]; "ignored" [rows, seq_len], where y is padding or not trained; with boundaries,
-    #: "position_ids" [rows, seq_len] and "cu_seqlens"; with sources, "source" [rows, seq_len].
+    #: "position_ids" [rows, seq_len], "cu_seqlens" and "lengths"; with sources, "source" [rows, seq_len].
     #: One copy takes them all to a device.
     arrays: dict[str, Array]
     max_seqlen: int = 0
@@ -38,25 +38,38 @@ def finish(arrays: dict[str, Any], max_seqlen: int, widen: Callable[[Any], Any],
     info = {}
     if "cu_seqlens" in arrays:
         info = {"position_ids": widen(arrays["position_ids"]), "cu_seqlens": arrays["cu_seqlens"]}
-        info["max_seqlen"] = max_seqlen
+        info |= {"max_seqlen": max_seqlen, "lengths": arrays["lengths"]}
     if "source" in arrays:
         info["source"] = widen(arrays["source"])
     return (x, y, info) if info else (x, y)
 
 
 class BatchReader:
-    def __init__(self, readers: Sequence[WindowReader], *, seq_len: int, boundaries: bool, sources: bool) -> None:
-        self._readers, self._seq_len = readers, seq_len
+    """`widths` tells, for each reader, how many tokens the windows at some starts have."""
+
+    def __init__(
+        self,
+        readers: Sequence[WindowReader],
+        widths: Sequence[Callable[[Array], Array]],
+        *,
+        seq_len: int,
+        boundaries: bool,
+        sources: bool,
+    ) -> None:
+        self._readers, self._widths, self._seq_len = readers, widths, seq_len
         self._boundaries, self._sources = boundaries, sources
         self._dtype = np.result_type(*(reader.stream.tokens.dtype for reader in readers))
 
+    def _shares(self, members: Array, starts: Array) -> Iterator[tuple[Array, ReadWindows]]:
+        for member, reader in enumerate(self._readers):
+            rows = np.flatnonzero(members == member)
+            widths = self._widths[member](starts[rows])
+            for width in np.unique(widths[widths > (reader.stream.row_tokens is None)]).tolist():
+                yield rows[widths == width], reader.read(starts[rows[widths == width]], width)
+
     def read(self, members: Array, starts: Array) -> list[HostBatch]:
         """The batches of these windows. Both arrays are [batches, batch_size]."""
-        shares = [
-            (rows, reader.read(starts.reshape(-1)[rows]))
-            for member, reader in enumerate(self._readers)
-            if len(rows := np.flatnonzero(members == member))
-        ]
+        shares = list(self._shares(members.reshape(-1), starts.reshape(-1)))
         filled = np.zeros(starts.size, np.int32)
         for rows, windows in shares:
             filled[rows] = windows.filled
@@ -67,6 +80,8 @@ class BatchReader:
             begins, sources = self._segments(shares, filled)
         if self._sources:
             group["source"] = painted(sources, begins, (starts.size, self._seq_len))
+        if self._boundaries:
+            group["lengths"] = np.minimum(filled, self._seq_len)
         size = starts.shape[1]
         batches = [
             {name: each[row : row + size] for name, each in group.items()} for row in range(0, starts.size, size)

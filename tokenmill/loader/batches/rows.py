@@ -19,6 +19,10 @@ class RowSegments:
     columns: Array
     sources: Array | None
 
+    def before(self, column: int) -> "RowSegments":
+        kept = self.columns < column
+        return RowSegments(self.rows[kept], self.columns[kept], None if self.sources is None else self.sources[kept])
+
 
 @dataclass(frozen=True)
 class ReadWindows:
@@ -45,24 +49,28 @@ class WindowReader:
     """`sources` are the names that the loader's batches index, if they tell sources."""
 
     def __init__(
-        self, stream: ServedTokens, *, seq_len: int, width: int, segments: bool, sources: Sequence[str], int32: bool
+        self, stream: ServedTokens, *, seq_len: int, segments: bool, isolate: bool, sources: Sequence[str], int32: bool
     ) -> None:
         self.stream = stream
-        self._seq_len, self._width, self._segments = seq_len, width, segments
+        self._seq_len, self._segments, self._isolate = seq_len, segments, isolate
         self._must_fit_int32 = int32 and stream.tokens.dtype.itemsize == 4
         self._masked_edges = np.append(0, stream.masked_documents)
         self._source_numbers = np.array([*map(sources.index, stream.sources)], np.min_scalar_type(len(sources)))
         if stream.places is not None:
             self._places = SortedTable(stream.places, "position" if stream.row_tokens else None)
 
-    def read(self, firsts: Array) -> ReadWindows:
-        ids = self.stream.tokens.gather(firsts, self._width)
+    def read(self, firsts: Array, width: int) -> ReadWindows:
+        ids = self.stream.tokens.gather(firsts, width)
         if self._must_fit_int32 and ids.max(initial=0) >= 2**31:
             raise TokenmillError(f"{self.stream.name} holds the id {ids.max()}, too large for int32=True.")
-        filled, segments = np.full(len(firsts), self._width), None
+        filled, segments, trained = np.full(len(firsts), width), None, self._trained(firsts + 1, width - 1)
         if self.stream.places is not None:
-            filled, segments = self._documents(firsts)
-        return ReadWindows(ids, filled, self._trained(firsts + 1, self._width - 1), segments)
+            filled, segments = self._documents(firsts, width)
+        if segments and self._isolate:  # no token is trained to predict the start of the next document
+            trained = np.full((len(firsts), -(-(width - 1) // 8)), 255, np.uint8) if trained is None else trained
+            rows, targets = segments.rows[segments.columns > 0], segments.columns[segments.columns > 0] - 1
+            np.bitwise_and.at(trained, (rows, targets >> 3), ~(np.uint8(1) << (targets & 7).astype(np.uint8)))
+        return ReadWindows(ids, filled, trained, segments and segments.before(self._seq_len))
 
     def _trained(self, firsts: Array, length: int) -> Array | None:
         bits = None if self.stream.masks is None else self.stream.masks.gather_bits(firsts, length)
@@ -77,12 +85,12 @@ class WindowReader:
         bits[touched] &= np.packbits(outside, axis=1, bitorder="little")
         return bits
 
-    def _documents(self, firsts: Array) -> tuple[Array, RowSegments | None]:
-        stream, length = self.stream, min(self._width, self._seq_len)
+    def _documents(self, firsts: Array, length: int) -> tuple[Array, RowSegments | None]:
+        stream = self.stream
         entries, pages = self._places.around(firsts, length)
         positions = self._places.keys(entries)
         self._require((positions[1:] > positions[:-1]).all() and positions[0] <= firsts.min())
-        filled = np.full(len(firsts), self._width)
+        filled = np.full(len(firsts), length)
         if stream.row_tokens:
             low, last = np.searchsorted(positions, firsts), np.searchsorted(positions, firsts + length) - 1
             filled = positions[last] + entries["length"][last] - firsts

@@ -22,7 +22,8 @@ class WindowOrder:
     """Windows over `stretches`, the token ranges that no window may leave.
 
     `stage_starts` are token positions in the first stretch. A packed window is one row and needs no
-    token after it. With `short`, a lone stretch too small for a window still gives one.
+    token after it. With `tails`, what is left of each stretch is a short window at the epoch's end.
+    With `max_seq_len`, the order is one of windows of that length, each served in pieces of `seq_len`.
     """
 
     def __init__(
@@ -34,28 +35,31 @@ class WindowOrder:
         seq_len: int,
         seed: int,
         packed: bool,
-        short: bool,
+        tails: bool = False,
+        max_seq_len: int | None = None,
     ) -> None:
-        self.name = name
-        self._seq_len, self._seed, self._packed = seq_len, seed, packed
-        self._firsts, ends = np.array(stretches, np.int64).reshape(-1, 2).T
-        lengths = ends - self._firsts
-        #: The tokens that each window reads.
-        self.width = seq_len if packed else seq_len + 1
-        if short and len(lengths) == 1 and 2 <= lengths[0] < self.width:
-            self.width = int(lengths[0])
-        spare = lengths - self.width
-        self._window_edges = np.cumsum([0, *np.maximum(spare // seq_len + 1, 0)])
+        self.name, self._seq_len, self._seed, self._packed = name, seq_len, seed, packed
+        self._long = long = max_seq_len or seq_len
+        self._pieces = long // seq_len
+        self._firsts, self._ends = np.array(stretches, np.int64).reshape(-1, 2).T
+        #: The tokens that a whole window reads.
+        self.width = seq_len + (not packed)
+        spare = self._ends - self._firsts - long - (not packed)
+        whole = np.maximum(spare // long + 1, 0)
+        self._window_edges = np.cumsum([0, *whole])
         self._offset_edges = np.cumsum([0, *np.maximum(spare + 1, 0)])
+        self._whole, rests = int(self._window_edges[-1]), self._firsts + whole * long
+        self._tails = rests[(self._ends - rests > 1) & tails]
         #: Windows in an epoch.
-        self.windows = int(self._window_edges[-1])
+        self.windows = (self._whole + len(self._tails)) * self._pieces
+        self._stage_firsts = [-(-start // long) for start in stage_starts] or [0]
         #: The first window of each stage.
-        self.stage_windows = [-(-start // seq_len) for start in stage_starts] or [0]
+        self.stage_windows = [first * self._pieces for first in self._stage_firsts]
         # The last window of a stage reads on into the next, so it stays last. The shuffle of the others
         # depends on the edges of their own stage alone: a build with other later stages has the same order.
-        stage_ends = [window - (not packed) for window in self.stage_windows[1:]] + [self.windows]
-        self._shuffled = np.maximum(np.array(stage_ends) - self.stage_windows, 0)
-        most = max(_MAX_BLOCK_TOKENS // seq_len, _MIN_BLOCK_WINDOWS)
+        stage_ends = [window - (not packed) for window in self._stage_firsts[1:]] + [self._whole]
+        self._shuffled = np.maximum(np.array(stage_ends) - self._stage_firsts, 0)
+        most = max(_MAX_BLOCK_TOKENS // long, _MIN_BLOCK_WINDOWS)
         blocks = np.clip(self._shuffled // _BLOCKS_PER_STAGE, _MIN_BLOCK_WINDOWS, most).tolist()
         self._block = np.array([1 << size.bit_length() - 1 for size in blocks])  # quickest to permute
         if name == "stages":
@@ -63,16 +67,31 @@ class WindowOrder:
 
     def starts(self, counts: Array) -> Array:
         """The first token of the window that comes after each count of windows."""
-        if self.name == "random" and not self._packed:
-            return self._locate(self._draw(counts, self._offset_edges[-1]), self._offset_edges, 1)
-        epochs, windows = np.divmod(counts, self.windows)
-        windows = self._draw(counts, self.windows) if self.name == "random" else self._shuffle(windows, epochs)
-        return self._locate(windows, self._window_edges, self._seq_len)
+        counts, pieces = np.divmod(counts, self._pieces)
+        if self.name == "random" and not self._packed and self._whole:
+            starts = self._locate(self._draw(counts, self._offset_edges[-1]), self._offset_edges, 1)
+            return starts + pieces * self._seq_len
+        epochs, windows = np.divmod(counts, per_epoch := self.windows // self._pieces)
+        windows = self._draw(counts, per_epoch) if self.name == "random" else self._shuffle(windows, epochs)
+        starts, whole = np.empty_like(windows), windows < self._whole
+        starts[whole] = self._locate(windows[whole], self._window_edges, self._long)
+        starts[~whole] = self._tails[windows[~whole] - self._whole]
+        # A piece past the end of a tail is padding.
+        return np.minimum(starts + pieces * self._seq_len, self._ends[self._stretch_of(starts)] - 1)
+
+    def _stretch_of(self, starts: Array) -> Array:
+        return np.searchsorted(self._firsts, starts, side="right") - 1
+
+    def widths(self, starts: Array) -> Array:
+        """Return the tokens that each window reads: fewer in a tail, or in the rest of one that was begun."""
+        stretch = self._stretch_of(starts)
+        begun = 0 if self.name == "random" else (starts - self._firsts[stretch]) % self._seq_len
+        return np.minimum(self.width - begun, self._ends[stretch] - starts)
 
     def counts(self, windows: Array, epochs: Array | int) -> Array:
         """How many windows come before each of these in its epoch, earlier epochs included. Not for "random"."""
-        epochs = np.broadcast_to(epochs, windows.shape)
-        return epochs * self.windows + self._shuffle(windows, epochs, inverse=True)
+        epochs, (long, pieces) = np.broadcast_to(epochs, windows.shape), np.divmod(windows, self._pieces)
+        return epochs * self.windows + self._shuffle(long, epochs, inverse=True) * self._pieces + pieces
 
     def touching(self, starts: Array, ends: Array) -> tuple[Array, Array]:
         """For each token range, the range of windows that read any of it. There must be one stretch."""
@@ -81,9 +100,12 @@ class WindowOrder:
         return lows, np.clip(-(-ends // self._seq_len), lows, self.windows)
 
     def _shuffle(self, windows: Array, epochs: Array, inverse: bool = False) -> Array:
-        if self.name == "shuffled":
-            return permuted(windows, self.windows, hashed(self._seed, 1, epochs), inverse=inverse)
-        return windows if self.name == "sequential" else self._shuffle_blocks(windows, epochs, inverse)
+        moved, whole = windows.copy(), windows < self._whole
+        if self.name == "shuffled" and self._whole:
+            moved[whole] = permuted(windows[whole], self._whole, hashed(self._seed, 1, epochs[whole]), inverse=inverse)
+        elif self.name != "sequential":
+            moved[whole] = self._shuffle_blocks(windows[whole], epochs[whole], inverse)
+        return moved
 
     def _draw(self, counts: Array, choices: int) -> Array:
         return (hashed(self._seed, 2, counts) % np.uint64(choices)).astype(np.int64)
@@ -93,7 +115,7 @@ class WindowOrder:
         return self._firsts[stretch] + (choices - edges[stretch]) * stride
 
     def _shuffle_blocks(self, windows: Array, epochs: Array, inverse: bool) -> Array:
-        firsts = np.array(self.stage_windows)
+        firsts = np.array(self._stage_firsts)
         stage = np.searchsorted(firsts, windows, side="right") - 1
         inside = windows - firsts[stage]
         place = inside % self._block[stage]

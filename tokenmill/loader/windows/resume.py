@@ -1,5 +1,6 @@
 """A loader's stored state, and the rules for continuing from one."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +18,10 @@ from tokenmill.storage.pinned.folder import Array
 
 log = logging.getLogger("tokenmill")
 
-#: Covers the layout of the state and the order of the windows.
-STATE_VERSION = 1
+#: Of a position: it covers the layout and the order of the windows. In 0.1, that was the whole state.
+POSITION_VERSION = 1
+#: Of a state, which holds the position as one string, since some checkpoints load only the keys that they expect.
+STATE_VERSION = 2
 
 
 class SavedStage(TypedDict):
@@ -42,6 +45,9 @@ class BuildState(TypedDict):
     seed: int
     stages: list[SavedStage]
     skipped: NotRequired[list[list[int]]]  # [start, end) ranges of those windows, in order
+    max_seq_len: NotRequired[int | None]
+    begun: NotRequired[int]  # tokens of the next window that were served at a shorter seq_len
+    tails: NotRequired[bool]  # whether an epoch ends with the tokens after the last whole window
 
 
 class BlendState(TypedDict):
@@ -63,6 +69,7 @@ class RunPlace:
 
     counts: list[int]
     skipped: list[Array]
+    begun: list[int]
     since: int = 0
     #: Builds that have left the blend. Their places are kept for their return, and for `after`.
     absent: list[BuildState] = field(default_factory=list)
@@ -71,7 +78,7 @@ class RunPlace:
 
     @classmethod
     def start(cls, members: int) -> Self:
-        return cls([0] * members, [merged()] * members)
+        return cls([0] * members, [merged()] * members, [0] * members)
 
     @property
     def windows(self) -> int:
@@ -90,20 +97,37 @@ def _turns(ids: Sequence[str], turns: Sequence[int]) -> dict[str, int]:
     return {id: count for id, count in zip(ids, turns, strict=True) if count}
 
 
-def make_state(
+def position_of(
     place: RunPlace, streams: Sequence[ServedTokens], turns: Sequence[int], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     states = [
-        {"version": STATE_VERSION, "windows": count, "build": stream.id}
+        {"version": POSITION_VERSION, "windows": count, "begun": begun, "build": stream.id}
         | _settings(stream, settings)
         | {"stages": _stages(stream)}
         | ({"skipped": skipped.tolist()} if len(skipped) else {})
-        for stream, count, skipped in zip(streams, place.counts, place.skipped, strict=True)
+        for stream, count, skipped, begun in zip(streams, place.counts, place.skipped, place.begun, strict=True)
     ] + [dict(state) for state in place.absent]
     weights = _turns([stream.id for stream in streams], turns)
-    blend = BlendState(version=STATE_VERSION, blend=states, turns=weights, since=place.since)
+    blend = BlendState(version=POSITION_VERSION, blend=states, turns=weights, since=place.since)
     state = dict(blend) if len(states) > 1 else states[0]
     return state | ({"skip_steps": place.skip_steps.tolist()} if len(place.skip_steps) else {})
+
+
+def state_of(position: Mapping[str, Any]) -> dict[str, Any]:
+    windows = sum(each["windows"] for each in position.get("blend", [position]))
+    return {"version": STATE_VERSION, "windows": windows, "position": json.dumps(position)}
+
+
+def position_in(state: Any) -> Any:
+    """Return the position that a state of either version holds. It is not yet checked."""
+    if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
+        return state
+    try:
+        if state_of(position := json.loads(state["position"]))["windows"] == state["windows"]:
+            return position
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise damaged_state("its position cannot be read") from None
+    raise damaged_state("its windows are not those of its position")
 
 
 def damaged_state(fault: str) -> TokenmillError:
@@ -113,9 +137,9 @@ def damaged_state(fault: str) -> TokenmillError:
 def _require(state: Any, shape: Any) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise TokenmillError("this is not a loader's state. Pass what Loader.state_dict() returned.")
-    if state["version"] != STATE_VERSION:
+    if state["version"] != POSITION_VERSION:
         raise TokenmillError(
-            f"the loader's state has version {state['version']}, and this tokenmill reads version "
+            f"the loader's state has version {state['version']}, and this tokenmill reads up to version "
             f"{STATE_VERSION}. Upgrade tokenmill."
         )
     if fault := next(misshapen(dict(state), shape, {}), None):
@@ -131,13 +155,16 @@ def _checked(state: Any) -> BuildState:
     _require(state, BuildState)
     if not 0 <= state["windows"] <= FAR or state["seq_len"] < 1 or state["order"] not in ORDERS:
         raise damaged_state("its windows, seq_len or order cannot be")
+    if (state.get("max_seq_len") or 0) % state["seq_len"] or not 0 <= state.get("begun", 0) < state["seq_len"]:
+        raise damaged_state("its seq_len does not fit its max_seq_len")
     if not _in_order(state.get("skipped", []), state["windows"]):
         raise damaged_state("its skipped windows are not ranges in order")
     return cast(BuildState, {key: state[key] for key in BuildState.__annotations__ if key in state})
 
 
 def build_states(state: Any) -> dict[str, BuildState]:
-    """The place in each build, by its id, from a state of either kind."""
+    """The place in each build, by its id, from a state of any kind."""
+    state = position_in(state)
     if not isinstance(state, Mapping) or "blend" not in state:
         return {(only := _checked(state))["build"]: only}
     _require(state, BlendState)
@@ -158,6 +185,17 @@ def _saved_skips(state: Any) -> Array:
     return np.array(rows, np.int64).reshape(-1, 4)
 
 
+def _at_length(state: BuildState, seq_len: int) -> BuildState:
+    """Count a place in windows of another length. One that was skipped only in part counts as served."""
+    old = state["seq_len"]
+    if old == seq_len or not (long := state.get("max_seq_len")) or long % seq_len:
+        return state
+    windows, begun = divmod(state["windows"] * old + state.get("begun", 0), seq_len)
+    skipped = merged([(-(-start * old // seq_len), end * old // seq_len) for start, end in state.get("skipped", [])])
+    begun *= state["order"] != "random"
+    return state | {"seq_len": seq_len, "windows": windows, "begun": begun, "skipped": skipped.tolist()}
+
+
 def read_state(
     state: Any,
     streams: Sequence[ServedTokens],
@@ -166,7 +204,12 @@ def read_state(
     allow_new_build: bool,
 ) -> RunPlace:
     """The place at which to go on, if each build would have given this loader the same windows so far."""
-    absent = build_states(state)
+    state, seq_len = position_in(state), settings["seq_len"]
+    saved_length = next(iter((absent := build_states(state)).values()))["seq_len"]
+    absent = {build: _at_length(each, seq_len) for build, each in absent.items()}
+    skip_steps = _saved_skips(state)
+    if saved_length != seq_len:
+        skip_steps[:, 2:] = np.maximum(skip_steps[:, 2:] * saved_length // seq_len, [0, 1])
     weights = state.get("turns") if "blend" in state else dict.fromkeys(absent, 1)
     since = state["since" if "blend" in state else "windows"]
     found = [absent.pop(stream.id, None) for stream in streams]
@@ -194,9 +237,10 @@ def read_state(
     return RunPlace(
         counts=[saved["windows"] if saved else 0 for saved in found],
         skipped=[merged(saved.get("skipped", []) if saved else []) for saved in found],
-        since=since if _turns(ids, turns) == weights else 0,
+        begun=[saved.get("begun", 0) if saved else 0 for saved in found],
+        since=since if (_turns(ids, turns), seq_len) == (weights, saved_length) else 0,
         absent=list(absent.values()),
-        skip_steps=_saved_skips(state),
+        skip_steps=skip_steps,
     )
 
 
@@ -213,9 +257,9 @@ def _require_same_windows(
     state: Mapping[str, Any], stream: ServedTokens, settings: Mapping[str, Any], allow_new_build: bool
 ) -> None:
     for name, value in settings.items():
-        if state[name] != value:
+        if name != "tails" and state.get(name) != value:
             raise TokenmillError(
-                f"the state was saved with {name}={state[name]!r}, and this loader has {name}={value!r}. "
+                f"the state was saved with {name}={state.get(name)!r}, and this loader has {name}={value!r}. "
                 "That changes the windows, so the run cannot go on. Use the saved value."
             )
     if state["build"] != stream.id:
@@ -229,7 +273,8 @@ def _require_same_windows(
 
 
 def _begun_difference(state: Mapping[str, Any], new: list[dict[str, Any]]) -> str | None:
-    old, windows, seq_len = state["stages"], state["windows"], state["seq_len"]
+    old, seq_len = state["stages"], state.get("max_seq_len") or state["seq_len"]
+    windows = -(-(state["windows"] * state["seq_len"] + state.get("begun", 0)) // seq_len)
     if not old or not new:
         return "only the train split of a build has stages to compare"
     if windows == 0:

@@ -54,20 +54,25 @@ class WindowSequence:
             places[known] = self.origin + self.weave.place(member, turns[known])
         return places
 
+    def _begun(self, member: int, counts: Array) -> Array:
+        return self.resumed.begun[member] * (counts == self.resumed.counts[member])
+
     def windows(self, places: Array) -> tuple[Array, Array]:
         """The member and the first token of the window at each place."""
         members, starts = self.weave.members(places - self.origin), np.empty(len(places), np.int64)
         for member, order in enumerate(self.orders):
             if len(own := np.flatnonzero(members == member)):
-                starts[own] = order.starts(self.count(member, places[own]))
+                counts = self.count(member, places[own])
+                starts[own] = order.starts(counts) + self._begun(member, counts)
         return members, starts
 
     def advanced(self, place: int, skipped: Array) -> RunPlace:
         """Where the run stands at `place`, having passed over the `skipped` ranges of places since it resumed."""
-        resumed = self.resumed
+        resumed, counts = self.resumed, [self.count(member, np.array(place)) for member in range(len(self.orders))]
         return replace(
             resumed,
-            counts=[int(self.count(member, np.array(place))) for member in range(len(self.orders))],
+            counts=list(map(int, counts)),
+            begun=[int(self._begun(member, count)) for member, count in enumerate(counts)],
             skipped=[merged([*old, *self.count(member, skipped)]) for member, old in enumerate(resumed.skipped)],
             since=place - self.origin,
         )

@@ -142,7 +142,7 @@ def test_a_part_of_a_source_never_reads_as_all_of_it(tmp_path, keys, expected):
 def test_unread_files_count_as_unused(tmp_path):
     for name in "abcd":
         write_jsonl(tmp_path / f"{name}.jsonl", [f"{name}{i:08}" for i in range(100)])
-    built = build(tmp_path, sources={"a": {"path": str(tmp_path / "*.jsonl"), "tokens": 500}})
+    built = build(tmp_path, sources={"a": {"path": str(tmp_path / "*.jsonl"), "tokens": 500}}, shuffle=False)
     assert facts.used(built.manifest["sources"]["a"]) == "at most 12%"
 
 

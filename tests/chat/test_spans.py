@@ -142,7 +142,7 @@ def test_a_tokenizer_that_normalises_and_adds_spaces(project, chat):
 
 
 def test_bytes_that_the_tokenizer_cannot_spell_move_no_edge(chat):
-    built = chat(CHATML, [turns("a\x04\x04\x04\x04 b", "c\x04\x04 d", "e", "f")])
+    built = chat(CHATML, [turns("a\x04\x04\x04\x04 b", "c\x04\x04 d", "e", "f")], accept="lost-text")
     assert built.shown == [chatml(turns("a b", "c d", "e", "f")) + EOS]
 
 

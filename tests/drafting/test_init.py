@@ -26,7 +26,7 @@ def in_the_project(project, monkeypatch):
 
 
 def build(recipe, options):
-    return api.run(recipe, options, direct=True).manifest
+    return api.run(recipe, options, direct=True)
 
 
 def drafted(*inputs, to="recipe.yaml", tokenizer="bytes"):

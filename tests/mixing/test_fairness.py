@@ -104,7 +104,7 @@ def test_removing_a_row_changes_about_one_row(project, request, sampled):
     for removed in (min(train), max(train), min(val)):
         after = project.build({"a": source | {"where": f"id != {removed.split()[0]}"}}, **keys)
         assert removed not in after.texts() + after.texts("val")
-        assert len(train - set(after.texts())) <= 8
+        assert len(train - set(after.texts())) <= len(train) / 100
         assert len(val - set(after.texts("val"))) <= 5
 
 

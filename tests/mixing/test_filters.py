@@ -39,7 +39,9 @@ def test_dedup_against_an_obvious_reference(a, b, asks):
     with tempfile.TemporaryDirectory() as folder:
         project = Project(folder)
         sources = {name: project.write(f"{name}.jsonl", texts) for name, texts in rows.items()}
-        built = project.build(sources, stages=[{"mix": {"b": 8 * b, "a": 8 * a}} for a, b in asks], dedup="exact")
+        built = project.build(
+            sources, stages=[{"mix": {"b": 8 * b, "a": 8 * a}} for a, b in asks], dedup="exact", accept="counts"
+        )
         found = list(zip((origin["source"] for origin in built.origins()), built.texts(), strict=True))
     spans = built.manifest["splits"]["train"]["spans"]
     assert [sorted(found[span["first_document"] :][: span["documents"]]) for span in spans] == list(

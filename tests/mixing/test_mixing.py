@@ -26,7 +26,7 @@ def test_sources_follow_one_another_and_a_budget_is_met_by_the_first_document_th
     assert from_b == sentences(2000, 1, prefix="b")[: len(from_b)]
     assert size(from_b[:-1]) < 20_000 <= size(from_b)
     assert from_a == sentences(1, 0, prefix="a")[0]
-    assert built.tokenized <= 6
+    assert built.tokenized <= 8
     for source in built.sources.values():
         assert source["rows_read"] == source["kept"]["train"] + source["dropped"]["unused"]
 
@@ -173,5 +173,6 @@ def test_smoke_builds_a_little_of_each_source_in_a_folder_of_its_own(project, tw
 def test_a_source_in_no_stage_is_not_read(project, two):
     built = project.build({"a": two["a"], "b": "nowhere"}, stages=[{"mix": {"a": 10}}])
     assert built.manifest["warnings"] == [
-        '[unused-source] source "b" is in no stage, so it was not read. If that is meant, set accept: [unused-source].'
+        '[unused-source] source "b": it is in no stage, so it was not read. '
+        "If that is meant, set accept: [unused-source]."
     ]

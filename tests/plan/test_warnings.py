@@ -55,8 +55,8 @@ STOPS = {
         tokenizer="t",
     ),
     "special-tokens": case(
-        {"a.jsonl": [*TEXTS, *(f"{n} <| <|endoftext|>" for n in range(7))]},
-        ["7 of 207 rows", '"<|endoftext|>"', "(row 200)", "separator"],
+        {"a.jsonl": [*TEXTS, *(f"{n} <| <|endoftext|>" for n in range(200))]},
+        ["200 of 400 rows", '"<|endoftext|>"', "(row 200)", "separator"],
         settled={"a": {"special_tokens": "text"}},
     ),
     "unknown-tokens": case(
@@ -96,6 +96,7 @@ STOPS = {
     ),
 }
 NEWS = {
+    "special-tokens": case({"a.jsonl": ["a", "<|endoftext|>"]}, ["1 of 2 rows"]),
     "empty-rows nulls": case(
         {"a.parquet": parquet({"text": ["one", *[None] * 999]})}, ["999 of 1,000 rows", "a.parquet, row 1"]
     ),

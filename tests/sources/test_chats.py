@@ -108,7 +108,7 @@ every_format = pytest.mark.parametrize("name", WRITERS)
 
 
 def rows_of(chats):
-    return [{"n": n, "messages": messages, "tools": tools} for n, (messages, tools) in enumerate(chats)]
+    return [{"n": n, "messages": messages, "tools": tools} for n, (messages, tools, *_) in enumerate(chats)]
 
 
 def read(project, rows, name="a.jsonl", **keys):
@@ -260,10 +260,11 @@ def test_a_row_with_its_conversation_under_another_key_is_bad(project):
 
 
 @every_format
-def test_a_system_column_that_is_not_read_is_noted(project, name):
-    rows = [{"system": "Be brief.", "messages": WEATHER}, {"system": "Rhyme.", "messages": HELLO}]
-    note = read(project, rows, name).tally.notes["unread_column"]
-    assert (note.rows, note.detail) == (1, "system")
+def test_a_system_column_is_read_unless_the_messages_have_another(project, name):
+    rows = [{"system": "Rhyme.", "messages": WEATHER}, {"system": "Rhyme.", "messages": HELLO}]
+    found = read(project, rows, name)
+    assert found.conversations[1].messages == [{"role": "system", "content": "Rhyme."}, *HELLO]
+    assert found.tally.notes["unread_column"] == (1, 0, 0, "system")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "text.parquet"])

@@ -136,5 +136,6 @@ def test_faults_in_mid_file_are_waited_out_and_a_revision_pins_the_bytes(project
 
 def test_what_only_datasets_can_read_is_streamed_with_its_own_validation_split(project, hub, build):
     hub.push("some/lines", {"train.txt": b"one\ntwo\nheld\n", "validation.txt": b"held\nalso held\n"})
-    built, _, _ = build(project.recipe({"a": {"hub": "some/lines", "validation_split": "validation"}}, validation=None))
+    source = {"hub": "some/lines", "validation_split": "validation", "separator": "\n"}
+    built, _, _ = build(project.recipe({"a": source}, validation=None))
     assert (built.texts(), built.texts("val")) == (["one", "two"], ["held", "also held"])

@@ -9,9 +9,9 @@ import yaml
 
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
-from tokenmill.recipe.model import Input
-from tokenmill.sources.origins.hub import hub_surprises, list_hub
-from tokenmill.storage.location import Location
+from tokenmill.plan.make import make_plan
+from tokenmill.plan.plan import Options
+from tokenmill.plan.warnings import plan_warnings
 
 REPO = "some/data"
 
@@ -29,9 +29,8 @@ def read(project):
 @pytest.fixture
 def surprises(project):
     def codes(**keys):
-        given = Input(hub=REPO, **keys)
-        listing = list_hub(given, ["train"], Location(str(project.folder / "cache")))
-        return dict(hub_surprises(given, listing.files, listing.left_out))
+        plan = make_plan(project.recipe({"a": {"hub": REPO, **keys}}), Options(trial=True))
+        return {each.code: each.text for each in plan_warnings(plan) if each.stops}
 
     return codes
 
@@ -174,3 +173,13 @@ def streams():
 def test_a_stream_gives_the_rows_of_all_its_files(project, hub, files):
     hub.push(REPO, files)
     assert sorted(project.build({"a": {"hub": REPO}}).texts()) == sorted(sentences(90))
+
+
+def test_a_split_of_many_text_files_is_sampled_file_by_file(project, hub, small_units):
+    files = {f"train/{number:02}.txt": sentences(100, number, prefix=f"{number}:") for number in range(64)}
+    hub.push(REPO, {name: "\n".join(lines).encode() for name, lines in files.items()})
+    source = {"hub": REPO, "separator": "\n"}
+    sample = project.build({"a": source | {"tokens": "20k"}}, shuffle=True)
+    assert len({origin["file"] for origin in sample.origins()}) > 50
+    assert sample.sources["a"]["rows_read"] < 3200
+    assert project.build({"a": source}).texts() == [line for lines in files.values() for line in lines]

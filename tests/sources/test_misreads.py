@@ -172,10 +172,10 @@ def test_a_partition_folder_is_a_column(project, kind):
     for number, folder in enumerate(folders):
         project.write(f"d/{folder}/a.{kind}", WRITERS[kind](f"t{number}"))
     built = project.read("d", where="lang == en")
-    assert (built.texts(), built.sources["data"]["dropped"]) == (["t1", "t2"], {"where": 2})
+    assert (built.texts(), built.sources["data"]["dropped"]) == (["t2", "t1"], {"where": 2})
     assert texts(project, "d", where="Lang != en") == texts(project, "d", where='lang == "pt/BR"') == ["t3"]
     assert texts(project, "d/lang=en", where=["year > 9", "lang == en", *(["n == 1"] * (kind != "txt"))]) == ["t1"]
-    assert documents(project, "d", score="year").exact_scores.argsort(kind="stable").tolist() == [0, 2, 1, 3]
+    assert documents(project, "d", score="year").exact_scores.argsort(kind="stable").tolist() == [0, 1, 2, 3]
 
 
 def test_a_files_own_column_comes_before_its_folders(project):

@@ -23,13 +23,10 @@ def test_rows_that_where_leaves_out_are_not_noted(project):
 
 
 @pytest.mark.parametrize("header", ["id,text", "\ufeffid,text", '\ufeff"The text",id', "\ufefftext,id", "text"])
-def test_a_repeated_header_comes_with_the_where_that_drops_it(project, header):
+def test_a_repeated_header_is_dropped(project, header):
     keys = {"text": "The text"} if "The" in header else {}
     row = "one,one" if "," in header else "one"
-    ((kind, (count, _, place, where)),) = notes(project, "a.csv", f"{header}\n{row}\n" * 3, **keys).items()
-    assert (kind, count, place) == ("repeated_header", 2, 1)
-    assert texts(project, "a.csv", where=where, **keys) == ["one"] * 3
-    assert notes(project, "a.csv", where=where, **keys) == {}
+    assert texts(project, project.write("a.csv", f"{header}\n{row}\n" * 3), **keys) == ["one"] * 3
 
 
 def test_a_cell_that_spells_its_column_is_no_header(project):
@@ -39,7 +36,6 @@ def test_a_cell_that_spells_its_column_is_no_header(project):
 def test_documents_that_lack_a_column_or_are_white_space(project):
     columns = {"q": ["", "a", "b", "c", "\u3000\n", " d "], "a": [None, "x", None, "", " ", "y"]}
     assert notes(project, "a.parquet", parquet(columns), text=["q", "a"]) == {
-        "no_text": (1, 0, 0, ""),
+        "no_text": (2, 0, 0, ""),
         "empty_column": (2, 0, 2, "a"),
-        "white_space": (1, 0, 4, ""),
     }

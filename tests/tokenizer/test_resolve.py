@@ -198,13 +198,10 @@ def test_only_a_404_means_absent(local_hub, model, quick_retries, name, fault, b
 
 def test_what_its_model_expects(project, gpt2):
     plain, with_bos = resolved(gpt2), resolved(folder(project, llama()))
-    assert (plain.template_bos, plain.unknown, plain.loses_text, plain.base_separator) == (None, None, False, None)
-    assert (with_bos.template_bos, with_bos.unknown, with_bos.loses_text) == ("<s>", 0, False)
+    assert (plain.bos, plain.unknown, plain.loses_text) == (None, None, False)
+    assert (with_bos.bos, with_bos.unknown, with_bos.loses_text) == (1, 0, False)
     path = folder(project, byte_level("<|im_end|>"), tokenizer_config={"eos_token": "<|im_end|>"})
-    assert resolved(path).base_separator is None
-    (path / "chat_template.jinja").write_text("{{ message.content }}<|im_end|>")
-    assert resolved(path).base_separator == "<|endoftext|>"
-    assert resolved(path, eos="<|im_end|>").base_separator is None
+    assert (resolved(path).eos, resolved(path, eos="<|im_end|>").eos) == (256, 257)
 
 
 def test_a_bpe_with_no_unknown_token_and_a_missing_byte_loses_text(project, gpt2):

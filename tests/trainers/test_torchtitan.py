@@ -28,7 +28,8 @@ def test_microbatches_are_the_loaders_and_a_checkpoint_loads_after_changes(tmp_p
             ]
             assert batch.loss_token_counts == (y != -100).sum() and not batch.padding_mask.any()
 
-    assert len(list(islice(first := made(one), 3))) == 3
+    first = made(one)
+    assert len(list(islice(first, 3))) == 3
     dcp.save({"dataloader": first}, checkpoint_id=tmp_path / "checkpoint")
     changed = made({one: 1, two: 0}, skip_steps=[3])
     dcp.load({"dataloader": changed}, checkpoint_id=tmp_path / "checkpoint")

@@ -44,7 +44,7 @@ def _from_environment() -> Ranks:
         # `srun --pty` gives its one shell the size of the whole job, and a launcher started there inherits the mark.
         if _variable("SLURM_PROCID") or _variable("PMI_RANK"):
             raise TokenmillError(
-                "started from an `srun --pty` shell, rank 0 cannot tell that there are others. Pass rank= and world_size=."
+                "under an `srun --pty` shell, rank 0 cannot tell that there are others. Pass rank= and world_size=."
             )
         return Ranks(0, 1)
     size = next((each for each in sizes.values() if each is not None), 1)

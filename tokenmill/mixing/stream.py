@@ -26,13 +26,16 @@ def _by_luck(origins: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return order, luck[order]
 
 
-def _timed(table: Table, part: TimedPart, seed: int | None) -> Table:
+def _started(table: Table, part: TimedPart, seed: int | None, spill: Spill) -> Untaken:
     """Spread a part's documents over its time, so that its tokens come at an even pace."""
     if seed is not None:
         order, luck = _by_luck(table["document"]["origin"], seed)
         table = rows_of(table, order) | {_LUCK: luck}
     middles = ends(table["document"]) - table["document"]["length"] / 2
-    return table | {_TIME: part.start + middles * ((part.end - part.start) / part.part.receipt.tokens)}
+    pace = (part.end - part.start) / max(part.part.receipt.tokens, 1)
+    untaken = Untaken(table | {_TIME: part.start + middles * pace}, spill)
+    untaken.set_aside()
+    return untaken
 
 
 def _ordered(table: Table, stratify: bool) -> Table:
@@ -47,10 +50,7 @@ def document_stream(waves: Sequence[Wave], tables: Iterable[Table], seed: int | 
     """Merge the waves' parts, whose `tables` come in the same order. Without a seed, rows keep their order."""
     start, opened, started = 0.0, iter(tables), list[Untaken]()
     for wave in waves:
-        for part, table in zip(wave.parts, opened, strict=False):
-            if part.part.receipt.documents:
-                started.append(Untaken(_timed(table, part, seed), spill))
-                started[-1].set_aside()
+        started += [_started(next(opened), part, seed, spill) for part in wave.parts]
         slabs = -(-sum(each.count_below(_TIME, wave.end) for each in started) // MOST_DOCUMENTS)
         for end in np.linspace(start, wave.end, slabs + 1)[1:].tolist():
             counts = [each.count_below(_TIME, end) for each in started]

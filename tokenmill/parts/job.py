@@ -70,9 +70,13 @@ class Goal(NamedTuple):
     until: float = inf
     whole_above: float = inf  # a unit that turns out larger than this is read to its end
     measured: bool = False  # whether a cached part that lacks a column is read again for it
+    tokens: float = inf  # or until this many trainable ones
 
     def is_met(self, end: Receipt | slices.PartEnd) -> bool:
         return end.last or (end.stored_end >= self.until and end.unit_bytes <= self.whole_above)
+
+    def is_met_by(self, parts: list[Part]) -> bool:
+        return bool(parts) and (self.is_met(parts[-1].receipt) or sum(part.trainable for part in parts) >= self.tokens)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Turn one unit into parts and their columns, in one read. This is what runs on a worker."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
@@ -74,7 +74,7 @@ def _cached_part(job: UnitJob, number: int, measured: bool) -> Part | None:
 def cached_parts(job: UnitJob, goal: Goal) -> list[Part]:
     """As far towards the goal as the cache goes."""
     parts: list[Part] = []
-    while not (parts and goal.is_met(parts[-1].receipt)):
+    while not goal.is_met_by(parts):
         part = _cached_part(job, goal.first + len(parts), goal.measured)
         if part is None or (goal.measured and not part.measured):
             break
@@ -175,7 +175,7 @@ class _Growing:
         return _part(job, last.part, receipt, notes, _with_identities(job, receipt, columns), known is None)
 
 
-def _read_parts(job: UnitJob, goal: Goal) -> Iterator[Part]:
+def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
     """A stream cannot be entered in the middle, so its cached parts are read again, but not encoded."""
     tokenizer, reading = job.tokenizer, job.reading
     encoder = cache(partial(encoder_for, tokenizer, job.accelerate, job.parse_specials or bool(reading.messages)))
@@ -226,9 +226,12 @@ def make_parts(job: UnitJob, goal: Goal) -> UnitParts:
     parts: list[Part] = []
     try:
         parts = cached_parts(job, goal)
-        if not (parts and goal.is_met(parts[-1].receipt)):
-            for part in _read_parts(job, goal._replace(first=goal.first + len(parts))):
-                parts.append(part)
+        if not goal.is_met_by(parts):
+            with closing(_read_parts(job, goal._replace(first=goal.first + len(parts)))) as made:
+                for part in made:
+                    parts.append(part)
+                    if goal.is_met_by(parts):
+                        break
     except Disagreement:
         # The mark is left at once, so that the lesson outlives a build that fails later.
         job.cache.distrust_mark(job.tokenizer.sha256).write(b"")

@@ -50,8 +50,9 @@ def unit_jobs(plan: Plan, source: str, own_validation: bool, accelerate: bool) -
 class _PartMaker:
     """Gets the parts that a wave lacks, and keeps the workers busy with those that later waves will."""
 
-    def __init__(self, jobs: Sequence[UnitJob], timeline: Timeline, measured: bool) -> None:
-        self._jobs, self._timeline, self._measured = jobs, timeline, measured
+    def __init__(self, jobs: Sequence[UnitJob], timeline: Timeline, measured: bool, tokens: float = inf) -> None:
+        """No job makes more than `tokens`, since a small file may unpack to any size."""
+        self._jobs, self._timeline, self._measured, self._tokens = jobs, timeline, measured, tokens
         self.made: dict[PartNumber, Part] = {}
         self.running: dict[int, Advance] = {}  # by unit, in the order of their results
         self.done = Advance(0, 0)  # of the parts that are made
@@ -68,7 +69,8 @@ class _PartMaker:
             if goal.is_met(part.receipt):
                 return None
             first += 1
-        return None if (unit, first) in self._errors else goal._replace(first=first, measured=self._measured)
+        rest = goal._replace(first=first, measured=self._measured, tokens=self._tokens)
+        return None if (unit, first) in self._errors else rest
 
     def _add(self, parts: Iterable[Part]) -> None:
         for part in parts:
@@ -83,7 +85,7 @@ class _PartMaker:
         def look_up(need: tuple[int, Goal]) -> tuple[list[Part], bool]:
             goal = self._rest(*need)
             parts = cached_parts(self._jobs[need[0]], goal) if goal else []
-            return parts, not goal or (bool(parts) and goal.is_met(parts[-1].receipt))
+            return parts, not goal or goal.is_met_by(parts)
 
         needs = self._timeline.likely_needs(time)
         is_local = self._jobs[0].cache.root.is_local
@@ -156,7 +158,8 @@ class SourceReader:
 
     def __post_init__(self) -> None:
         self._timeline = Timeline([job.unit for job in self.jobs], self.plan.reads_in_order)
-        self.maker = _PartMaker(self.jobs, self._timeline, self.measured)
+        most = self._goal if self._timeline.in_order and self._goal is not None else inf
+        self.maker = _PartMaker(self.jobs, self._timeline, self.measured, most)
 
     @property
     def exhausted(self) -> bool:

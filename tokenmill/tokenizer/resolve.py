@@ -17,7 +17,6 @@ from tokenmill.tokenizer.locate import locate, not_a_tokenizer
 
 BYTES = "bytes"
 _NOT_TOKENS = ("auto", "default", "bos", "eos")
-_END_OF_TURN = re.compile(r"im_end|eot|turn|<\|end\|>", re.IGNORECASE)
 _PLAUSIBLE_EOS = re.compile(r"[\W_]*(eos|eot(_id)?|end[\W_▁]?of[\W_▁]?\w+|(im_)?end|sep)[\W_]*|</s>", re.IGNORECASE)
 
 
@@ -174,7 +173,7 @@ def resolve_tokenizer(
         bos=ends[1],
         vocab_size=vocab_size,
         normalizes=bool(definition.get("normalizer")),
-        ends_turns=choice.eos is None and bool(_END_OF_TURN.search(str(eos))),
+        ends_turns=choice.eos is None and bool(traits.END_OF_TURN.search(str(eos))),
         own_eos=ends[0] == ids.get(config.named("eos") or "", ends[0] if files and choice.eos is None else None),
         unknown=traits.unknown_id(definition, ids),
         loses_text=traits.loses_text(definition, ids),

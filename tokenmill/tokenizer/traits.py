@@ -1,5 +1,6 @@
 """What a tokenizer's model expects, and what the tokenizer cannot spell, from its JSON alone."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -7,6 +8,7 @@ from tokenmill.tokenizer.config import TokenizerConfig
 from tokenmill.tokenizer.locate import TokenizerFiles
 
 _SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<|eos|>")
+END_OF_TURN = re.compile(r"im_end|eot|turn|<\|end\|>", re.IGNORECASE)
 _UTF8_BYTES = [byte for byte in range(0xF5) if byte not in (0xC0, 0xC1)]
 
 
@@ -39,6 +41,8 @@ def base_separator(files: TokenizerFiles, config: TokenizerConfig, specials: Col
     eos, separator = config.named("eos"), next((token for token in _SEPARATORS if token in specials), None)
     if not eos or not separator or eos in _SEPARATORS:
         return None
+    if END_OF_TURN.search(eos):
+        return separator
     template = str(config.settings.get("chat_template") or "")
     template = template or (files.beside("chat_template.jinja") or b"").decode(errors="replace")
     return separator if eos in template or "eos_token" in template else None

@@ -62,6 +62,8 @@ _FINDINGS = {
 _NEWS = ("no_text", "empty_column")
 #: Fewer rows than this are no pattern, unless they are a quarter of all.
 FEW_ROWS = 5
+#: Where most rows spell a special token, and at least this many, the text was rendered elsewhere.
+MANY_ROWS = 20
 _OF_TEXT = ("unknown_token", "lost_text")
 
 
@@ -87,4 +89,5 @@ def of_rows(name: str, given: Source, notes: Mapping[str, NoteRecord]) -> Iterat
                 detail=json.dumps(note["detail"], ensure_ascii=False),
                 first=f"The first: {note['example']}.",
             )
-            yield BuildWarning(code, name, said, stops=kind not in _NEWS)
+            is_news = kind in _NEWS or (kind == "spelled_special" and note["count"] < max(note["of"] / 2, MANY_ROWS))
+            yield BuildWarning(code, name, said, stops=not is_news)

@@ -5,7 +5,7 @@
     torchrun --nproc-per-node 2 examples/train.py tokenmill-demo/out
 
 It uses the GPUs if there are any. The processes may change between runs: the data goes on where it stopped.
-Steps count from 0, as in `tokenmill trace --order stages --batch-size 4 --seq-len 64`.
+Steps count from 0, as in `tokenmill trace --batch-size 4 --seq-len 64`.
 
     python examples/train.py out/mix --skip-steps 136-151 --mask-documents 47     # past a spike
     python examples/train.py out/web=0.7 out/code=0.3                             # a blend, whose weights may change
@@ -99,7 +99,7 @@ def described(totals: Tensor, sources: list[str]) -> str:
 @torch.no_grad()
 def validation(model: nn.Module, build: str, shape: dict[str, Any], most: int = 10) -> str:
     try:
-        loader = Loader(build, "val", order="shuffled", drop_last=False, sources=True, **shape)
+        loader = Loader(build, "val", drop_last=False, sources=True, **shape)
     except TokenmillError as error:
         return f"no validation loss: {error}"
     totals = [losses(model, batch, len(loader.sources))[1] for batch in islice(loader, most)]
@@ -136,7 +136,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     builds, shape = dict(args.builds), {"batch_size": args.batch_size, "seq_len": args.seq_len, "device": device}
     loader = Loader(
         builds if len(builds) > 1 else args.builds[0][0],
-        order=args.order or (state["loader"].get("blend", [state["loader"]])[0]["order"] if resuming else "stages"),
+        order=args.order,
         epochs=args.epochs,
         sources=True,
         skip_steps=args.skip_steps,
@@ -215,7 +215,7 @@ def main() -> None:
     add("--mask-documents", help="documents of the first build not to train on", **several)
     add("--save-every", type=positive, default=50, help="steps between checkpoints")
     add("--log-every", type=positive, default=10, help="steps between lines of the log")
-    add("--order", help="the loader's. Default: stages, or the checkpoint's")
+    add("--order", help="the loader's. Default: curriculum, or the checkpoint's")
     add("--epochs", type=int, default=1)
     add("--batch-size", type=int, default=4, help="windows for each process")
     add("--seq-len", type=int, default=64)

@@ -175,9 +175,9 @@ def test_what_is_not_read_or_cannot_be_left_out_is_said(project):
         "is read: d/scan.pdf",
         "It is one document",
         "text in paragraphs",
-        "training: train.zip/x/test.jsonl",
     ):
         assert words in said
+    assert "two" not in built_texts(project)
 
 
 def test_instructions_keep_their_input(project):

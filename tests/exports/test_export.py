@@ -88,7 +88,7 @@ def test_an_interruption_while_naming_the_files_takes_them_back(builds, tmp_path
 
 @pytest.mark.parametrize("format_name", ["megatron", "llmc", "nanotron", "olmo"])
 def test_formats_that_cannot_mark_padding_refuse_packed_rows(builds, tmp_path, format_name):
-    with pytest.raises(TokenmillError, match="Remove `packing`"):
+    with pytest.raises(TokenmillError, match="Set packing: concatenate"):
         export(str(builds("packed")), format_name, str(tmp_path))
     assert not list(tmp_path.iterdir())
 

@@ -8,6 +8,7 @@ from tests.audit.builds import labelled_documents
 from tokenmill import TokenmillError
 from tokenmill.exports import parquet, portions
 from tokenmill.exports.export import export
+from tokenmill.loader import Loader
 
 
 @pytest.fixture(autouse=True)
@@ -53,12 +54,34 @@ def test_datasets_finds_the_splits(chats, tmp_path):
         assert list(loaded[name]["input_ids"]) == [ids for ids, _ in labelled_documents(chats("plain"), split)]
 
 
-@pytest.mark.parametrize(("format_name", "file"), [("olmo", "train.mask.npy"), ("nanotron", "train.ds.loss")])
-def test_a_mask_file_has_a_byte_for_each_token(chats, tmp_path, format_name, file):
-    exported = export(str(chats("plain")), format_name, str(tmp_path), per_stage=True)
-    written = [trained for path in sorted(tmp_path.rglob(file)) for trained in np.fromfile(path, bool)]
+def test_nanotron_takes_masks_only_on_request_and_the_loader_refuses_that_export(chats, tmp_path):
+    with pytest.raises(TokenmillError, match="--allow-unmasked"):
+        export(str(chats("plain")), "nanotron", str(tmp_path))
+    export(str(chats("plain")), "nanotron", str(tmp_path), allow_unmasked=True)
+    written = np.fromfile(tmp_path / "train/train.ds.loss", bool).tolist()
     assert written == [trained for _, mask in labelled_documents(chats("plain")) for trained in mask]
-    assert any("train on the prompts" in note for note in exported.notes)
+    with pytest.raises(TokenmillError, match="holds loss masks"):
+        Loader(tmp_path / "train", dtype="uint16", batch_size=1, seq_len=8)
+
+
+def test_olmo_refuses_an_eos_that_ends_turns(chats, tmp_path):
+    with pytest.raises(TokenmillError, match="set eos"):
+        export(str(chats("plain")), "olmo", str(tmp_path))
+    assert not list(tmp_path.glob("*.npy"))
+
+
+def test_nanotron_gets_our_tokenizer_where_the_eos_is_not_the_hubs(project):
+    sources, name = {"a": project.write("a.jsonl", ["a"])}, "HuggingFaceTB/SmolLM2-135M"
+    for eos, named in ((None, name), ("<|im_end|>", str(project.folder / "<|im_end|>".strip("<|>") / "tokenizer"))):
+        built, to = project.build(sources, tokenizer={"path": name, "eos": eos}), project.folder / str(eos).strip("<|>")
+        export(str(built.folder), "nanotron", str(to))
+        assert (to / "train/train.ds.metadata").read_text().startswith(f"{named}|")
+
+
+def test_megatron_gets_uint16_for_a_small_vocabulary(project):
+    built = project.build({"a": project.write("a.jsonl", ["ab"])}, dtype="uint32")
+    export(str(built.folder), "megatron", str(project.folder / "to"))
+    assert np.fromfile(project.folder / "to/train.bin", "<u2").tolist() == [97, 98, 256]
 
 
 @pytest.mark.parametrize("format_name", ["megatron", "llmc", "tokenstore"])

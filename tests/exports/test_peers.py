@@ -8,8 +8,9 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 import pytest
 
-from tests.audit.builds import labelled_documents
+from tokenmill import TokenmillError
 from tokenmill.exports.export import export
+from tokenmill.loader import Loader
 
 SEQUENCE = 32
 
@@ -84,14 +85,16 @@ def test_olmo_core(written):
         assert list(edges) == list(pairwise(accumulate(map(len, documents), initial=0)))
 
 
-def test_olmo_core_reads_the_masks(chats, tmp_path):
-    export(str(chats("plain")), "olmo", str(tmp_path))
-    ids = {"pad_token_id": 50256, "eos_token_id": 50256, "vocab_size": 50257}
-    dataset = reader("olmo_core.data").NumpyFSLDataset(
-        str(tmp_path / "train.npy"),
-        sequence_length=SEQUENCE,
-        label_mask_paths=[str(tmp_path / "train.mask.npy")],
-        **ids,
-    )
+def test_olmo_core_reads_the_masks_and_finds_the_same_documents(project, tmp_path):
+    project.write("a.jsonl", [{"q": "?" * number, "a": "!" * 5} for number in range(1, 40)])
+    built = project.read("a.jsonl", prompt="q", completion="a")
+    export(str(built.folder), "olmo", str(tmp_path / "to"))
+    path, ids = str(tmp_path / "to/train.npy"), {"pad_token_id": 256, "eos_token_id": 256, "vocab_size": 257}
+    masks = [path.replace(".npy", ".mask.npy")]
+    dataset = reader("olmo_core.data").NumpyFSLDataset(path, sequence_length=SEQUENCE, label_mask_paths=masks, **ids)
     read = [trained for i in range(len(dataset)) for trained in dataset[i]["label_mask"].tolist()]
-    assert read == in_whole_sequences(chain(*(mask for _, mask in labelled_documents(chats("plain")))))
+    assert read == in_whole_sequences(built.tokens() != ord("?"))
+    edges = reader("olmo_core.data.utils").iter_document_indices(path, eos_token_id=256, dtype=np.uint16)
+    assert list(edges) == list(pairwise(built.offsets()))
+    with pytest.raises(TokenmillError, match="holds loss masks"):
+        Loader(tmp_path / "to", dtype="uint16", batch_size=1, seq_len=8)

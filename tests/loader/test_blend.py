@@ -12,6 +12,7 @@ from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.loader import Loader, save_state
 from tokenmill.loader.served import run_state
 from tokenmill.loader.windows.order import ORDERS
+from tokenmill.loader.windows.resume import position_in
 from tokenmill.loader.windows.weave import LONGEST_ROUND, Weave, turns_of
 
 SHAPE = {"batch_size": 4, "seq_len": 4}
@@ -161,4 +162,4 @@ def test_mistakes_are_named(builds, tmp_path):
 def test_a_damaged_state_is_refused(builds, change):
     loader = Loader({builds[0]: 1, builds[1]: 1}, **SHAPE)
     with pytest.raises(TokenmillError, match="damaged"):
-        loader.load_state_dict(loader.state_dict(batches=2) | change)
+        loader.load_state_dict(position_in(loader.state_dict(batches=2)) | change)

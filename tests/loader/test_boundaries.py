@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.loader.builds import PIECE, write_documents, write_packed
@@ -31,7 +31,7 @@ def assert_segments(info, sizes):
 
 @given(sizes=lengths, seq_len=st.integers(1, 40), order=orders, page=st.integers(1, 9))
 def test_segments_follow_the_offsets_and_not_the_eos_id(tmp_path_factory, sizes, seq_len, order, page):
-    assume(sum(sizes) > seq_len)
+    sizes = [*sizes, -sum(sizes) % seq_len + seq_len + 1]  # so that every window is whole
     build = write_documents(tmp_path_factory.mktemp("build"), [[EOS] * size for size in sizes])
     document_at = np.repeat(np.arange(len(sizes)), sizes)
     with patch.object(search, "PAGE_ENTRIES", page):

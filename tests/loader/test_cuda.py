@@ -133,6 +133,7 @@ def test_no_pinned_buffer_is_refilled_before_its_copy_has_happened(monkeypatch, 
 def test_a_second_thread_gets_the_gpu_that_the_program_chose(monkeypatch, before, after, in_thread, used):
     make, chosen, devices = stand_in(monkeypatch, None), threading.local(), []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen.index)
     monkeypatch.setattr(
         "tokenmill.loader.batches.cuda.SideStream", lambda device: devices.append(device) or StalledStream()

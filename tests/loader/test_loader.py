@@ -92,8 +92,8 @@ def test_an_empty_split_is_a_clear_error(tmp_path):
 def test_a_validation_set_smaller_than_a_batch_is_padded_on_every_rank(build):
     options = {"batch_size": 4, "seq_len": 10, "world_size": 2, "drop_last": False, "order": "sequential"}
     [(x, y)], [(other_x, other_y)] = (Loader(build, "val", rank=rank, **options) for rank in (0, 1))
-    assert y[:2].ravel().tolist() == list(range(5001, 5021))
-    assert (y[2:] == -100).all() and (x[2:] == 9).all()
+    assert y[y != -100].tolist() == np.fromfile(Path(build, "val.bin"), "<u2")[1:].tolist()
+    assert (y[3:] == -100).all() and (x[3:] == 9).all()
     assert (other_y == -100).all() and other_x.shape == (4, 10)
 
 

@@ -86,7 +86,7 @@ def test_a_state_from_another_order_of_windows_is_refused(build, change, allow_n
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "Upgrade"), ({"windows": -1}, "damaged"), ({"windows": "3"}, "damaged")],
+    [({"version": 3}, "Upgrade"), ({"windows": -1}, "damaged"), ({"windows": "3"}, "damaged")],
 )
 def test_a_damaged_or_newer_state_is_refused(build, change, message):
     loader = Loader(build, batch_size=2, seq_len=10)

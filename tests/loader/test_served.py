@@ -11,6 +11,7 @@ from tokenmill import TokenmillError
 from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.loader import Loader, save_state, served
 from tokenmill.loader.served import passes, run_state
+from tokenmill.loader.windows.resume import position_in
 
 RELEASED = Path(__file__).parents[1] / "released"
 
@@ -73,17 +74,17 @@ def test_only_the_header_of_a_checkpoint_is_read(build, tmp_path):
     state, path = state_of(build), tmp_path / "run.safetensors"
     save_state({"model": np.zeros(1000), "ranks": [{"data": state}, {"data": state}]}, path)
     path.write_bytes(path.read_bytes()[:-8000])
-    assert run_state(opened(build), path) == state
+    assert run_state(opened(build), path) == position_in(state)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_is_read_as_editors_save_it(build, tmp_path, encoding):
     (tmp_path / "state.json").write_text("\n" + json.dumps(state_of(build), indent=2), encoding)
-    assert run_state(opened(build), tmp_path / "state.json") == state_of(build)
+    assert run_state(opened(build), tmp_path / "state.json") == position_in(state_of(build))
 
 
 def test_states_that_do_not_tell_what_was_served_are_refused(build, tmp_path):
-    state = state_of(build)
+    state = position_in(state_of(build))
     save_state({"train": state, "val": state_of(build, "val")}, tmp_path / "two")
     save_state({"step": 3}, tmp_path / "none")
     (tmp_path / "cut").write_bytes((tmp_path / "two").read_bytes()[:40])
@@ -97,7 +98,7 @@ def test_states_that_do_not_tell_what_was_served_are_refused(build, tmp_path):
         (state | {"seed": "0"}, "seed is not of type int"),
         (state | {"packed": True}, "damaged"),
         (state | {"skipped": [[4, 9]]}, "damaged"),
-        (state | {"version": 2}, "Upgrade"),
+        (state | {"version": 3}, "Upgrade"),
         (tmp_path / "two", r"two: .*state\['train'\] and state\['val'\]"),
         (tmp_path / "none", "holds no loader's state"),
         (tmp_path / "cut", "damaged"),

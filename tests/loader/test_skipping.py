@@ -10,6 +10,7 @@ from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.loader import Loader
 from tokenmill.loader.served import passes, run_state
 from tokenmill.loader.windows.order import ORDERS
+from tokenmill.loader.windows.resume import position_in
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def test_a_skip_may_be_added_on_going_back_and_dropped_once_it_is_past(build):
     assert first_ids(islice(loader, 3)) == [whole[4], whole[5], whole[9]]
     assert loader.window_starts(7).tolist() == whole[7]
     loader = resumed(loader.state_dict(), build, **options)
-    assert first_ids(loader) == whole[10:] and loader.state_dict()["skipped"] == [[30, 45]]
+    assert first_ids(loader) == whole[10:] and position_in(loader.state_dict())["skipped"] == [[30, 45]]
 
 
 @pytest.mark.parametrize(

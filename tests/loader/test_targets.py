@@ -35,8 +35,9 @@ def test_each_target_is_trained_or_not_and_each_token_has_its_source(tmp_path, m
         expected, builds = np.full_like(y, -100), loader.window_builds(step)
         for row, start in enumerate(loader.window_starts(step)):
             build = BuildFiles(*find_manifest(builds[row]), tokens_only=True)
-            ids = build.tokens("train").read(start, start + seq_len + (not build.manifest["packing"])).tolist()
-            assert x[row].tolist() == ids[:seq_len]
+            tokens, width = build.tokens("train"), seq_len + (not build.manifest["packing"])
+            ids = tokens.read(start, min(start + width, len(tokens))).tolist()
+            assert x[row, : len(ids)].tolist() == ids[:seq_len]
             expected[row, : len(ids) - 1] = [id if id and facts[id][1] else -100 for id in ids[1:]]
         np.testing.assert_array_equal(y, expected, strict=True)
         assert info["source"].shape == x.shape and info["source"].dtype == np.int64

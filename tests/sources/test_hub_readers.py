@@ -30,7 +30,7 @@ def read(project):
 def surprises(project):
     def codes(**keys):
         plan = make_plan(project.recipe({"a": {"hub": REPO, **keys}}), Options(trial=True))
-        return {each.code: each.text for each in plan_warnings(plan) if each.stops}
+        return {each.code: each.text for each in plan_warnings(plan)}
 
     return codes
 
@@ -67,7 +67,7 @@ def test_a_folder_of_the_datasets_name_is_not_read(project, hub, read, monkeypat
 def test_the_files_that_a_mixed_split_leaves_out_are_named(project, hub, read, surprises):
     files = {"train-0.jsonl": jsonl(["a"]), "train-1.jsonl": jsonl(["b"]), "train-2.parquet": parquet({"text": ["c"]})}
     hub.push(REPO, files | {"test.jsonl": jsonl(["held"]), "train.py": b"pass"})
-    assert read().sources["a"]["left_out"] == [f"{REPO}/train-2.parquet"]
+    assert read(accept="hub-formats").sources["a"]["left_out"] == [f"{REPO}/train-2.parquet"]
     advised = re.search(r"path: (\S+)\.", surprises()["hub-formats"])[1]
     assert project.read(advised).texts() == ["c"]
     hub.push(REPO, files | settings("train-*") | {"train.csv": b"text\nnot in the card"})

@@ -32,7 +32,7 @@ class WorkerBoard:
 
     @property
     def _bytes(self) -> memoryview:
-        return memoryview(self._shared).cast("B")
+        return memoryview(self._shared if isinstance(self._shared, mmap.mmap) else self._shared.numpy())
 
     @property
     def has_workers(self) -> bool:
@@ -55,11 +55,11 @@ class WorkerBoard:
         return max((json.loads(slot) for slot in slots if slot[0]), key=lambda position: position["dealt"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        context = sys.modules.get("multiprocessing.context")
-        if not context or context.get_spawning_popen() is None:
+        context, torch = sys.modules.get("multiprocessing.context"), sys.modules.get("torch")
+        if not context or not torch or context.get_spawning_popen() is None:
             return WorkerBoard, ()
         if isinstance(self._shared, mmap.mmap):  # which only a fork inherits
-            self._shared = sys.modules["multiprocessing"].RawArray("B", len(self._shared))
+            self._shared = torch.zeros(len(self._shared), dtype=torch.uint8, device="cpu").share_memory_()
         return WorkerBoard, (self._shared,)
 
 

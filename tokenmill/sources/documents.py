@@ -306,7 +306,8 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     faults |= chats.faults if chats else listed_exchanges(columns) if reading.prompt else {}
     bad = {index: why for index, why in faults.items() if wanted[index]} | bad
 
-    good, filled, header = np.ones(len(texts), bool), (sizes > 0) & ~_are_blank(texts), np.zeros(len(texts), bool)
+    good, header = np.ones(len(texts), bool), np.zeros(len(texts), bool)
+    filled = sizes > 0 if chats else (sizes > 0) & ~_are_blank(texts)
     header[list(row_notes.get(REPEATED_HEADER, ()))] = True
     bad = {index: why for index, why in bad.items() if not header[index]}
     good[list(bad)], filled[list(faults)] = False, True

@@ -16,7 +16,7 @@ NO_MEMBER = -1  # in place of a row's build: the row is padding
 @dataclass(frozen=True)
 class HostBatch:
     #: "ids" [rows, seq_len + 1]; "ignored" [rows, seq_len], where y is padding or not trained; with boundaries,
-    #: "position_ids" [rows, seq_len], "cu_seqlens" and "lengths"; with sources, "source" [rows, seq_len].
+    #: "position_ids" [rows, seq_len] and "cu_seqlens"; with isolate, "lengths"; with sources, "source" [rows, seq_len].
     #: One copy takes them all to a device.
     arrays: dict[str, Array]
     max_seqlen: int = 0
@@ -38,7 +38,9 @@ def finish(arrays: dict[str, Any], max_seqlen: int, widen: Callable[[Any], Any],
     info = {}
     if "cu_seqlens" in arrays:
         info = {"position_ids": widen(arrays["position_ids"]), "cu_seqlens": arrays["cu_seqlens"]}
-        info |= {"max_seqlen": max_seqlen, "lengths": arrays["lengths"]}
+        info["max_seqlen"] = max_seqlen
+    if "lengths" in arrays:
+        info["lengths"] = arrays["lengths"]
     if "source" in arrays:
         info["source"] = widen(arrays["source"])
     return (x, y, info) if info else (x, y)
@@ -80,7 +82,7 @@ class BatchReader:
             begins, sources = self._segments(shares, filled)
         if self._sources:
             group["source"] = painted(sources, begins, (starts.size, self._seq_len))
-        if self._boundaries:
+        if self._readers[0].isolate:
             group["lengths"] = np.minimum(filled, self._seq_len)
         size = starts.shape[1]
         batches = [

@@ -52,7 +52,7 @@ class WindowReader:
         self, stream: ServedTokens, *, seq_len: int, segments: bool, isolate: bool, sources: Sequence[str], int32: bool
     ) -> None:
         self.stream = stream
-        self._seq_len, self._segments, self._isolate = seq_len, segments, isolate
+        self._seq_len, self._segments, self.isolate = seq_len, segments, isolate
         self._must_fit_int32 = int32 and stream.tokens.dtype.itemsize == 4
         self._masked_edges = np.append(0, stream.masked_documents)
         self._source_numbers = np.array([*map(sources.index, stream.sources)], np.min_scalar_type(len(sources)))
@@ -66,7 +66,7 @@ class WindowReader:
         filled, segments, trained = np.full(len(firsts), width), None, self._trained(firsts + 1, width - 1)
         if self.stream.places is not None:
             filled, segments = self._documents(firsts, width)
-        if segments and self._isolate:  # no token is trained to predict the start of the next document
+        if segments and self.isolate:  # no token is trained to predict the start of the next document
             trained = np.full((len(firsts), -(-(width - 1) // 8)), 255, np.uint8) if trained is None else trained
             rows, targets = segments.rows[segments.columns > 0], segments.columns[segments.columns > 0] - 1
             np.bitwise_and.at(trained, (rows, targets >> 3), ~(np.uint8(1) << (targets & 7).astype(np.uint8)))

@@ -123,11 +123,11 @@ def position_in(state: Any) -> Any:
     if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
         return state
     try:
-        if state_of(position := json.loads(state["position"]))["windows"] == state["windows"]:
+        if state_of(position := json.loads(state["position"])) == state:
             return position
     except (KeyError, TypeError, ValueError, AttributeError):
         raise damaged_state("its position cannot be read") from None
-    raise damaged_state("its windows are not those of its position")
+    raise damaged_state("its other keys do not fit its position")
 
 
 def damaged_state(fault: str) -> TokenmillError:

@@ -54,10 +54,10 @@ def _hub(name: str, given: Source, files: Sequence[InputFile], left_out: Sequenc
             f"its commonest format. To read one, add a source with path: hf://datasets/{given.hub}@main/{path}.",
         )
     if not given.separator and any(file.option("by_line") for file in files):
-        yield stop(
+        yield BuildWarning(
             "hub-lines",
             name,
-            "each line of its text files would be a document, as on the Hub. "
+            "each line of its text files is a document, as on the Hub. "
             'Set separator to what lies between its documents, or to "\\n" to keep the lines.',
         )
 

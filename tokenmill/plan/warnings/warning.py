@@ -4,12 +4,21 @@ from typing import NamedTuple
 
 #: Only the user can know whether these are meant. `accept` lifts each.
 STOPS = (
-    *("counts", "earlier-inputs", "empty-rows", "eos", "hub-formats", "hub-lines", "lost-text", "missing-shards"),
+    *("counts", "earlier-inputs", "empty-rows", "eos", "hub-formats", "lost-text", "missing-shards"),
     *("one-document", "special-tokens", "unknown-tokens", "unread-column", "unread-tokens"),
 )
 #: The build is what was asked for.
 NEWS = (
-    *("accelerator", "empty-column", "empty-split", "empty-stage", "epochs", "mostly-dropped", "no-training"),
+    *(
+        "accelerator",
+        "empty-column",
+        "empty-split",
+        "empty-stage",
+        "epochs",
+        "hub-lines",
+        "mostly-dropped",
+        "no-training",
+    ),
     *("no-validation", "shares", "uint32", "unused-source"),
 )
 #: `accept` takes these too. With `stray-files`, a folder is read whole. The others change nothing.

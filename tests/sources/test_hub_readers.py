@@ -10,7 +10,7 @@ import yaml
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tokenmill.plan.make import make_plan
-from tokenmill.plan.plan import Options
+from tokenmill.plan.plan import TrialOptions
 from tokenmill.plan.warnings import plan_warnings
 
 REPO = "some/data"
@@ -29,7 +29,7 @@ def read(project):
 @pytest.fixture
 def surprises(project):
     def codes(**keys):
-        plan = make_plan(project.recipe({"a": {"hub": REPO, **keys}}), Options(trial=True))
+        plan = make_plan(project.recipe({"a": {"hub": REPO, **keys}}), TrialOptions())
         return {each.code: each.text for each in plan_warnings(plan)}
 
     return codes

@@ -112,13 +112,17 @@ def packed_loss_is_that_of_the_documents_alone(folder):
     means = {split: float(torch.div(*sum(own.values()))) for split, own in expected.items()}
     for kind in (Trainer, SFTTrainer):
         keys = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 8, "per_device_eval_batch_size": 3}
-        trainer, _ = hugging_face(folder, "loss", build, kind, {"drop_last": False}, **keys)
+        trainer, _ = hugging_face(folder, "loss", build, kind, {"drop_last": False}, logging_steps=1, **keys)
         metrics = trainer.evaluate()
         assert metrics["eval_loss"] == pytest.approx(means["val"], 1e-5)
         for source, (loss, count) in expected["val"].items():
             assert metrics[f"eval_{source}_loss"] == pytest.approx(float(loss / count), 1e-5)
         result = trainer.train()
-        assert (result.global_step, result.training_loss) == (1, pytest.approx(means["train"], 1e-5))
+        assert (result.global_step, result.training_loss) == (1, pytest.approx(means["train"], 1e-5)), (
+            kind,
+            result,
+            means,
+        )
 
 
 class Bigram(lightning.LightningModule):
@@ -174,7 +178,6 @@ def wrong_uses_are_refused(folder):
             transformers.Trainer(llama()[0], args, train_dataset=loader).train()
     else:
         accelerator = Accelerator(cpu=True)
-        accelerator.dataloader_config.dispatch_batches = False
         with pytest.raises(TokenmillError, match=r"out of accelerator\.prepare"):
             next(iter(accelerator.prepare(DataLoader(loader, batch_size=None))))
 
@@ -193,13 +196,13 @@ def a_distributed_checkpoint_loads_into_a_changed_loader(folder):
 def tensor_parallel_ranks_get_the_same_batch(folder):
     mesh = dist.init_device_mesh("cpu", (1, world_size()), mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
-    whole, layer = torch.nn.Linear(ROW, 4), torch.nn.Linear(ROW, 4)
+    whole, layer = torch.nn.Linear(ROW, 4).double(), torch.nn.Linear(ROW, 4).double()
     layer.load_state_dict(whole.state_dict())
     parallelize_module(layer, mesh["tp"], ColwiseParallel())
     for group in (mesh["dp"], mesh["dp"].get_group()):
         x, _ = Loader(folder / "text", batch_size=2, seq_len=ROW, device="cpu", group=group).get_batch()
         assert x.tolist() == windows(folder / "text", 2)
-        torch.testing.assert_close(torch.cat(from_every_rank([layer(x.float()).detach()]), 1), whole(x.float()))
+        torch.testing.assert_close(torch.cat(from_every_rank([layer(x.double()).detach()]), 1), whole(x.double()))
 
     trainer, _ = hugging_face(folder, "tp", folder / "text")
     trainer.model._tp_size = world_size()  # as from_pretrained(tp_plan=...) leaves it

@@ -11,7 +11,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.format.manifest import SourceRecord
 from tokenmill.format.text import plural
 from tokenmill.plan.make import make_plan
-from tokenmill.plan.plan import Options
+from tokenmill.plan.plan import Options, TrialOptions
 from tokenmill.plan.warnings.warning import BuildWarning
 from tokenmill.run.estimate import estimate
 from tokenmill.run.status import Result
@@ -63,13 +63,13 @@ def _validations(documents: dict[str, float], tokens: dict[str, int]) -> Iterato
 def tried(draft: Draft, build: Builder) -> Draft:
     """Raises what the build raises, where no key can settle it."""
     lenient = replace(draft, keys=draft.keys | {"validation": 0}).recipe(on_bad_row="skip", max_bad_rows=_ANY_NUMBER)
-    plan = make_plan(lenient, Options(trial=True), for_writing=False)
+    plan = make_plan(lenient, TrialOptions(), for_writing=False)
     sizes = [unit.size or WHOLE_BYTES + 1 for inputs in plan.sources.values() for unit in inputs.units]
     whole = sum(sizes) <= WHOLE_BYTES
 
     def trial(recipe: dict[str, Any]) -> Result:
         with tempfile.TemporaryDirectory() as scratch:
-            return build(recipe, Options(output=f"{scratch}/trial", smoke=not whole, trial=True))
+            return build(recipe, TrialOptions(output=f"{scratch}/trial", smoke=not whole))
 
     try:
         result = trial(lenient)

@@ -43,7 +43,7 @@ def _ending_at_eos(portion: Portion) -> Iterator[Array]:
     build, found = portion.split.build, 0
     ends = build.manifest["special_ids"]
     for chunk in portion.chunks():
-        found += np.count_nonzero(chunk == ends["eos"])
+        found += int(np.count_nonzero(chunk == ends["eos"]))
         if portion.mask and found > portion.documents * (1 + (ends["bos"] == ends["eos"])):
             raise TokenmillError(
                 f"the EOS of {build.url} also stands inside its documents, as when it ends each turn. OLMo-core cuts "

@@ -91,7 +91,7 @@ class Loader:
         in_memory: copy the split into RAM now.
         drop_last: False serves the last partial window and batch too, padded with y = -100.
         boundaries: yield `(x, y, info)`, with "position_ids", "cu_seqlens" and "max_seqlen" in `info`.
-        isolate: as `boundaries`, with each row's "lengths" too, and y is -100 where the next token starts another document.
+        isolate: as `boundaries`, with "lengths" too, and y is -100 where the next token starts another document.
         sources: yield `(x, y, info)`, with "source" in `info`: for each token of x, an index into `self.sources`.
         skip_steps: steps, from 0, that are not served. The others keep their numbers and batches.
         mask_documents: documents that are served with y = -100. A blend takes a dict of them, by build.

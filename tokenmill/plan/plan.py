@@ -34,7 +34,10 @@ class Options:
     allow_code: bool = False
     overrides: dict[str, Any] | None = None
     inputs: list[str] | None = None  # folders in which to seek what a manifest pins
-    trial: bool = False  # `init` is trying a recipe, so stops are only reported
+
+
+class TrialOptions(Options):
+    """For `init`, which tries a recipe to learn what would stop it."""
 
 
 @dataclass(frozen=True)

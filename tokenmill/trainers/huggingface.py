@@ -145,7 +145,9 @@ class FromBuild(transformers.Trainer):  # type: ignore[misc]
         given["train_dataset"] = _placeholder()
         given["eval_dataset"] = given["eval_dataset"] if own_evaluation else _placeholder()
         super().__init__(**given)
-        self.train_dataset, self.eval_dataset = None, self.eval_dataset if own_evaluation else "val"
+        self.train_dataset = None
+        if not own_evaluation:
+            self.eval_dataset: Any = "val"
         if self.get_sp_size() > 1:
             raise TokenmillError("sp_size cannot be used with build=, since DeepSpeed deals out batches. Use cp_size.")
 

@@ -5,7 +5,7 @@ from itertools import chain
 
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.text import plural
-from tokenmill.plan.plan import Plan
+from tokenmill.plan.plan import Plan, TrialOptions
 from tokenmill.plan.warnings.files import of_files
 from tokenmill.plan.warnings.settings import of_settings
 from tokenmill.plan.warnings.warning import BuildWarning
@@ -27,7 +27,7 @@ def plan_warnings(plan: Plan) -> list[BuildWarning]:
 
 
 def stops_among(plan: Plan, warnings: Iterable[BuildWarning]) -> list[str]:
-    return [str(each) for each in warnings if each.stops and not plan.options.trial]
+    return [str(each) for each in warnings if each.stops and not isinstance(plan.options, TrialOptions)]
 
 
 def refuse_if_strict(plan: Plan, warnings: Iterable[BuildWarning | str]) -> None:

@@ -21,10 +21,10 @@ import pyarrow.parquet as pq
 from measure import Bench, Run, in_turns, scratch, timed
 from scale import texts_of
 
-from tokenmill.cleaning.language import languages_of
-from tokenmill.cleaning.quality import fails
-from tokenmill.cleaning.redact import redacted
-from tokenmill.cleaning.signals import signals_of
+from tokenmill.filters.language import languages_of
+from tokenmill.filters.quality.signals import signals_of
+from tokenmill.filters.quality.thresholds import fails
+from tokenmill.parts.redact import redacted
 from tokenmill.recipe.quality import RULE_SETS, thresholds
 
 CLEAN = {"quality": list(RULE_SETS), "language": "en"}

@@ -25,7 +25,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # a bare clone is enough
 
 from tokenmill.loader import Loader
-from tokenmill.loader.windows.order import ORDERS
+from tokenmill.loader.order import ORDERS
 
 BATCH_SIZE, SEQ_LEN = 64, 1024
 DOCUMENT_TOKENS = 700

@@ -21,8 +21,8 @@ from cleaning import print_builds, processor_time, warm_up
 from measure import Bench, in_turns, scratch
 from scale import texts_of
 
-from tokenmill.cleaning.minhash import signatures_of
-from tokenmill.mixing.near.index import NearIndex
+from tokenmill.filters.dedup.index import NearIndex
+from tokenmill.filters.dedup.signatures import signatures_of
 from tokenmill.storage.spill import Spill
 
 Words = list[str]

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from tokenmill.packing import publish
-from tokenmill.storage import lock, retry, s3
-from tokenmill.storage.writing import staging
+from tokenmill.storage import lock, retry, s3, staging
 
 LEASE_SECONDS = 1.0
 #: The least that S3 allows, so that a few megabytes are uploaded and copied in several requests.

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 import tokenmill
 from tests.support.project import completed
 from tokenmill.audit import rows
-from tokenmill.sources import units
+from tokenmill.inputs import units
 
 WORDS = ["mill", "token", "the", "of", "grain", "wheel", "river,", "turns.", "naïve", "水車", "\n", "42"]
 ROW = 64

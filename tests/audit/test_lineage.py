@@ -10,10 +10,10 @@ import pytest
 import tokenmill
 from tests.audit.builds import Built, build, printed, texts, write_jsonl
 from tokenmill import TokenmillError
-from tokenmill.audit.checks.verify import verify
 from tokenmill.audit.diff import diff
 from tokenmill.audit.inspect import inspect, inspect_record
 from tokenmill.audit.report.html import render_report
+from tokenmill.audit.verify import verify
 from tokenmill.exports.export import export
 from tokenmill.loader import Loader
 

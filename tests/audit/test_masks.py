@@ -11,11 +11,11 @@ import tokenmill
 from tests.audit.builds import build, build_chat, conversation, labelled_documents, printed, write_jsonl
 from tokenmill import TokenmillError
 from tokenmill.audit import marks
-from tokenmill.audit.checks import masks
-from tokenmill.audit.checks.verify import verify
+from tokenmill.audit import verify as masks
 from tokenmill.audit.diff import diff
 from tokenmill.audit.inspect import inspect
 from tokenmill.audit.tracing.excerpts import as_text, with_steps
+from tokenmill.audit.verify import verify
 
 
 def squeezed(text):

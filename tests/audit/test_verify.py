@@ -9,9 +9,10 @@ import pytest
 import tokenmill
 from tests.audit.builds import KINDS, build, texts, write_jsonl
 from tokenmill import TokenmillError
-from tokenmill.audit.checks import overlap, structure, traits
-from tokenmill.audit.checks import verify as module
-from tokenmill.audit.checks.verify import verify
+from tokenmill.audit import overlap, structure
+from tokenmill.audit import overlap as traits
+from tokenmill.audit import verify as module
+from tokenmill.audit.verify import verify
 from tokenmill.format import checksums, splits
 from tokenmill.format.manifest import PIECE
 

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokenmill.cleaning.language import LANGUAGE, languages_of
-from tokenmill.recipe.languages import LANGUAGES
+from tokenmill.filters.language import LANGUAGE, languages_of
+from tokenmill.recipe.quality import LANGUAGES
 
 pycld2 = pytest.importorskip("pycld2")
 

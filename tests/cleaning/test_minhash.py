@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tokenmill.cleaning.minhash import SIGNATURE, signatures_of
+from tokenmill.filters.dedup.signatures import SIGNATURE, signatures_of
 from tokenmill.tokenizer.utf8 import binary_array
 
 pytest.importorskip("numba")
@@ -74,5 +74,5 @@ def test_a_signature_depends_on_its_text_alone():
 
 
 def test_the_type_of_a_signature_loads_no_compiler():
-    script = "import sys, tokenmill.cleaning.minhash; sys.exit('numba' in sys.modules)"
+    script = "import sys, tokenmill.filters.dedup.signatures; sys.exit('numba' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

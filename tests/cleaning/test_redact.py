@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.cleaning.redact import EMAIL, IPV4, IPV6, redacted
+from tokenmill.parts.redact import EMAIL, IPV4, IPV6, redacted
 
 CAUGHT = [
     ("Write to ann@mail.example.", "Write to {e}."),

@@ -14,13 +14,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenmill.cleaning.quality import SIGNALS, edges, fails, values
+from tokenmill.filters.quality.thresholds import SIGNALS, edges, fails, values
 from tokenmill.recipe.quality import RULE_SETS, STOP_WORDS, parse_quality, thresholds
 
 pytest.importorskip("numba")
 
-from tokenmill.cleaning import signals
-from tokenmill.cleaning.kernels import characters, words
+from tokenmill.filters.quality import counts as characters
+from tokenmill.filters.quality import signals, words
 
 EVERY = thresholds(parse_quality(RULE_SETS))
 PAGE = """The river leaves the hills at the old mill, and from there it runs slowly to the sea.
@@ -205,7 +205,7 @@ def test_a_histogram_shows_its_limit():
 
 
 def test_judging_loads_no_compiler():
-    script = "import sys, tokenmill.cleaning.quality; print('numba' in sys.modules)"
+    script = "import sys, tokenmill.filters.quality.thresholds; print('numba' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
 
 

@@ -12,9 +12,9 @@ import yaml
 from tests.support.hub import card, parquet
 from tests.support.project import jsonl, sentences
 from tokenmill import api
-from tokenmill.drafting import start, trial
-from tokenmill.drafting.start import write_recipe
-from tokenmill.vocabulary.folder import tokenizer_files
+from tokenmill.init import start, trial
+from tokenmill.init.start import write_recipe
+from tokenmill.train_tokenizer.trainer import tokenizer_files
 
 TEXTS = sentences(60, words=(10, 30))
 CHAT = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "Hello."}]

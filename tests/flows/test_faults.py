@@ -11,7 +11,7 @@ from tests.support.chats import TOKENIZER, write_sources
 from tests.support.hub import parquet
 from tests.support.project import Built, finish, jsonl, sentences
 from tests.support.servers import wait_for
-from tokenmill.audit.checks.verify import verify
+from tokenmill.audit.verify import verify
 from tokenmill.concurrency import Threads
 from tokenmill.errors import TokenmillError
 from tokenmill.packing import pack
@@ -160,8 +160,8 @@ def test_after_sigkill_at_any_moment_the_same_command_finishes(project):
 def test_dask_says_that_it_waits_for_a_worker_and_that_its_scheduler_is_gone(
     project, cluster, hub, monkeypatch, caplog
 ):
-    monkeypatch.setattr("tokenmill.run.executors.cluster.WATCH_SECONDS", 0.2)
-    monkeypatch.setattr("tokenmill.run.executors.cluster.CONNECT_SECONDS", 3)
+    monkeypatch.setattr("tokenmill.run.cluster.WATCH_SECONDS", 0.2)
+    monkeypatch.setattr("tokenmill.run.cluster.CONNECT_SECONDS", 3)
     monkeypatch.setattr("tokenmill.run.runner.RETRY_SECONDS", [0.1, 0.1])
     texts, reads, release = sentences(100), threading.Semaphore(0), threading.Event()
     hub.files["a.parquet"] = parquet({"text": texts})

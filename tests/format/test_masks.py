@@ -4,7 +4,7 @@ import pytest
 from tests.loader.builds import counting, write_build
 from tokenmill import TokenmillError
 from tokenmill.format.files import BuildFiles, find_manifest
-from tokenmill.format.masks import masks_of
+from tokenmill.format.splits import masks_of
 
 
 def opened(folder):

@@ -10,10 +10,10 @@ from tests.loader.builds import counting, first_ids, global_batches, resumed, wr
 from tokenmill import TokenmillError
 from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.loader import Loader, save_state
+from tokenmill.loader.order import ORDERS
+from tokenmill.loader.sequence import LONGEST_ROUND, Weave, turns_of
 from tokenmill.loader.served import run_state
-from tokenmill.loader.windows.order import ORDERS
-from tokenmill.loader.windows.resume import position_in
-from tokenmill.loader.windows.weave import LONGEST_ROUND, Weave, turns_of
+from tokenmill.loader.state import position_in
 
 SHAPE = {"batch_size": 4, "seq_len": 4}
 

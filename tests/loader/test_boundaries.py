@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.loader.builds import PIECE, write_documents, write_packed
 from tokenmill.errors import TokenmillError
-from tokenmill.format import search
+from tokenmill.format import arrays as search
 from tokenmill.loader import Loader, TokenStore
 
 EOS = 0

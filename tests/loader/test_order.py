@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.loader.builds import counting, first_ids, global_batches, write_build
 from tokenmill.loader import Loader
-from tokenmill.loader.windows.shuffle import hashed, permuted
+from tokenmill.loader.order import hashed, permuted
 
 stage_sizes = st.lists(st.integers(1, 400), min_size=1, max_size=4)
 

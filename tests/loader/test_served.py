@@ -11,7 +11,7 @@ from tokenmill import TokenmillError
 from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.loader import Loader, save_state, served
 from tokenmill.loader.served import passes, run_state
-from tokenmill.loader.windows.resume import position_in
+from tokenmill.loader.state import position_in
 
 RELEASED = Path(__file__).parents[1] / "released"
 

@@ -8,9 +8,9 @@ from tests.loader.builds import counting, first_ids, global_batches, resumed, wr
 from tokenmill import TokenmillError
 from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.loader import Loader
+from tokenmill.loader.order import ORDERS
 from tokenmill.loader.served import passes, run_state
-from tokenmill.loader.windows.order import ORDERS
-from tokenmill.loader.windows.resume import position_in
+from tokenmill.loader.state import position_in
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,11 @@ import pytest
 
 from tests.loader.builds import counting, write_build, write_documents, write_mixed
 from tokenmill import TokenmillError
-from tokenmill.format import search
+from tokenmill.format import arrays as search
 from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.format.source_column import DocumentSources
 from tokenmill.loader import Loader, TokenStore
-from tokenmill.loader.windows.order import ORDERS
+from tokenmill.loader.order import ORDERS
 
 
 @pytest.mark.parametrize("seed", range(40))

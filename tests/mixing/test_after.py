@@ -11,7 +11,7 @@ import pytest
 
 import tokenmill
 from tests.support.project import Built, sentences
-from tokenmill.audit.checks.verify import verify
+from tokenmill.audit.verify import verify
 from tokenmill.loader import Loader, save_state
 
 RELEASED = Path(__file__).parents[1] / "released"

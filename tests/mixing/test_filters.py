@@ -14,9 +14,9 @@ from tests.support.hub import parquet
 from tests.support.project import Project, sentences
 from tokenmill.format.manifest import PIECE
 from tokenmill.loader import TokenStore
-from tokenmill.mixing.ordering import best_fit
-from tokenmill.mixing.tables import sorting
+from tokenmill.mixing import best_fit
 from tokenmill.run import steps
+from tokenmill.tables import sorting
 
 few_texts = st.lists(st.sampled_from([f"text {n:02}" for n in range(25)]), min_size=1, max_size=40)
 

@@ -6,13 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.mixing.ordering import interleave as interleaving
-from tokenmill.mixing.ordering.best_fit import pack_rows
-from tokenmill.mixing.tables import hash_set, sorting
-from tokenmill.mixing.tables.hashing import DistinctCounter, permutation, repeats, scramble
-from tokenmill.mixing.tables.records import DOCUMENT, PADDING, blocks, copies_of
-from tokenmill.parts.cache import HASH
+from tokenmill.mixing import order as interleaving
+from tokenmill.mixing.best_fit import pack_rows
 from tokenmill.storage import spill
+from tokenmill.tables import hash_set, sorting
+from tokenmill.tables.hashing import HASH, DistinctCounter, permutation, repeats, scramble
+from tokenmill.tables.records import DOCUMENT, PADDING, blocks, copies_of
 
 lengths = st.lists(st.integers(1, 70), min_size=1, max_size=60)
 few = st.integers(0, 5).map(lambda n: n << 61)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.project import sentences
-from tokenmill.mixing.ordering import order as layout
+from tokenmill.mixing import order as layout
 
 
 def size(texts):

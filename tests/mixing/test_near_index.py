@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 pytest.importorskip("numba")
-from tokenmill.cleaning.minhash import SIGNATURE, signatures_of
-from tokenmill.mixing.near import buckets, index
-from tokenmill.mixing.near.index import NearIndex
-from tokenmill.mixing.near.kernels import BUCKET
+from tokenmill.filters.dedup import index
+from tokenmill.filters.dedup import index as buckets
+from tokenmill.filters.dedup.index import NearIndex
+from tokenmill.filters.dedup.kernels import BUCKET
+from tokenmill.filters.dedup.signatures import SIGNATURE, signatures_of
 from tokenmill.storage.spill import Spill
 from tokenmill.tokenizer.utf8 import binary_array
 

@@ -2,7 +2,7 @@ import pytest
 
 import tokenmill
 from tests.support.project import sentences
-from tokenmill.audit.checks.verify import verify
+from tokenmill.audit.verify import verify
 
 TEXTS = sentences(400, words=(60, 80))
 

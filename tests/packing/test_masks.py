@@ -9,7 +9,7 @@ import pytest
 import tokenmill
 from tests.support.chats import TOKENIZER, words, write_sources
 from tests.support.project import BYTE_EOS
-from tokenmill.audit.checks.verify import verify
+from tokenmill.audit.verify import verify
 
 STAGES = [{"mix": {"text": "10k"}}, {"mix": {"text": "all", "chat": "100k", "qa": "all"}}]
 

@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from tokenmill.parts.columns import needles
-from tokenmill.parts.columns.needles import CLEAN, Needles
+from tokenmill.filters.decontaminate import ngrams as needles
+from tokenmill.filters.decontaminate.ngrams import CLEAN, Needles
 from tokenmill.tokenizer.utf8 import binary_array
 
 JAPANESE = "鶏が十二羽と羊が七頭います。足は全部で何本ですか。"

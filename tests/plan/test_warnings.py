@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import Project, sentences
-from tokenmill.plan.warnings.warning import NEWS as NEWS_CODES
-from tokenmill.plan.warnings.warning import STOPS as STOP_CODES
+from tokenmill.plan.warnings import NEWS as NEWS_CODES
+from tokenmill.plan.warnings import STOPS as STOP_CODES
 from tokenmill.tokenizer.resolve import bytes_tokenizer
 
 ROOT = Path(__file__).parents[2]
@@ -254,7 +254,7 @@ def test_sound_builds_are_quiet(project):
 
 @pytest.mark.parametrize("tokenizer", ["openai-community/gpt2", "bytes"])
 def test_the_demo_is_quiet(project, tokenizer):
-    from tokenmill.cli.demo import write_demo
+    from tokenmill.cli.start import write_demo
 
     assert not project.run(str(write_demo(project.folder, tokenizer)), cache=str(project.folder / "cache")).manifest[
         "warnings"

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tokenmill.errors import TokenmillError
+from tokenmill.recipe.load import stored_recipe
 from tokenmill.recipe.model import Recipe
-from tokenmill.recipe.stored import stored_recipe
 
 SIGNED = "https://me:made-up@host/a.txt?sig=made-up"
 

@@ -11,7 +11,7 @@ import pytest
 import tokenmill
 from tests.released.record import ROWS, SHAPE, write_inputs
 from tests.support.project import Built
-from tokenmill.audit.checks.verify import verify
+from tokenmill.audit.verify import verify
 from tokenmill.loader import Loader, load_state
 
 HERE = Path(__file__).parent

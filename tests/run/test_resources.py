@@ -5,9 +5,9 @@ import time
 import tracemalloc
 
 from tests.support.project import finish, jsonl, sentences
-from tokenmill.mixing import sieve
-from tokenmill.mixing.ordering import order
-from tokenmill.mixing.tables import untaken
+from tokenmill import filters as sieve
+from tokenmill.mixing import order
+from tokenmill.tables import records as untaken
 from tokenmill.tokenizer import encoder
 
 

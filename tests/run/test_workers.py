@@ -14,15 +14,13 @@ from tests.support.project import finish, jsonl, sentences
 from tests.support.servers import wait_for
 from tokenmill.concurrency import CORES, LISTENER, Submissions, pause, setting, tell
 from tokenmill.errors import TransientError
-from tokenmill.run import resources
-from tokenmill.run.executors import machine, processes
-from tokenmill.run.executors.processes import ProcessWorkers
+from tokenmill.run import processes, resources
+from tokenmill.run import resources as machine
+from tokenmill.run.processes import ProcessWorkers
 
 
 def workers_of(pid):
-    return [
-        child for child in psutil.Process(pid).children() if "tokenmill.run.executors.worker_process" in child.cmdline()
-    ]
+    return [child for child in psutil.Process(pid).children() if "tokenmill.run.worker" in child.cmdline()]
 
 
 def test_processes_give_the_bytes_columns_and_errors_of_threads_and_nothing_outlives_the_build(

@@ -15,15 +15,15 @@ from tests.support.archives import ARCHIVES, tar, zipped
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tests.support.reading import documents, texts
+from tokenmill.inputs import archives as members
+from tokenmill.inputs import compression, files, units
+from tokenmill.inputs import ranges as remote
+from tokenmill.inputs import ranges as rereading
+from tokenmill.inputs.listing import list_paths
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
 from tokenmill.recipe.model import Input
 from tokenmill.run import estimate
-from tokenmill.sources import files, units
-from tokenmill.sources.archives import members, rereading
-from tokenmill.sources.content import compression
-from tokenmill.sources.listing import list_paths
-from tokenmill.sources.origins import remote
 from tokenmill.sources.read import rows_of
 from tokenmill.sources.rows import Reading
 

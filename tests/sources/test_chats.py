@@ -16,16 +16,16 @@ from tests.support.project import jsonl
 from tests.support.reading import documents
 from tokenmill.chat.conversation import Conversation
 from tokenmill.digest import cache_key
+from tokenmill.inputs.hub import list_hub
+from tokenmill.inputs.units import Unit
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
 from tokenmill.recipe.model import Source
-from tokenmill.sources.chats import cells
+from tokenmill.sources import chats as cells
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.formats.columns import Columns
-from tokenmill.sources.origins.hub import list_hub
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import BATCH_BYTES, Reading
-from tokenmill.sources.units import Unit
 from tokenmill.storage.location import Location
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.project import jsonl, sentences
 from tests.support.reading import texts
-from tokenmill.sources.content import compression
+from tokenmill.inputs import compression
 
 TOOLS = {"gzip": "gzip", "bz2": "bzip2", "xz": "xz", "zstd": "zstd"}
 SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\x03\0\0\0abc"

@@ -18,8 +18,8 @@ from tests.support.hub import parquet
 from tests.support.project import jsonl
 from tests.support.reading import documents, texts
 from tokenmill.recipe.where import parse_comparison
-from tokenmill.sources.comparing.conditions import passes
-from tokenmill.sources.comparing.scores import has_no_score, scores_of, sort_keys
+from tokenmill.sources.scores import has_no_score, scores_of, sort_keys
+from tokenmill.sources.where import passes
 
 OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 OPERATORS |= {"==": operator.eq, "!=": operator.ne}

@@ -11,11 +11,11 @@ import pytest
 
 from tests.sources.test_limits import capped
 from tests.support.reading import documents, texts
+from tokenmill.inputs.units import InputFile
 from tokenmill.recipe.where import parse_comparison
 from tokenmill.sources.documents import Documents, documents_of
 from tokenmill.sources.formats import delimited
 from tokenmill.sources.rows import ColumnError, Reading
-from tokenmill.sources.units import InputFile
 
 
 @pytest.mark.parametrize(

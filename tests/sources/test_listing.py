@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
-from tokenmill.sources.origins.remote import merged_blocks
-from tokenmill.sources.units import InputFile, cut_units
+from tokenmill.inputs.ranges import merged_blocks
+from tokenmill.inputs.units import InputFile, cut_units
 
 
 def test_a_folder_passes_over_markers_and_reports_what_it_leaves_out(project):
@@ -80,7 +80,7 @@ def test_http_sources_with_and_without_ranges(project, hub, small_units, ranges)
 
 
 def test_s3_folders_globs_and_an_input_overwritten_in_one_process(project, s3, s3_server, monkeypatch):
-    monkeypatch.setattr("tokenmill.sources.units.UNGROUPED_FILES", 2)
+    monkeypatch.setattr("tokenmill.inputs.units.UNGROUPED_FILES", 2)
     texts = sentences(20)
     s3_server.fs.pipe({f"{s3}/data/{n:02}.jsonl": jsonl([text]) for n, text in enumerate(texts)})
     s3_server.fs.pipe_file(f"{s3}/data/_SUCCESS", b"")

@@ -13,11 +13,11 @@ from tests.support.archives import tar, zipped
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tests.support.reading import documents, texts
+from tokenmill.inputs import listing
+from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.recipe.model import Source
-from tokenmill.sources import listing
-from tokenmill.sources.keys import unit_key
+from tokenmill.sources.reading import unit_key
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import InputFile, Unit
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d7a' * 16}\nsize 12345\n"
 WET = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 3\r\n\r\none\r\n\r\n"

@@ -9,10 +9,10 @@ import pytest
 from tests.sources.test_chats import WRITERS, every_format, plan_error
 from tests.support.hub import parquet
 from tests.support.reading import documents, texts
+from tokenmill.inputs.units import InputFile
 from tokenmill.recipe.where import Comparison, parse_comparison
-from tokenmill.sources.origins.labels import by_class_number
+from tokenmill.sources.read import by_class_number
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import InputFile
 
 ROWS = [
     {"text": "How to win", "url": "http://casino.example/?a=1"},

@@ -17,12 +17,12 @@ from tests.support.archives import tar, zipped
 from tests.support.hub import parquet
 from tests.support.project import sentences
 from tests.support.reading import texts
-from tokenmill.sources import files
-from tokenmill.sources.content import scratch
+from tokenmill.inputs import files
+from tokenmill.inputs import files as scratch
+from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats.columns import Columns
 from tokenmill.sources.read import rows_of
 from tokenmill.sources.rows import BATCH_BYTES, Reading
-from tokenmill.sources.units import InputFile
 
 # Reads each file in a process whose memory may grow by only so much, and which may write no file of over 1 MB.
 CAPPED = """

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import tokenmill
 from tests.support.hub import parquet
 from tests.support.project import Project, jsonl, sentences
+from tokenmill.inputs import units
 from tokenmill.parts import slices
-from tokenmill.sources import units
 
 ROWS = [
     {"title": "T1", "meta": {"body": "one", "lang": "en"}, "score": 0.7, "ok": True, "day": "2020-01-01"},

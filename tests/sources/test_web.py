@@ -13,11 +13,11 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
-from tokenmill.sources.origins import copies, web
-from tokenmill.sources.origins.identity import look_up
-from tokenmill.sources.origins.signed import stable_url
-from tokenmill.sources.origins.stored import open_bytes
-from tokenmill.sources.units import InputFile
+from tokenmill.inputs import stored as copies
+from tokenmill.inputs import web
+from tokenmill.inputs.stored import open_bytes
+from tokenmill.inputs.units import InputFile
+from tokenmill.inputs.web import look_up, stable_url
 from tokenmill.storage.location import Location
 
 TEXTS = sentences(400)

@@ -7,8 +7,8 @@ from pathlib import Path
 from tokenmill.format.output import Output
 from tokenmill.packing.publish import swap_in
 from tokenmill.storage.location import Location
-from tokenmill.storage.writing.staging import staging_folder
-from tokenmill.storage.writing.writer import FileWriter
+from tokenmill.storage.staging import staging_folder
+from tokenmill.storage.writer import FileWriter
 
 RELEASED = Path(__file__).parents[1] / "released" / "build"
 

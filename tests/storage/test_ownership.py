@@ -12,17 +12,17 @@ import pytest
 
 from tests.storage.swaps import RELEASED, Edition, output_at
 from tests.support.project import sentences
-from tokenmill.audit.checks.verify import verify
+from tokenmill.audit.verify import verify
 from tokenmill.errors import TransientError
 from tokenmill.exports.export import export
 from tokenmill.format import files
-from tokenmill.format.checking import belonging
+from tokenmill.format import integrity as belonging
 from tokenmill.loader import Loader, TokenStore
 from tokenmill.packing.publish import tidy
 from tokenmill.parts import prune
 from tokenmill.storage import lock
 from tokenmill.storage.location import Location
-from tokenmill.storage.owner import owner_name
+from tokenmill.storage.sync import owner_name
 
 DEAD = owner_name().replace(f"-{os.getpid()}-", f"-{2**22 + 1}-")
 FOREIGN = "is not the file that its manifest describes"

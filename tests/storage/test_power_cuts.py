@@ -24,11 +24,11 @@ from tokenmill.errors import TokenmillError
 from tokenmill.exports.export import export
 from tokenmill.loader import Loader
 from tokenmill.packing.publish import finish_swap, swap_in
-from tokenmill.storage import owner
+from tokenmill.storage import sync
+from tokenmill.storage import sync as owner
 from tokenmill.storage.location import Location
-from tokenmill.storage.writing import sync
-from tokenmill.storage.writing.staging import staging_folder
-from tokenmill.storage.writing.writer import FileWriter
+from tokenmill.storage.staging import staging_folder
+from tokenmill.storage.writer import FileWriter
 
 
 class Disk:
@@ -213,7 +213,7 @@ def test_a_swap_that_is_called_again_with_a_new_manifest_goes_on(tmp_path, monke
 
 
 def test_write_back_starts_before_the_end_and_its_failure_is_not_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.storage.writing.disk_write.WRITE_BACK_BYTES", 1000)
+    monkeypatch.setattr("tokenmill.storage.writer.WRITE_BACK_BYTES", 1000)
     began, answers = threading.Event(), [OSError(errno.EIO, "Input/output error")]
 
     def fsync(descriptor):
@@ -230,7 +230,7 @@ def test_write_back_starts_before_the_end_and_its_failure_is_not_lost(tmp_path, 
 
 @pytest.mark.parametrize("size", [0, 1 << 20, (3 << 20) + 7])
 def test_a_file_of_whole_blocks_and_a_rest_is_written_and_synced(tmp_path, monkeypatch, size):
-    monkeypatch.setattr("tokenmill.storage.writing.disk_write.WRITE_BACK_BYTES", 1 << 20)
+    monkeypatch.setattr("tokenmill.storage.writer.WRITE_BACK_BYTES", 1 << 20)
     data, synced, fsync = random.Random(size).randbytes(size), [], os.fsync
     monkeypatch.setattr(
         os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_size) or fsync(descriptor)

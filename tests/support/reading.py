@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from tokenmill.inputs.listing import list_paths
+from tokenmill.inputs.units import cut_units
 from tokenmill.recipe.model import Source
 from tokenmill.sources.documents import Documents
-from tokenmill.sources.listing import list_paths
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import cut_units
 
 
 def documents(project, name, data=None, score=None, **keys):

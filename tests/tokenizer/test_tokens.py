@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from tests.support.project import library, library_encoder, sentences
-from tokenmill.audit.checks.verify import verify
+from tokenmill.audit.verify import verify
 from tokenmill.loader import TokenStore
 from tokenmill.tokenizer import accelerator, encoder
 

@@ -2,7 +2,7 @@ import pytest
 
 from tokenmill.plan.plan import Options
 from tokenmill.storage.location import Location
-from tokenmill.vocabulary.train import VocabularyRequest, train_vocabulary
+from tokenmill.train_tokenizer.train import VocabularyRequest, train_vocabulary
 
 
 @pytest.fixture

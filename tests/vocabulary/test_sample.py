@@ -10,9 +10,9 @@ from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tokenmill.plan.plan import Options
 from tokenmill.sources import rows
-from tokenmill.vocabulary import sample, stock
-from tokenmill.vocabulary.train import text_plan
-from tokenmill.vocabulary.trainer import SEPARATOR
+from tokenmill.train_tokenizer import sample, stock
+from tokenmill.train_tokenizer.train import text_plan
+from tokenmill.train_tokenizer.trainer import SEPARATOR
 
 A, B = sentences(2000, 1, prefix="A"), sentences(2000, 2, prefix="B")
 

@@ -173,7 +173,7 @@ def test_ctrl_c_ends_the_trainer_too(project):
     command = psutil.Process(process.pid)
 
     def trainers():
-        return [each for each in command.children() if "tokenmill.vocabulary.trainer" in each.cmdline()]
+        return [each for each in command.children() if "tokenmill.train_tokenizer.trainer" in each.cmdline()]
 
     wait_for(trainers, "the trainer")
     (child,) = trainers()

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from tests.support.project import sentences
 from tokenmill import TokenmillError
-from tokenmill.vocabulary import pieces, trainer
-from tokenmill.vocabulary.trainer import SEPARATOR, by_gigatoken, by_rustbpe, learn_merges, suits_gigatoken
+from tokenmill.train_tokenizer import stock as pieces
+from tokenmill.train_tokenizer import trainer
+from tokenmill.train_tokenizer.trainer import SEPARATOR, by_gigatoken, by_rustbpe, learn_merges, suits_gigatoken
 
 ASCII_WORDS = re.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?[a-z]+| ?\d+| ?[^\sa-z\d]+|\s+(?!\S)|\s+")
 

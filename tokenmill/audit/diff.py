@@ -11,13 +11,12 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 
 from tokenmill.audit.opening import open_named
-from tokenmill.audit.progress import advance, working
-from tokenmill.audit.terminal import line
+from tokenmill.audit.terminal import advance, line, working
 from tokenmill.audit.tracing.traced import documents_at
 from tokenmill.errors import redact
+from tokenmill.format.arrays import runs
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import Manifest, SourceRecord, Span, Split
-from tokenmill.format.search import runs
 from tokenmill.format.splits import SplitReader, ranges
 from tokenmill.format.text import clipped, count, percent, place, plural, size
 from tokenmill.storage.pinned.folder import Array

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from tokenmill.audit.report import facts
-from tokenmill.audit.report.funnel import amount
+from tokenmill.audit.report.facts import amount
 from tokenmill.audit.terminal import indented, line, quotation, table
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.format.manifest import Excerpt, Manifest, SourceRecord, ThresholdRecord

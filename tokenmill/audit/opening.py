@@ -30,8 +30,7 @@ def open_named(path: str | os.PathLike[str], *, own_files_only: bool = True) -> 
     if not _is_recipe(Location(resolve(path))):
         return open_build(path, own_files_only=own_files_only)
 
-    from tokenmill.recipe.load import load_recipe
-    from tokenmill.recipe.stored import stored_recipe
+    from tokenmill.recipe.load import load_recipe, stored_recipe
 
     loaded = load_recipe(path)
     if loaded.pinned_at:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tokenmill.audit.progress import advance, working
+from tokenmill.audit.terminal import advance, working
 from tokenmill.errors import TokenmillError
 from tokenmill.format.manifest import InputRecord, Manifest, sources_of
-from tokenmill.sources.origins.stored import InputChanged, check_unchanged, open_bytes
-from tokenmill.sources.units import InputFile
+from tokenmill.inputs.stored import InputChanged, check_unchanged, open_bytes
+from tokenmill.inputs.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.storage.pinned.folder import Array
 from tokenmill.storage.retry import describe

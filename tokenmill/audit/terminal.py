@@ -1,13 +1,19 @@
 """Rich's parts, made so that users' text is never read as markup or as a terminal's command."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import partial
 
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
+from tokenmill.concurrency import setting, ticking
 from tokenmill.format.text import one_line, printable
 
 
@@ -64,3 +70,42 @@ def show(renderable: RenderableType) -> None:
         console.print(renderable)
     text = "".join(each.rstrip(" ") + "\n" for each in captured.get().split("\n")[:-1])
     console.file.write(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
+
+
+QUIET_SECONDS = 1.0
+#: A command sets it.
+TERMINAL: ContextVar[Console | None] = ContextVar("terminal", default=None)
+_ADVANCE: ContextVar[Callable[[int], None] | None] = ContextVar("advance", default=None)
+
+
+def advance(amount: int) -> None:
+    if move := _ADVANCE.get():
+        move(amount)
+
+
+def working(label: str, total: int) -> AbstractContextManager[None]:
+    """Show how much of `total` has been told to `advance`. Inside another bar, this one stays hidden."""
+    return shown_on(TERMINAL.get(), label, total)
+
+
+@contextmanager
+def shown_on(console: Console | None, label: str, total: int | None) -> Iterator[None]:
+    """With no total, the bar only pulses."""
+    if console is None or not console.is_terminal:
+        with setting(_ADVANCE, None):
+            yield
+        return
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+    task, began = bar.add_task(one_line(label), total=total), time.monotonic()
+
+    def draw() -> None:
+        if time.monotonic() - began >= QUIET_SECONDS:
+            bar.start()
+            bar.refresh()
+
+    try:
+        with setting(TERMINAL, None), setting(_ADVANCE, partial(bar.advance, task)), ticking(0.1, draw):
+            yield
+    finally:
+        bar.live.stop()

@@ -11,7 +11,7 @@ from tokenmill.tokenizer.encoder import EncodedBatch, Encoder, encoder_for
 from tokenmill.tokenizer.reference import Encoded
 from tokenmill.tokenizer.resolve import Tokenizer
 from tokenmill.tokenizer.specials import alias_encoder, specials_of
-from tokenmill.tokenizer.surfaces import surfaces_of
+from tokenmill.tokenizer.token_bytes import surfaces_of
 from tokenmill.tokenizer.utf8 import binary_array
 
 

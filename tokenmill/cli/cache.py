@@ -31,7 +31,7 @@ def _say_totals(heading: str, items: "list[Item]") -> None:
 
 
 def _waiting(label: str) -> AbstractContextManager[None]:
-    from tokenmill.audit.progress import shown_on
+    from tokenmill.audit.terminal import shown_on
 
     return shown_on(console(stderr=True), label, None)
 

@@ -24,7 +24,7 @@ _LOADER = "With --step or --document: the run's loader options"
 
 @contextmanager
 def _with_progress() -> Iterator[None]:
-    from tokenmill.audit.progress import TERMINAL
+    from tokenmill.audit.terminal import TERMINAL
     from tokenmill.concurrency import setting
 
     with setting(TERMINAL, console(stderr=True)):
@@ -83,8 +83,8 @@ def verify(build: Build) -> None:
 
     Example: tokenmill verify s3://bucket/mix
     """
-    from tokenmill.audit.checks.verify import verify
     from tokenmill.audit.terminal import message
+    from tokenmill.audit.verify import verify
 
     verified = verify(build)
     _show(message([verified.summary], verified.warnings))
@@ -162,8 +162,7 @@ def trace(
     Example: tokenmill trace out/mix --step 20-24 --batch-size 32 --seq-len 1024
     """
     from tokenmill.audit.tracing import excerpts
-    from tokenmill.audit.tracing.numbers import are_single
-    from tokenmill.audit.tracing.trace import trace
+    from tokenmill.audit.tracing.trace import are_single, trace
 
     options = dict(
         order=order,

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli import cache, init, look, make
-from tokenmill.cli.console import WarningsToTerminal, say
-from tokenmill.cli.signals import INTERRUPTED, handle_interrupts, leave
+from tokenmill.cli import cache, look, make
+from tokenmill.cli import start as init
+from tokenmill.cli.console import INTERRUPTED, WarningsToTerminal, handle_interrupts, leave, say
 from tokenmill.cli.train_tokenizer import train_tokenizer
 from tokenmill.errors import TokenmillError
 from tokenmill.version import VERSION

@@ -61,7 +61,7 @@ def demo(
 
     Example: tokenmill demo my-first-build
     """
-    from tokenmill.cli.demo import write_demo
+    from tokenmill.cli.start import write_demo
     from tokenmill.plan.plan import Options
 
     recipe = write_demo(folder, tokenizer)
@@ -92,7 +92,7 @@ def build(
     Example: tokenmill build recipe.yaml --set seed=1 --output out/seed-1
     """
     from tokenmill.plan.plan import Options
-    from tokenmill.recipe.overrides import parse_settings
+    from tokenmill.recipe.yaml_text import parse_settings
 
     switches = smoke, overwrite, not no_accelerator, strict, allow_code
     options = Options(output, cache, workers, dask, *switches, parse_settings(settings or ()), inputs)
@@ -115,7 +115,7 @@ def plan(
     from tokenmill.cli.plan_tree import plan_tree
     from tokenmill.plan.make import make_plan
     from tokenmill.plan.plan import Options
-    from tokenmill.recipe.overrides import parse_settings
+    from tokenmill.recipe.yaml_text import parse_settings
     from tokenmill.run.estimate import estimate
 
     options = Options(cache=cache, allow_code=allow_code, overrides=parse_settings(settings or ()))
@@ -150,7 +150,7 @@ def serve(
     """
     from tokenmill.flows import serve as serving
     from tokenmill.plan.plan import Options
-    from tokenmill.recipe.overrides import parse_settings
+    from tokenmill.recipe.yaml_text import parse_settings
 
     switches = False, overwrite, not no_accelerator, strict, allow_code
     serving.serve(

@@ -16,8 +16,8 @@ from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.text import one_line, percent, size
 
 if TYPE_CHECKING:
-    from tokenmill.vocabulary.sample import Tell
-    from tokenmill.vocabulary.train import TrainedVocabulary
+    from tokenmill.train_tokenizer.sample import Tell
+    from tokenmill.train_tokenizer.train import TrainedVocabulary
 
 LOG_SECONDS = 10.0
 SPECIALS_SHOWN = 12
@@ -104,10 +104,10 @@ def train_tokenizer(
     Example: tokenmill train-tokenizer mix.yaml --vocab-size 16384 --to tokenizer --special '<|user|>'
     """
     from tokenmill.plan.plan import Options
-    from tokenmill.recipe.overrides import parse_settings
-    from tokenmill.sources.chats.recognise import spelled
+    from tokenmill.recipe.yaml_text import parse_settings
+    from tokenmill.sources.chats import spelled
     from tokenmill.storage.location import Location
-    from tokenmill.vocabulary.train import VocabularyRequest, train_vocabulary
+    from tokenmill.train_tokenizer.train import VocabularyRequest, train_vocabulary
 
     request = VocabularyRequest(_entries(vocab_size), Location.of(to), parse_size(sample), special or (), overwrite)
     options = Options(allow_code=allow_code, overrides=parse_settings(settings or ()))

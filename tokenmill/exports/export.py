@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from tokenmill.audit.opening import open_named
-from tokenmill.audit.progress import advance, working
+from tokenmill.audit.terminal import advance, working
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.exports import llmc, megatron, nanotron, olmo, parquet, tokenstore
 from tokenmill.exports.portions import portions_by_folder

@@ -7,11 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.audit.progress import advance
+from tokenmill.audit.terminal import advance
 from tokenmill.format.checksums import check_file, shard_chunks
 from tokenmill.format.files import BuildFiles
-from tokenmill.format.masks import Masks
-from tokenmill.format.splits import INDEX_BLOCK, Pieces, SplitReader, ranges
+from tokenmill.format.splits import INDEX_BLOCK, Masks, Pieces, SplitReader, ranges
 from tokenmill.storage.pinned.folder import Array
 
 UNPACK_TOKENS = 1 << 22

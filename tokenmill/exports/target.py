@@ -10,10 +10,9 @@ from typing import Any
 from tokenmill.errors import TokenmillError
 from tokenmill.format.manifest import MANIFEST
 from tokenmill.storage.location import Location
-from tokenmill.storage.owner import owner_is_dead, owner_name
 from tokenmill.storage.s3 import abort_uploads, copy_object, unfinished_uploads
-from tokenmill.storage.writing.atomic import TEMPORARY_SUFFIX
-from tokenmill.storage.writing.writer import FileWriter
+from tokenmill.storage.sync import TEMPORARY_SUFFIX, owner_is_dead, owner_name
+from tokenmill.storage.writer import FileWriter
 
 ASIDE_PREFIX = "incomplete-export-"
 #: In the aside folder: the size of each file that is about to get its name.

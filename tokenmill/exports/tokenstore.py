@@ -7,7 +7,7 @@ import numpy as np
 from tokenmill.errors import TokenmillError
 from tokenmill.exports.portions import Portion
 from tokenmill.exports.target import FileSet
-from tokenmill.format.tokenstore import TOKENSTORE_FIELDS
+from tokenmill.format.manifest import TOKENSTORE_FIELDS
 
 NAMES = r"(manifest|tokenizer)\.json|(train|validation|test)\.(tokens|offsets)\.bin"
 HOLDS_MASKS, UNPACKS = False, True

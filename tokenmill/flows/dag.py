@@ -10,7 +10,7 @@ With `after` or `splits_from`, `recall` follows `plan`, and `carry` takes the pl
 
 from collections.abc import Callable
 
-from tokenmill.mixing.sieve import columns_for
+from tokenmill.filters import columns_for
 from tokenmill.mixing.supply import Shortfall, SourceParts
 from tokenmill.plan.plan import Plan
 from tokenmill.run import steps

@@ -50,7 +50,7 @@ def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable
     from tokenmill.flows.build import build_flow
     from tokenmill.flows.launch import check_server, few_retries
     from tokenmill.flows.schedule import ServedDeployment
-    from tokenmill.tasks.artifacts import slug
+    from tokenmill.tasks.dashboard import slug
 
     try:
         schedule = CronSchedule(cron=cron, timezone=timezone)

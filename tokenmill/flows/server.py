@@ -14,7 +14,7 @@ from tempfile import TemporaryFile
 from tokenmill.concurrency import pause
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.home import home
-from tokenmill.storage.owner import owner_is_dead, owner_name
+from tokenmill.storage.sync import owner_is_dead, owner_name
 
 HOST = "127.0.0.1"
 #: A first start makes the database, and with no bytecode cached the imports alone can take a minute.

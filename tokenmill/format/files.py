@@ -1,18 +1,63 @@
-"""Open a build, on disk or at a URL, so that every byte read from it belongs to one publish."""
+"""Open a build's files, each held against the manifest."""
 
+import hashlib
 import json
 import os
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.format.arrays import StoredArray, each_file
-from tokenmill.format.checking.belonging import CHEAP_BYTES
-from tokenmill.format.checking.own_file import OwnFile
+from tokenmill.format.integrity import CHEAP_BYTES
 from tokenmill.format.manifest import LATEST, MANIFEST, Split, parse_manifest
-from tokenmill.storage.pinned.folder import PinnedFile, PinnedFolder, Witness, replaced
+from tokenmill.storage.location import SAMPLE_BYTES, sample_spans
+from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder, Witness, replaced
 from tokenmill.storage.pinned.open import open_folder, resolve
-from tokenmill.storage.sample import SAMPLE_BYTES
+
+#: As a `spread`, it keeps a sample's ranges out of a remote file's cache.
+_SCATTERED = 1 << 62
+
+
+class OwnFile:
+    def __init__(self, file: PinnedFile, sha256: str, *, whole: bool, sample: str | None) -> None:
+        self.url, self.size, self.remote = file.url, file.size, file.remote
+        self._file, self._sha256, self._whole, self._sample = file, sha256, whole, sample
+        self._checked = False
+
+    def label(self) -> str | None:
+        return self._file.label()
+
+    def _belongs(self) -> bool:
+        if label := self.label():
+            return label == self._sha256
+        if self._whole:
+            return hashlib.sha256(self._file.read(0, self.size).data).hexdigest() == self._sha256
+        if self._sample is None:
+            return True
+        starts, ends = np.array(sample_spans(self.size)).T
+        rows = self._file.gather(starts, int(ends[0] - starts[0]), _SCATTERED)
+        return hashlib.sha256(rows.tobytes()).hexdigest() == self._sample
+
+    def checked(self) -> PinnedFile:
+        if not self._checked and not self._belongs():
+            raise TokenmillError(
+                f"{self.url} is not the file that its manifest describes: it is damaged, or belongs to another build. "
+                "Copy the build again, or rebuild it."
+            )
+        self._checked = True
+        return self._file
+
+    def read(self, start: int, end: int) -> Array:
+        return self.checked().read(start, end)
+
+    def view(self, start: int, end: int) -> Array:
+        return self.checked().view(start, end)
+
+    def gather(self, starts: Array, length: int, spread: int) -> Array:
+        return self.checked().gather(starts, length, spread)
+
 
 #: Further shards are checked when they are first read, so that thousands of them open as fast as a few.
 CHECKED_ON_OPENING = 16

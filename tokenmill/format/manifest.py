@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from tokenmill.errors import TokenmillError
-from tokenmill.format.checking.shape import misshapen
-from tokenmill.storage.writing.writer import StoredFile
+from tokenmill.format.shape import misshapen
+from tokenmill.storage.writer import StoredFile
 
 MANIFEST = "manifest.json"
 LATEST = "latest.json"
@@ -294,3 +294,13 @@ def parse_manifest(data: bytes, where: str, *, tokens_only: bool = False) -> Man
     if fault := next(faults, None) or next(_inconsistent(cast(Manifest, manifest), tokens_only), None):
         raise TokenmillError(f"{where}: {MANIFEST} is damaged ({fault}). Copy it again, or build its recipe again.")
     return cast(Manifest, manifest)
+
+
+TOKENSTORE_FORMAT = "vimeml_sentence_tokens_v1"
+TOKENSTORE_FIELDS = {
+    "status": "complete",
+    "format": TOKENSTORE_FORMAT,
+    "token_dtype": "uint16_le",
+    "offset_dtype": "uint64_le",
+    "offset_unit": "tokens",
+}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tokenmill.errors import TokenmillError
-from tokenmill.format.checking.belonging import holds_its_files
+from tokenmill.format.integrity import holds_its_files
 from tokenmill.format.manifest import (
     CHAT_TEMPLATE,
     FORMAT,

@@ -1,4 +1,4 @@
-"""A nested training state to and from one safetensors file, with no pickle.
+"""Save and load a training state as one safetensors file, with no pickle.
 
 The file's metadata holds the structure as JSON. There, None, booleans, integers and strings stand for
 themselves, and everything else is an object whose one key names its kind.
@@ -15,9 +15,27 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.loader.batches.delivery import find_device
-from tokenmill.loader.saving import local_path, saving
-from tokenmill.storage.location import Location
+from tokenmill.loader.delivery import find_device
+from tokenmill.storage.location import Location, is_url
+from tokenmill.storage.pinned.open import resolve
+from tokenmill.storage.sync import replacing
+
+
+def local_path(path: str | os.PathLike[str]) -> str:
+    if is_url(target := resolve(path)):
+        raise TokenmillError(f"{target} is a URL. Give a path on disk, and copy the file to or from there.")
+    return target
+
+
+@contextmanager
+def saving(path: str | os.PathLike[str]) -> Iterator[str]:
+    target = local_path(path)
+    try:
+        with replacing(target, durable=True) as aside:
+            yield aside
+    except OSError as error:
+        raise TokenmillError(f"cannot write {target}: {error.strerror or error}.") from None
+
 
 CHECKPOINT_VERSION = 1
 MOST_HEADER_BYTES = 100_000_000  # as in safetensors

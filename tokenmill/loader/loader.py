@@ -16,21 +16,18 @@ import numpy as np
 
 from tokenmill.concurrency import read_ahead
 from tokenmill.errors import TokenmillError, redact, suggest
-from tokenmill.format.search import runs
-from tokenmill.loader.batches.delivery import ChosenDevice, deliver, find_device
-from tokenmill.loader.batches.reading import NO_MEMBER, Batch, BatchReader
-from tokenmill.loader.batches.rows import WindowReader
-from tokenmill.loader.blend import index_of, open_members
-from tokenmill.loader.data_loader import DataWorker, WorkerBoard, data_worker, refuse_wrappers
-from tokenmill.loader.ranks import Ranks, find_rank, of_group
+from tokenmill.format.arrays import runs
+from tokenmill.loader.batches import NO_MEMBER, Batch, BatchReader, WindowReader
+from tokenmill.loader.delivery import ChosenDevice, deliver, find_device
+from tokenmill.loader.opening import index_of, open_members
+from tokenmill.loader.order import ORDERS, WindowOrder
+from tokenmill.loader.processes import DataWorker, Ranks, WorkerBoard, data_worker, find_rank, of_group, refuse_wrappers
+from tokenmill.loader.ranges import listed, merged
 from tokenmill.loader.raw import token_dtype
+from tokenmill.loader.schedule import Schedule, ServedWindow
+from tokenmill.loader.sequence import Weave, WindowSequence
+from tokenmill.loader.state import RunPlace, build_states, position_in, position_of, read_state, state_of
 from tokenmill.loader.stream import ServedTokens, StreamRequest
-from tokenmill.loader.windows.order import ORDERS, WindowOrder
-from tokenmill.loader.windows.ranges import listed, merged
-from tokenmill.loader.windows.resume import RunPlace, build_states, position_in, position_of, read_state, state_of
-from tokenmill.loader.windows.schedule import Schedule, ServedWindow
-from tokenmill.loader.windows.sequence import WindowSequence
-from tokenmill.loader.windows.weave import Weave
 from tokenmill.storage.pinned.folder import Array
 
 log = logging.getLogger("tokenmill")

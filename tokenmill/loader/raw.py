@@ -10,9 +10,9 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.format.arrays import MemoryFile, StoredArray, each_file
-from tokenmill.loader.saving import saving
+from tokenmill.loader.checkpoint import saving
+from tokenmill.loader.order import hashed, permuted
 from tokenmill.loader.stream import ServedTokens
-from tokenmill.loader.windows.shuffle import hashed, permuted
 from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder
 
 SUFFIXES = (".bin", ".npy", ".ds")

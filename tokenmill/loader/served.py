@@ -14,8 +14,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.splits import INDEX_BLOCK, SplitReader, ranges
 from tokenmill.loader.checkpoint import MOST_HEADER_BYTES, read_outline
-from tokenmill.loader.windows.order import WindowOrder
-from tokenmill.loader.windows.resume import build_states, damaged_state
+from tokenmill.loader.order import WindowOrder
+from tokenmill.loader.state import build_states, damaged_state
 from tokenmill.storage.location import Location
 from tokenmill.storage.pinned.folder import Array
 

@@ -15,9 +15,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.format.arrays import StoredArray
 from tokenmill.format.codec import TextCodec
 from tokenmill.format.files import BuildFiles, find_manifest, no_build, pin_sized, split_name
-from tokenmill.format.manifest import MANIFEST, PIECE
-from tokenmill.format.masks import Masks, masks_of
-from tokenmill.format.tokenstore import TOKENSTORE_FIELDS, TOKENSTORE_FORMAT
+from tokenmill.format.manifest import MANIFEST, PIECE, TOKENSTORE_FIELDS, TOKENSTORE_FORMAT
+from tokenmill.format.splits import Masks, masks_of
 from tokenmill.loader.opening import unless_recipe
 from tokenmill.storage.pinned.folder import Array, PinnedFolder
 

@@ -7,14 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from tokenmill.errors import TokenmillError, suggest
-from tokenmill.format.arrays import StoredArray
+from tokenmill.format.arrays import StoredArray, runs
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import PIECE, Span
-from tokenmill.format.masks import Masks, masks_of
-from tokenmill.format.search import runs
 from tokenmill.format.source_column import DocumentSources
-from tokenmill.format.splits import SplitReader, take
-from tokenmill.loader.windows.ranges import merged
+from tokenmill.format.splits import Masks, SplitReader, masks_of, take
+from tokenmill.loader.ranges import merged
 from tokenmill.storage.pinned.folder import Array, PinnedFolder
 
 

@@ -9,37 +9,29 @@ import numpy as np
 from tokenmill.concurrency import check_stop
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
-from tokenmill.mixing.accounts.ledger import Ledger, OverlapTally
-from tokenmill.mixing.claims import Claims
-from tokenmill.mixing.epochs import allowed_tokens, later_epochs
-from tokenmill.mixing.history.passes import DocumentKeys, addresses
-from tokenmill.mixing.history.recall import History
-from tokenmill.mixing.inputs import InputTable
-from tokenmill.mixing.layout import ChosenDocuments, tokens_of
-from tokenmill.mixing.rules.contamination import CONTAMINATED
-from tokenmill.mixing.rules.held_out import CARRIED
-from tokenmill.mixing.rules.served import PASSES_MADE, SERVED
-from tokenmill.mixing.sieve import FATES, Sieve, columns_for
+from tokenmill.filters import FATES, Sieve, columns_for
+from tokenmill.filters.claims import Claims
+from tokenmill.filters.decontaminate import CONTAMINATED, OverlapColumn, OverlapTally
+from tokenmill.filters.dedup.rules import SignatureColumn
+from tokenmill.filters.score import ScoreColumn
+from tokenmill.filters.splits import CARRIED, PASSES_MADE, SERVED
+from tokenmill.inputs.units import ARCHIVES, Unit
+from tokenmill.mixing.history import History
+from tokenmill.mixing.layout import ChosenDocuments, InputTable, allowed_tokens, later_epochs, tokens_of
+from tokenmill.mixing.ledger import Ledger
+from tokenmill.mixing.passes import DocumentKeys, addresses
 from tokenmill.mixing.stream import document_stream
 from tokenmill.mixing.supply import SourceParts, parts_of
-from tokenmill.mixing.tables.records import DOCUMENT, Destination, reaching
-from tokenmill.mixing.tables.untaken import Table, Untaken, rows_of
-from tokenmill.parts.ahead import columns_in_turn
 from tokenmill.parts.cache import DamagedPart, PartCache
-from tokenmill.parts.columns.cleaning import SignatureColumn
-from tokenmill.parts.columns.column import NamedColumns
-from tokenmill.parts.columns.identity import IdentityColumn
-from tokenmill.parts.columns.overlap import OverlapColumn
-from tokenmill.parts.columns.score import ScoreColumn
+from tokenmill.parts.columns import IdentityColumn, NamedColumns, columns_in_turn
 from tokenmill.parts.job import Part
 from tokenmill.parts.notes import PartNotes
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import Ask
-from tokenmill.sources.bad_rows import describe_places
-from tokenmill.sources.comparing.scores import has_no_score
-from tokenmill.sources.kinds import ARCHIVES
-from tokenmill.sources.units import Unit
+from tokenmill.sources.faults import describe_places
+from tokenmill.sources.scores import has_no_score
 from tokenmill.storage.spill import Spill
+from tokenmill.tables.records import DOCUMENT, Destination, Table, Untaken, reaching, rows_of
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,74 @@
-"""Which documents each split holds. No token is in it, and its tables lie on disk."""
+"""Record which documents each split holds. No token is in a layout, and its tables lie on disk."""
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.mixing.accounts.ledger import Ledger, OverlapTally
-from tokenmill.mixing.history.recall import History
-from tokenmill.mixing.inputs import InputTable
+from tokenmill.digest import salt
+from tokenmill.filters.decontaminate import OverlapTally
+from tokenmill.filters.score import ScoreColumn
+from tokenmill.inputs.units import InputFile, member_file
+from tokenmill.mixing.history import History
+from tokenmill.mixing.ledger import Ledger
+from tokenmill.mixing.passes import file_address
+from tokenmill.mixing.stream import shuffled_order
 from tokenmill.mixing.supply import SourceParts
-from tokenmill.mixing.tables.records import source_order
 from tokenmill.parts.job import Part
 from tokenmill.storage.spill import Spill, Stored
+from tokenmill.tables.hashing import permutation
+from tokenmill.tables.records import Table, rows_of, source_order
+
+
+class _Numbered(NamedTuple):
+    source: str
+    file: InputFile
+    names: Stored | None = None  # of an archive's members, end to end
+    edges: Stored | None = None
+
+
+class InputTable:
+    def __init__(self, spill: Spill) -> None:
+        self._spill, self._count = spill, 0
+        self._entries: list[_Numbered] = []
+        self._firsts: list[int] = []
+        self._numbers: dict[tuple[str, InputFile], int] = {}
+
+    def _add(self, entry: _Numbered, count: int) -> int:
+        self._entries.append(entry)
+        self._firsts.append(first := self._count)
+        self._count += count
+        return first
+
+    def number_files(self, source: str, files: tuple[InputFile, ...], indices: np.ndarray) -> np.ndarray:
+        for file in files:
+            if (source, file) not in self._numbers:
+                self._numbers[source, file] = self._add(_Numbered(source, file), 1)
+        return np.array([self._numbers[source, file] for file in files], np.uint32)[indices]
+
+    def number_members(
+        self, source: str, archive: InputFile, members: Mapping[int, str], indices: np.ndarray
+    ) -> np.ndarray:
+        present, places = np.unique(indices, return_inverse=True)
+        names = [members[number].encode(errors="surrogatepass") for number in present.tolist()]
+        stored = map(self._spill.put, (np.frombuffer(b"".join(names), np.uint8), np.cumsum([0, *map(len, names)])))
+        return self._add(_Numbered(source, archive, *stored), len(names)) + places
+
+    def address(self, number: int) -> int:
+        stored = self._entries[bisect_right(self._firsts, number) - 1].file
+        return file_address(stored.name, stored.size, self[number][1].name)
+
+    def __getitem__(self, number: int) -> tuple[str, InputFile]:
+        """The source and the file."""
+        at = bisect_right(self._firsts, number) - 1
+        source, file, names, edges = self._entries[at]
+        if names and edges:
+            start, end = self._spill.get(edges, number - self._firsts[at], number - self._firsts[at] + 2).tolist()
+            file = member_file(file, self._spill.get(names, start, end).tobytes().decode(errors="surrogatepass"))
+        return source, file
 
 
 class ChosenDocuments(NamedTuple):
@@ -65,3 +121,21 @@ class Layout:
     overlaps: OverlapTally
     sources: dict[str, SourceParts]
     history: History | None
+
+
+def allowed_tokens(documents: list[ChosenDocuments], max_epochs: float) -> int:
+    """A document that earlier runs served n times has epoch n, and has used up that many passes."""
+    return int(tokens_of(documents) * max_epochs) - sum(each.tokens * each.epoch for each in documents)
+
+
+def later_epochs(documents: list[ChosenDocuments], spill: Spill, seed: int | None) -> Iterator[tuple[int, bool, Table]]:
+    """Endless. Each table comes with its epoch, and with whether this build meets it for the first time."""
+    for epoch in count(1):
+        due = [each for each in documents if each.epoch <= epoch]
+        for number, index in enumerate(range(len(due)) if seed is None else permutation(len(due), salt(seed, epoch))):
+            again = due[index]
+            table = {"document": spill.get(again.documents)}
+            table |= {ScoreColumn.name: spill.get(again.scores)} if again.scores else {}
+            if seed is not None:
+                table = rows_of(table, shuffled_order(table["document"]["length"], salt(seed, epoch, number)))
+            yield epoch, again.epoch == epoch, table

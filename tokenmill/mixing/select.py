@@ -8,22 +8,20 @@ from dataclasses import replace
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.filters import RULES
+from tokenmill.filters.claims import Claims
+from tokenmill.filters.decontaminate import OverlapTally, needles_of
 from tokenmill.format.text import count
-from tokenmill.mixing.accounts.ledger import Ledger, OverlapTally
-from tokenmill.mixing.accounts.losses import Losses
-from tokenmill.mixing.claims import Claims
 from tokenmill.mixing.cursor import Selection, SourceCursor
-from tokenmill.mixing.history.recall import History
-from tokenmill.mixing.inputs import InputTable
-from tokenmill.mixing.layout import ChosenDocuments, Layout, SpanDocuments, tokens_of
-from tokenmill.mixing.rules import RULES
+from tokenmill.mixing.history import History
+from tokenmill.mixing.layout import ChosenDocuments, InputTable, Layout, SpanDocuments, tokens_of
+from tokenmill.mixing.ledger import Ledger, Losses
 from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
-from tokenmill.mixing.tables.records import Destination
-from tokenmill.parts.columns.overlap import needles_of
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import Ask
 from tokenmill.recipe.quality import RULE_SETS, thresholds
 from tokenmill.storage.spill import Spill
+from tokenmill.tables.records import Destination
 
 _HELD = Destination.val, Destination.test
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tokenmill.mixing.history.recall import History, likely_served
+from tokenmill.mixing.history import History, likely_served
 from tokenmill.parts.job import Part
 from tokenmill.parts.waves import Wave
 from tokenmill.plan.plan import Plan

@@ -6,15 +6,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from tokenmill.cleaning.redact import redacted
 from tokenmill.concurrency import in_parallel
 from tokenmill.format.manifest import DroppedExample, Excerpt
-from tokenmill.mixing.accounts.ledger import Ledger
+from tokenmill.inputs.units import InputFile
 from tokenmill.mixing.layout import Layout
+from tokenmill.mixing.ledger import Ledger
 from tokenmill.parts.cache import PartCache
+from tokenmill.parts.redact import redacted
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.documents import EXAMPLE_CHARACTERS
-from tokenmill.sources.units import InputFile
 from tokenmill.tokenizer.reference import decode_few
 from tokenmill.tokenizer.utf8 import binary_array
 

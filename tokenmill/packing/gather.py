@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.digest import checksum
-from tokenmill.format.search import runs
-from tokenmill.mixing.tables.records import PADDING, token_count, tokens_by_part
+from tokenmill.format.arrays import runs
 from tokenmill.parts.cache import READ_BYTES, DamagedPart, PartCache, Receipt, reading_part
 from tokenmill.sources.arrays import index_array
 from tokenmill.storage.home import scratch_folder
 from tokenmill.storage.location import Location
-from tokenmill.storage.owner import owner_name
+from tokenmill.storage.sync import owner_name
+from tokenmill.tables.records import PADDING, token_count, tokens_by_part
 
 #: Mapped pages count as the process's memory. So all parts are unmapped before more than this is touched,
 #: counted in pages of about the size that Linux maps at one touch.

@@ -9,21 +9,25 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenmill.concurrency import Submissions, Workers
+from tokenmill.concurrency import Submissions, Workers, check_stop
+from tokenmill.format.checksums import READ_BYTES, Damaged
+from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import SERVED, SERVED_SIGNATURES, Packing, Shard, Span, Split
+from tokenmill.format.splits import ranges
+from tokenmill.mixing.best_fit import pack_rows, windows
 from tokenmill.mixing.layout import Layout, SpanDocuments, tokens_of
-from tokenmill.mixing.ordering.best_fit import pack_rows, windows
-from tokenmill.mixing.ordering.order import in_order
-from tokenmill.mixing.tables.records import PADDING, blocks, copies_of, ends, token_count, tokens_by_part
-from tokenmill.packing.masks import MaskWriter
+from tokenmill.mixing.order import in_order
 from tokenmill.packing.shards import BLOCK_TOKENS, Block, ShardJob, WrittenShards, write_shards
-from tokenmill.packing.tables import SplitTables
+from tokenmill.packing.tables import MaskWriter, SplitTables
 from tokenmill.parts.cache import PartCache
 from tokenmill.parts.job import Part
+from tokenmill.plan.earlier import EarlierBuild
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
+from tokenmill.storage.pinned.folder import Array
 from tokenmill.storage.spill import Spill, Stored
-from tokenmill.storage.writing.writer import StoredFile, staged
+from tokenmill.storage.writer import StoredFile, staged
+from tokenmill.tables.records import PADDING, blocks, copies_of, ends, token_count, tokens_by_part
 
 #: A job writes whole shards, and at least this many tokens.
 JOB_TOKENS = 32 << 20
@@ -219,3 +223,21 @@ def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, worker
         else None
     )
     return PackedSplit(record, written.files | tables, packing)
+
+
+def _chunks(build: BuildFiles, name: str) -> Iterator[Array]:
+    file = build.file(name)
+    for start, end in ranges(0, file.size, READ_BYTES):
+        check_stop()
+        yield file.read(start, end)
+
+
+def carry_split(earlier: EarlierBuild, split: str, staging: Location) -> PackedSplit:
+    files = {}
+    with earlier.open() as build:
+        for name in earlier.files_of(split):
+            expected = earlier.manifest["files"][name]
+            files[name] = staged(staging / name, _chunks(build, name), expected["bytes"])
+            if files[name][1]["sha256"] != expected["sha256"]:
+                raise Damaged(build, name)
+    return PackedSplit(earlier.manifest["splits"][split], files, None)

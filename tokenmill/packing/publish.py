@@ -13,14 +13,13 @@ from typing import Any
 
 from tokenmill.concurrency import STOP, Threads, in_parallel, result_of
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.format.checking.belonging import belongs, take_samples
+from tokenmill.format.integrity import belongs, take_samples
 from tokenmill.format.manifest import FORMAT, FORMAT_VERSION, LATEST, MANIFEST, Manifest, parse_manifest
 from tokenmill.format.output import BUILD_FILE, OPTIONAL_FILES, Output, owned_files
 from tokenmill.storage.location import Location
 from tokenmill.storage.lock import locked
 from tokenmill.storage.s3 import copy_object, size_and_label
-from tokenmill.storage.writing.atomic import is_abandoned
-from tokenmill.storage.writing.staging import (
+from tokenmill.storage.staging import (
     Journal,
     clear_abandoned,
     clear_staging,
@@ -29,6 +28,7 @@ from tokenmill.storage.writing.staging import (
     staging_folders,
     write_journal,
 )
+from tokenmill.storage.sync import is_abandoned
 
 MOVES_AT_ONCE = 8
 _SMALL_BYTES = 1 << 20

@@ -10,6 +10,8 @@ import numpy as np
 
 from tokenmill.digest import digest, library_version
 from tokenmill.errors import redact, without_credentials
+from tokenmill.filters import columns_for
+from tokenmill.filters.decontaminate import needles_of
 from tokenmill.format.manifest import (
     FORMAT,
     AfterRecord,
@@ -26,20 +28,17 @@ from tokenmill.format.manifest import (
     sources_of,
     version_for,
 )
-from tokenmill.mixing.accounts.ledger import Ledger
+from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.mixing.layout import Layout
-from tokenmill.mixing.sieve import columns_for
-from tokenmill.mixing.tables.hashing import DistinctCounter
+from tokenmill.mixing.ledger import Ledger
 from tokenmill.packing.excerpts import dropped_examples
 from tokenmill.packing.pack import PackedSplit
-from tokenmill.parts.columns.overlap import needles_of
 from tokenmill.parts.job import Part
-from tokenmill.plan.evaluations import EvaluationSets
-from tokenmill.plan.plan import Plan
+from tokenmill.plan.plan import EvaluationSets, Plan
 from tokenmill.plan.uses import Uses
-from tokenmill.recipe.stored import stored_recipe
-from tokenmill.sources.bad_rows import describe_places
-from tokenmill.sources.units import InputFile, Unit
+from tokenmill.recipe.load import stored_recipe
+from tokenmill.sources.faults import describe_places
+from tokenmill.tables.hashing import DistinctCounter
 from tokenmill.version import BYTES_VERSION, VERSION
 
 UNREAD_LISTED = 1000

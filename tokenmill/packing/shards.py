@@ -13,7 +13,7 @@ from tokenmill.concurrency import Threads, ordered_map, tell
 from tokenmill.packing.gather import PartPool, gather
 from tokenmill.parts.cache import PartCache, Receipt
 from tokenmill.storage.location import Location
-from tokenmill.storage.writing.writer import FileWriter, StoredFile
+from tokenmill.storage.writer import FileWriter, StoredFile
 
 #: A span is hashed in blocks of this many tokens from its start, so its hash does not depend on the shards.
 #: Changing it changes every build's id.

@@ -18,9 +18,8 @@ import xxhash
 
 from tokenmill.digest import checksum, digest
 from tokenmill.storage.location import Location
+from tokenmill.tables.hashing import HASH
 
-#: A text's 128-bit hash.
-HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
 _COLUMNS: tuple[np.dtype[Any], ...] = (HASH, np.dtype("<u8"), np.dtype("<i8"), np.dtype("<u4"), np.dtype("<u4"))
 INDEX_BYTES = sum(column.itemsize for column in _COLUMNS)
 READ_BYTES = 8 << 20

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from tokenmill.digest import cache_key, digest
 from tokenmill.errors import TokenmillError
+from tokenmill.inputs.units import Unit
 from tokenmill.parts import slices
 from tokenmill.parts.cache import PartCache, Receipt
-from tokenmill.parts.columns.column import AnyColumn, NamedColumns
+from tokenmill.parts.columns import AnyColumn, NamedColumns
 from tokenmill.parts.notes import PartNotes
-from tokenmill.parts.transforms.apply import Transform
-from tokenmill.sources.keys import unit_key
+from tokenmill.parts.transforms import Transform
+from tokenmill.sources.reading import unit_key
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import Unit
 from tokenmill.tokenizer.resolve import Tokenizer
 
 

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.inputs.folders import is_data
+from tokenmill.inputs.units import Unit
 from tokenmill.parts.cache import Index
 from tokenmill.sources.arrays import index_array, true_rows
 from tokenmill.sources.documents import Documents, RowNote, Tally
-from tokenmill.sources.folders.strays import is_data
-from tokenmill.sources.units import Unit
 from tokenmill.tokenizer.encoder import Encoder
 from tokenmill.tokenizer.utf8 import text_buffer
 

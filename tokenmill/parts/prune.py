@@ -13,11 +13,10 @@ from typing import Any
 
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
+from tokenmill.storage import staging
 from tokenmill.storage.home import home, scratch_folder
 from tokenmill.storage.location import Location, modified_at
-from tokenmill.storage.owner import owner_is_dead
-from tokenmill.storage.writing import staging
-from tokenmill.storage.writing.atomic import TEMPORARY_SUFFIX, is_abandoned
+from tokenmill.storage.sync import TEMPORARY_SUFFIX, is_abandoned, owner_is_dead
 
 #: Only these names are ever removed, whatever else the folder holds.
 _KINDS = "part|receipt|notes|sidecar|json"

@@ -6,14 +6,13 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from tokenmill.parts.transforms.apply import Transform, transformed
+from tokenmill.inputs.stored import check_unchanged
+from tokenmill.inputs.units import ARCHIVES, Unit
+from tokenmill.parts.transforms import Transform, transformed
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.formats.parquet import row_count
-from tokenmill.sources.kinds import ARCHIVES
-from tokenmill.sources.origins.stored import check_unchanged
 from tokenmill.sources.positions import Positions
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import Unit
 
 #: A part ends with the document that reaches either limit.
 PART_TEXT_BYTES = 64 << 20

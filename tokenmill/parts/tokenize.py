@@ -10,17 +10,17 @@ import numpy as np
 
 from tokenmill.concurrency import setting, tell, with_spare_cores
 from tokenmill.errors import TokenmillError
-from tokenmill.parts.cache import HASH, DamagedPart, Index, Receipt
-from tokenmill.parts.columns.column import NamedColumns, cached_columns, named
-from tokenmill.parts.columns.identity import IdentityColumn, identities
+from tokenmill.inputs.files import OPENED
+from tokenmill.inputs.ranges import NEEDED_BYTES
+from tokenmill.parts.cache import DamagedPart, Index, Receipt
+from tokenmill.parts.columns import IdentityColumn, NamedColumns, cached_columns, identities, named
 from tokenmill.parts.job import Advance, Goal, Part, UnitJob, UnitParts
 from tokenmill.parts.notes import PartNotes, text_notes, unknown_tokens
 from tokenmill.parts.slices import Slice, stored_bytes_read, unit_slices
-from tokenmill.parts.transforms.function import used_by
+from tokenmill.parts.transforms import used_by
 from tokenmill.plan.uses import changed
 from tokenmill.sources.documents import Tally
-from tokenmill.sources.files import OPENED
-from tokenmill.sources.origins.remote import NEEDED_BYTES
+from tokenmill.tables.hashing import HASH
 from tokenmill.tokenizer.encoder import Disagreement, EncodedBatch, encoder_for
 from tokenmill.tokenizer.resolve import is_accelerated
 

@@ -11,9 +11,9 @@ from itertools import count, groupby
 from math import inf
 from typing import NamedTuple
 
+from tokenmill.inputs.units import FEWEST_STREAMS, WHOLE_SOURCE_BYTES, Lane, Unit
 from tokenmill.parts.job import Goal, Part, PartNumber
 from tokenmill.parts.slices import HEAD_PART_ENDS
-from tokenmill.sources.units import FEWEST_STREAMS, WHOLE_SOURCE_BYTES, Lane, Unit
 
 #: In stored bytes of the whole source. Each wave doubles what has been read, up to the largest.
 FIRST_WAVE_BYTES = 16 << 20

@@ -12,11 +12,11 @@ from tokenmill.errors import TokenmillError
 from tokenmill.format.files import BuildFiles, open_build
 from tokenmill.format.manifest import LATEST, MANIFEST, SERVED, Manifest, sources_of
 from tokenmill.format.output import BUILD_FILE, Output
+from tokenmill.inputs.units import InputFile
 from tokenmill.loader.served import run_state
-from tokenmill.plan.moved import Moved
+from tokenmill.plan.pinned import Moved
 from tokenmill.recipe.load import Loaded
 from tokenmill.recipe.model import Recipe, Source
-from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import FILE, Tokenizer
 

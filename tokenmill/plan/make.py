@@ -11,23 +11,20 @@ from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, raise_together, redact, suggest
 from tokenmill.format.manifest import Manifest
 from tokenmill.format.output import Output
+from tokenmill.inputs.hub import list_hub
+from tokenmill.inputs.listing import Listing, list_paths
+from tokenmill.inputs.units import ARCHIVES, LANES, InputFile, Unit, cut_units, in_lanes, source_units
 from tokenmill.plan import pinned
 from tokenmill.plan.code import UserCode, find_code
-from tokenmill.plan.fingerprint import fingerprint
-from tokenmill.plan.moved import Moved
-from tokenmill.plan.plan import Inputs, Options, Plan
+from tokenmill.plan.pinned import Moved
+from tokenmill.plan.plan import Inputs, Options, Plan, fingerprint
 from tokenmill.plan.problems import attempt
 from tokenmill.plan.replacing import refuse_another_recipes
 from tokenmill.plan.uses import changed
-from tokenmill.plan.warnings import plan_warnings, refuse_if_strict, stops_among
-from tokenmill.plan.warnings.warning import CODES
+from tokenmill.plan.warnings import CODES, plan_warnings, refuse_if_strict, stops_among
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
 from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
 from tokenmill.recipe.model import Input, Recipe, Source, TokenizerChoice
-from tokenmill.sources.kinds import ARCHIVES
-from tokenmill.sources.listing import Listing, list_paths
-from tokenmill.sources.origins.hub import list_hub
-from tokenmill.sources.units import LANES, InputFile, Unit, cut_units, in_lanes, source_units
 from tokenmill.storage.home import home
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import BYTES, TextUses, Tokenizer, is_accelerated, resolve_tokenizer

@@ -1,21 +1,49 @@
-"""The tokenizer and units that a manifest pins, for making the same build again."""
+"""Find the tokenizer and the units that a manifest pins, to make the same build again."""
 
+import glob
 import hashlib
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 
 from tokenmill.chat.template import ChatTemplate, resolve_template, stored_template
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.format.manifest import CHAT_TEMPLATE, InputRecord, SourceRecord, UnitRecord
-from tokenmill.plan.moved import Moved
+from tokenmill.inputs.hub import PINNED
+from tokenmill.inputs.units import InputFile, Lane, Unit
+from tokenmill.inputs.web import look_up
 from tokenmill.recipe.load import Loaded
 from tokenmill.recipe.model import TokenizerChoice
-from tokenmill.sources.origins.hub import PINNED
-from tokenmill.sources.origins.identity import look_up
-from tokenmill.sources.units import InputFile, Lane, Unit
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import FILE, Tokenizer, resolve_tokenizer
+
+
+def _is_there(location: Location, size: int | None) -> bool:
+    """A pattern is there when its fixed folders are."""
+    found = location.size()
+    if found is None and size is None:
+        steps = location.url.split("/")
+        folder = Location("/".join(takewhile(lambda step: not glob.has_magic(step), steps)))
+        return folder.size() is not None or (not folder.is_local and bool(folder.children()))
+    return size in (None, found)
+
+
+@dataclass(frozen=True)
+class Moved:
+    """The folders of `--inputs`."""
+
+    folders: Sequence[Location]
+
+    def __call__(self, location: Location, size: int | None = None) -> Location:
+        """The longest end of its path that is in one of the folders, or else the place that it had."""
+        steps = location.url.split("://")[-1].strip("/").split("/")
+        for start in range(len(steps) if self.folders else 0):
+            for folder in self.folders:
+                if _is_there(candidate := folder / "/".join(steps[start:]), size):
+                    return candidate
+        return location
 
 
 def tokenizer(loaded: Loaded) -> Tokenizer:

@@ -1,22 +1,31 @@
-"""A recipe with its inputs pinned: the value that every step starts from."""
+"""A recipe with its inputs pinned, which is the value that every step starts from, and its fingerprint."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.chat.template import ChatTemplate
-from tokenmill.format.manifest import Manifest
+from tokenmill.digest import cache_key, digest, field_values
+from tokenmill.format.manifest import EvaluationRecord, Manifest
 from tokenmill.format.output import Output
+from tokenmill.inputs.units import Unit
 from tokenmill.plan.code import UserCode
 from tokenmill.recipe.curriculum import Curriculum
 from tokenmill.recipe.load import Loaded
 from tokenmill.recipe.model import Input, Recipe, Source
-from tokenmill.sources.units import Unit
+from tokenmill.sources.reading import Reading, unit_key
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import Tokenizer
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from tokenmill.plan.earlier import EarlierBuild
-    from tokenmill.plan.evaluations import EvaluationSets
+
+
+@dataclass(frozen=True, eq=False)
+class EvaluationSets:
+    items: "pa.LargeBinaryArray"  # set after set
+    records: list[EvaluationRecord]  # with nothing counted yet but the items
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,7 @@ class Plan:
     after: "EarlierBuild | None" = None
     current: tuple[Location, Manifest] | None = None  # the build that already answers it
     resumed: bool = False  # that build was staged by an earlier run, and published by this one
-    evaluation_sets: "EvaluationSets | None" = None  # read by the plan step
+    evaluation_sets: EvaluationSets | None = None  # read by the plan step
 
     @property
     def recipe(self) -> Recipe:
@@ -92,3 +101,25 @@ def score_column(source: Input) -> str | None:
     """The column that `order_by` needs, if any."""
     column = (source.order_by or "length").removeprefix("-") if isinstance(source, Source) else "length"
     return None if column == "length" else column
+
+
+#: The fields of a plan that change no byte, or follow from the others. Every other one is hashed.
+_NOT_HASHED = {"options", "output", "cache", "fingerprint", "current", "resumed", "curriculum", "evaluation_sets"}
+
+
+def _listed(given: Input, inputs: Inputs) -> tuple[Any, ...]:
+    reading = Reading.of(given)
+    keys = [digest([unit_key(unit, reading) for unit in units]) for units in (inputs.units, inputs.validation_units)]
+    return keys, inputs.left_out, inputs.revision
+
+
+def fingerprint(plan: Plan) -> str:
+    """Hash the plan, from which the key of every part, transform and column is made."""
+    recipe = plan.recipe
+    values = {name: value for name, value in field_values(plan).items() if name not in _NOT_HASHED}
+    values["loaded"] = recipe.model_dump_json(exclude={"output", "cache"})
+    values["sources"] = {name: _listed(recipe.sources[name], inputs) for name, inputs in plan.sources.items()}
+    values["evaluations"] = list(map(_listed, recipe.decontaminate, plan.evaluations))
+    values["splits_from"] = plan.splits_from and plan.splits_from.splits_key
+    values["after"] = plan.after and (plan.after.served_key, plan.after.splits_key)
+    return cache_key(values)

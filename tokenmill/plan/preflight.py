@@ -18,9 +18,8 @@ from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.read import check_columns
 from tokenmill.sources.rows import Reading
 from tokenmill.storage.location import Location
-from tokenmill.storage.owner import owner_name
 from tokenmill.storage.retry import describe
-from tokenmill.storage.writing.atomic import TEMPORARY_SUFFIX
+from tokenmill.storage.sync import TEMPORARY_SUFFIX, owner_name
 from tokenmill.tokenizer.resolve import Tokenizer
 
 

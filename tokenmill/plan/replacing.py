@@ -6,7 +6,7 @@ from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.manifest import MANIFEST, Manifest, parse_manifest
 from tokenmill.format.output import Output
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.stored import stored_recipe
+from tokenmill.recipe.load import stored_recipe
 from tokenmill.storage.location import Location
 
 

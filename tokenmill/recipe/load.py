@@ -7,12 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from tokenmill.errors import TokenmillError, raise_together, suggest
+from tokenmill.errors import TokenmillError, raise_together, suggest, without_credentials
 from tokenmill.format.manifest import MANIFEST, Manifest, parse_manifest
 from tokenmill.recipe.conflicts import conflicts
 from tokenmill.recipe.model import After, BestFit, Evaluation, Recipe, Source, Stage, TokenizerChoice
-from tokenmill.recipe.overrides import SET, apply_overrides
-from tokenmill.recipe.yaml_text import MAX_RECIPE_BYTES, Document, Place, parse_yaml
+from tokenmill.recipe.yaml_text import MAX_RECIPE_BYTES, SET, Document, Place, apply_overrides, parse_yaml
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
 
@@ -145,3 +144,31 @@ def _message(fault: Any, document: Document) -> str:
 
 def _path(place: Place) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).removeprefix(".")
+
+
+#: The keys that name a place. Any other value is the user's own text, and a changed `where` picks other rows.
+_PLACES = {"path", "validation_split", "output", "cache", "chat_template", "splits_from", "build", "state"}
+#: Every release knows these. It refuses a key that it does not know, so the others are stored only when they are set.
+_FIRST_KEYS = frozenset(
+    """tokenizer output cache seed dtype shuffle validation test shard_tokens sources stages dedup decontaminate packing
+    path revision eos bos hub config split format encoding separator text where on_bad_row max_bad_rows tokens
+    min_length max_length max_epochs order_by validation_split local name ngram mix best_fit""".split()  # noqa: SIM905
+)
+
+
+def _stored(value: Any, is_place: bool) -> Any:
+    if isinstance(value, BaseModel):
+        return {
+            key: _stored(getattr(value, key), key in _PLACES)
+            for key, field in type(value).model_fields.items()
+            if key in _FIRST_KEYS or getattr(value, key) != field.default
+        }
+    if isinstance(value, dict):
+        return {name: _stored(item, False) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_stored(item, is_place) for item in value]
+    return without_credentials(value) if is_place and isinstance(value, str) else value
+
+
+def stored_recipe(recipe: Recipe) -> dict[str, Any]:
+    return _stored(recipe, False)

@@ -11,18 +11,18 @@ from typing import Literal, NamedTuple
 
 from tokenmill.concurrency import LISTENER, Submissions, ordered_map, setting
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.mixing.sieve import Sieve, columns_for
+from tokenmill.filters import Sieve, columns_for
 from tokenmill.mixing.supply import Demand, SourceParts
 from tokenmill.parts.cache import PartCache
 from tokenmill.parts.job import Advance, Goal, Part, PartNumber, UnitJob, UnitParts
 from tokenmill.parts.tokenize import cached_parts, make_parts
-from tokenmill.parts.transforms.apply import transforms_for
+from tokenmill.parts.transforms import transforms_for
 from tokenmill.parts.waves import TimedPart, Timeline, Wave
 from tokenmill.plan.pinned import check_part
 from tokenmill.plan.plan import Plan
 from tokenmill.run.resources import REMOTE_LOOKUPS, Resources
 from tokenmill.run.status import Progress
-from tokenmill.sources.bad_rows import check_bad_rows
+from tokenmill.sources.faults import check_bad_rows
 from tokenmill.sources.rows import Reading
 
 #: Usable tokens for each listed byte, before any unit is known. Too high is safe: less is read ahead.

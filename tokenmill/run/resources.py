@@ -1,23 +1,87 @@
-"""The one owner of what a run starts and must stop: its threads and processes, its cluster and its staging folder."""
+"""Own what a run starts and must stop: its threads and processes, its cluster and its staging folder."""
 
+import math
+import os
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from tokenmill.concurrency import STOP, Threads, Workers, setting
+from tokenmill.concurrency import STOP, Cores, Threads, Workers, setting
 from tokenmill.errors import TokenmillError, TransientError
+from tokenmill.inputs.stored import forget_copies
 from tokenmill.plan.plan import Plan
-from tokenmill.run.executors.machine import default_workers
-from tokenmill.run.executors.processes import ProcessWorkers
-from tokenmill.run.executors.workers import ThreadWorkers
-from tokenmill.sources.origins.copies import forget_copies
+from tokenmill.run.processes import ProcessWorkers
 from tokenmill.storage.location import Location
-from tokenmill.storage.writing.staging import staging_folder
+from tokenmill.storage.staging import staging_folder
 from tokenmill.tokenizer.encoder import release_encoders
 
 if TYPE_CHECKING:
-    from tokenmill.run.executors.cluster import Cluster
+    from tokenmill.run.cluster import Cluster
+
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIPS = Path("/proc/self/cgroup")
+#: What docs/building.md states, and the benchmarks hold against.
+WORKER_BYTES = 500 * 10**6
+BUILDER_BYTES = 300 * 10**6
+
+
+def _folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, in version 2 and in version 1. A limit on any of them holds."""
+    with suppress(OSError):
+        for line in MEMBERSHIPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                yield from (CGROUPS / (controllers and controller) / each for each in (own, *own.parents))
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """None at all where a file is absent, or says "max" or -1."""
+    with suppress(OSError, ValueError):
+        if min(numbers := [int(word) for name in names for word in (folder / name).read_text().split()]) > 0:
+            return numbers
+    return []
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = (
+        _numbers(at, "cpu.max") or _numbers(at, "cpu.cfs_quota_us", "cpu.cfs_period_us") for at in _folders("cpu")
+    )
+    return min([allowed, *(math.ceil(quota / period) for quota, period in filter(None, quotas))])
+
+
+def usable_memory() -> int:
+    names = "memory.max", "memory.high", "memory.limit_in_bytes"
+    limits = [limit for at in _folders("memory") for name in names for limit in _numbers(at, name)]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def default_workers() -> int:
+    return max(min(usable_cores(), (usable_memory() - BUILDER_BYTES) // WORKER_BYTES), 1)
+
+
+R = TypeVar("R")
+
+
+class ThreadWorkers(Workers):
+    def __init__(self, cores: int, waiting: int) -> None:
+        """`waiting` more jobs than cores may be under way, where they spend part of their time on a network."""
+        self.slots = cores + waiting
+        self._threads, self._cores = Threads(self.slots, "tokenmill-job"), Cores(cores)
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> "Future[R]":
+        return self._threads.submit(self._cores.run_job, fn, *args)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for pool in (self._threads, self._cores):
+            pool.shutdown(wait, cancel_futures=cancel_futures)
+
 
 #: Units in flight beyond the cores, when they spend part of their time waiting for a network.
 WAITING_UNITS = 3
@@ -68,7 +132,7 @@ class Resources:
 
     def _connected(self, address: str) -> "Cluster":
         """A refusal stands for the steps that ask later. A cluster that was lost is sought again."""
-        from tokenmill.run.executors.cluster import Cluster
+        from tokenmill.run.cluster import Cluster
 
         plan = self._plan
         with self._lock:

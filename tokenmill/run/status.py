@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.format.manifest import Manifest
 from tokenmill.plan.plan import Plan
-from tokenmill.plan.warnings.warning import BuildWarning
+from tokenmill.plan.warnings import BuildWarning
 
 PACKING = "packing"
 

@@ -7,30 +7,27 @@ from itertools import chain
 from tokenmill.audit.report.html import render_report
 from tokenmill.concurrency import LISTENER, setting, tell
 from tokenmill.errors import TokenmillError, raise_together
+from tokenmill.filters.decontaminate import read_evaluations
 from tokenmill.format.manifest import CHAT_TEMPLATE
-from tokenmill.mixing.history.recall import History, read_history
+from tokenmill.mixing.history import History, read_history
 from tokenmill.mixing.layout import Layout
 from tokenmill.mixing.select import choose
 from tokenmill.mixing.supply import Shortfall, SourceParts, first_demand
-from tokenmill.packing.carry import carry_split
-from tokenmill.packing.pack import PackedSplit, pack_split
+from tokenmill.packing.pack import PackedSplit, carry_split, pack_split
 from tokenmill.packing.publish import finish_swap, swap_in, tidy
 from tokenmill.packing.record import make_manifest
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.prune import clear_leftovers
-from tokenmill.plan.evaluations import read_evaluations
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.replacing import what_it_replaces
-from tokenmill.plan.warnings import plan_warnings, refuse_if_strict, stops_among, unaccepted
-from tokenmill.plan.warnings.delivery import of_delivery
-from tokenmill.plan.warnings.rows import of_rows
-from tokenmill.plan.warnings.warning import BuildWarning
-from tokenmill.run.doubts import after_damage, after_disagreement
+from tokenmill.plan.warnings import BuildWarning, plan_warnings, refuse_if_strict, stops_among, unaccepted
 from tokenmill.run.reading import read_source
+from tokenmill.run.recovery import after_damage, after_disagreement
 from tokenmill.run.resources import Resources
 from tokenmill.run.samples import take_samples
 from tokenmill.run.status import Progress, Result
-from tokenmill.storage.writing.writer import staged
+from tokenmill.run.warnings import of_delivery, of_rows
+from tokenmill.storage.writer import staged
 from tokenmill.tokenizer.resolve import FILE as TOKENIZER_FILE
 
 #: Selecting and packing this many tokens needs the memory more than a later build needs a warm encoder.

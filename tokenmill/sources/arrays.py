@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.sources.comparing.numbers import is_text, plain_column
+from tokenmill.sources.where import is_text, plain_column
 
 TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()}
 

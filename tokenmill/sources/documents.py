@@ -11,13 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.chat.conversation import Conversation
-from tokenmill.chat.shapes import whole_characters
+from tokenmill.chat.conversation import Conversation, whole_characters
 from tokenmill.sources.arrays import mask_array, present, true_rows
-from tokenmill.sources.chats.cells import ChatRows, chat_rows, exchanges, listed_exchanges
-from tokenmill.sources.chats.recognise import is_conversation
-from tokenmill.sources.comparing.conditions import passes
-from tokenmill.sources.comparing.scores import SCORE, scores_of
+from tokenmill.sources.chats import ChatRows, chat_rows, exchanges, is_conversation, listed_exchanges
 from tokenmill.sources.rows import (
     EMPTY_COLUMN,
     LISTED_EXCHANGE,
@@ -30,6 +26,8 @@ from tokenmill.sources.rows import (
     Rows,
     undecodable,
 )
+from tokenmill.sources.scores import SCORE, scores_of
+from tokenmill.sources.where import passes
 from tokenmill.tokenizer.utf8 import binary_array, text_buffer
 
 COLUMN_JOINER = b"\n\n"

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.sources.content.compression import content_pieces
+from tokenmill.inputs.compression import content_pieces
+from tokenmill.inputs.stored import open_bytes
+from tokenmill.inputs.units import Unit
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.formats.parquet import Extent, row_groups_extent
-from tokenmill.sources.origins.stored import open_bytes
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import Unit
 
 PROBE_BYTES = 512 << 10
 PROBE_CONTENT_BYTES = 64 << 20

@@ -11,22 +11,54 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.concurrency import Threads, check_stop, ordered_map
-from tokenmill.errors import TokenmillError
-from tokenmill.sources.archives.members import members
+from tokenmill.errors import TokenmillError, suggest
+from tokenmill.inputs.archives import members
+from tokenmill.inputs.folders import folder_values
+from tokenmill.inputs.signatures import Misnamed
+from tokenmill.inputs.stored import check_unchanged
+from tokenmill.inputs.units import ARCHIVES, InputFile, Unit
+from tokenmill.recipe.where import Comparison
 from tokenmill.sources.arrays import python_values
-from tokenmill.sources.chats.recognise import chat_fault, exchange_hint
-from tokenmill.sources.comparing.patterns import check_pattern
-from tokenmill.sources.content.signatures import Misnamed
+from tokenmill.sources.chats import chat_fault, exchange_hint
 from tokenmill.sources.documents import BAD_ROWS_LISTED, Documents, Tally, documents_of
 from tokenmill.sources.faults import FileColumnError
 from tokenmill.sources.faults import blamed_on as blamed_on
-from tokenmill.sources.folders.partitions import folder_values
-from tokenmill.sources.kinds import ARCHIVES
-from tokenmill.sources.origins.labels import by_class_number, with_class_numbers
-from tokenmill.sources.origins.stored import check_unchanged
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, ColumnError, Reading, Rows
-from tokenmill.sources.units import InputFile, Unit
+from tokenmill.sources.where import check_pattern, searched
 from tokenmill.storage.location import Location
+
+
+def _by_number(comparison: Comparison, names: list[str]) -> Comparison:
+    if comparison.searches:  # minus one is no class, and keeps the list from being empty
+        return Comparison(comparison.column, "in", (-1, *np.flatnonzero(searched(comparison, names, {})).tolist()))
+    numbers: list[Any] = []
+    for value in comparison.values:
+        if isinstance(value, str) and value not in names:
+            raise ColumnError(f'the card has no class "{value}" in "{comparison.column}". {suggest(value, names)}')
+        numbers.append(names.index(value) if isinstance(value, str) else value)
+    return replace(comparison, values=tuple(numbers))
+
+
+def by_class_number(file: InputFile, reading: Reading) -> Reading:
+    """With each class name in `where` replaced by its number."""
+    if not (classes := file.option("classes")):
+        return reading
+    where = (_by_number(each, classes[each.column]) if each.column in classes else each for each in reading.where)
+    return replace(reading, where=tuple(where))
+
+
+def with_class_numbers(file: InputFile, rows: Rows) -> Rows:
+    """With each class name in the rows replaced by its number. Minus one is a card's word for "no label"."""
+    if not (classes := file.option("classes")):
+        return rows
+    values = dict(rows.values)
+    for column in classes.keys() & values.keys():
+        numbers = {name: number for number, name in enumerate(classes[column])}
+        cells = values[column].to_pylist() if isinstance(values[column], pa.Array) else values[column]
+        cells = [numbers.get(cell, cell) if isinstance(cell, str) else cell for cell in cells]
+        values[column] = [None if cell in (-1, "-1") else cell for cell in cells]
+    return replace(rows, values=values)
+
 
 _MODULES = {"json": "json_array", "csv": "delimited", "tsv": "delimited", "datasets": "streamed"}
 SMALL_FILES_AT_ONCE = 16

@@ -1,7 +1,13 @@
 """What a reader is asked for. Planning needs it too, so it imports neither NumPy nor Arrow."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
+from tokenmill.digest import digest, field_values
+from tokenmill.inputs.folders import folder_values
+from tokenmill.inputs.hub import PINNED
+from tokenmill.inputs.units import InputFile, Unit
+from tokenmill.inputs.web import stable_url
 from tokenmill.recipe.model import Input
 from tokenmill.recipe.where import Comparison, parse_comparison
 
@@ -49,3 +55,19 @@ class Reading:
     @property
     def codec(self) -> str:
         return "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+
+
+_FILE_FIELDS = [field.name for field in fields(InputFile) if field.name not in ("url", "name", "order_name")]
+
+
+def _file_values(file: InputFile, reading: Reading) -> list[Any]:
+    """A Hub file's identity hashes its content, so of its URL only the folders that `where` reads count."""
+    values = [getattr(file, name) for name in _FILE_FIELDS]
+    if file.url.startswith(PINNED):
+        return [*values, sorted(folder_values(file, [each.column for each in reading.where]).items())]
+    return [*values, stable_url(file.url)]
+
+
+def unit_key(unit: Unit, reading: Reading) -> str:
+    """Hash every field of the unit and of its files, but for the names that people see."""
+    return digest(field_values(unit) | {"files": [_file_values(file, reading) for file in unit.files]})

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.chat.shapes import MEDIA_KEYS
+from tokenmill.chat.conversation import MEDIA_KEYS
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.reading import Reading as Reading
 

@@ -1,5 +1,6 @@
 """The one door to storage: a path or URL, with requests that retry and never see a stale listing."""
 
+import hashlib
 import os
 import shutil
 import time
@@ -12,8 +13,7 @@ from typing import Any
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.storage.retry import http_config, http_status, retrying, s3_config
-from tokenmill.storage.writing.atomic import replacing
-from tokenmill.storage.writing.sync import sync_folder
+from tokenmill.storage.sync import replacing, sync_folder
 
 #: What tells a remote file's versions apart, best first. The first one present enters its parts' keys.
 VERSION_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "Last-Modified", "last_modified", "mtime", "created")
@@ -218,3 +218,19 @@ def _local_entries(folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
         with suppress(FileNotFoundError):  # another process may be tidying up
             status = entry.stat()
             yield entry.name, {"size": status.st_size, "mtime": status.st_mtime}
+
+
+RANGES = 4
+RANGE_BYTES = 16 << 10
+SAMPLE_BYTES = RANGES * RANGE_BYTES
+
+
+def sample_spans(size: int) -> list[tuple[int, int]]:
+    """The head, the tail, and evenly between them."""
+    length = min(size, RANGE_BYTES)
+    starts = sorted({(size - length) * index // (RANGES - 1) for index in range(RANGES)})
+    return [(start, start + length) for start in starts if length]
+
+
+def sample_of(location: Location, size: int) -> str:
+    return hashlib.sha256(b"".join(location.read(*span) for span in sample_spans(size))).hexdigest()

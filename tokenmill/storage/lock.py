@@ -17,8 +17,8 @@ from itertools import count
 from tokenmill.concurrency import pause, ticking
 from tokenmill.errors import TransientError
 from tokenmill.storage.location import Location
-from tokenmill.storage.owner import owner_is_dead, owner_name
 from tokenmill.storage.s3 import unstoppable
+from tokenmill.storage.sync import owner_is_dead, owner_name
 
 PREFIX = ".lock-"
 LEASE_SECONDS = 30.0

@@ -1,20 +1,61 @@
-"""What a run tells Prefect's server besides its states. The dashboard watches, and is never needed."""
+"""Show a build on Prefect's dashboard: its progress, its log and its artifacts."""
 
 import logging
+import re
 import time
+from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from threading import Event
 from typing import Any
+from urllib.parse import quote
 
 from prefect import artifacts, get_run_logger
 from prefect.context import FlowRunContext
 
+from tokenmill.audit.report.chart import curriculum_svg
+from tokenmill.audit.report.summary import summary_rows
 from tokenmill.concurrency import LISTENER, SUBJECT, in_background, setting, ticking
-from tokenmill.format.text import count, one_line
+from tokenmill.format.text import count, one_line, plural
 from tokenmill.run.status import Progress, Result
+from tokenmill.storage.location import is_url
 from tokenmill.storage.retry import describe
-from tokenmill.tasks.artifacts import as_text, publish_artifacts, what_was_built
+
+
+def as_text(text: str) -> str:
+    """Markdown that shows `text` as it is."""
+    return re.sub(r"[^\w ]|_", lambda mark: f"&#{ord(mark[0])};", one_line(text))
+
+
+def slug(name: str) -> str:
+    """Artifact keys and deployment names take few characters."""
+    return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:60] or "recipe"
+
+
+def what_was_built(result: Result) -> str:
+    splits = result.manifest["splits"].items()
+    sizes = "; ".join(
+        f"{name} {plural(s['tokens'], 'token')} in {plural(s['documents'], 'document')}" for name, s in splits
+    )
+    return f"Build {result.manifest['id']}: {sizes}."
+
+
+def publish_artifacts(result: Result) -> None:
+    manifest, key = result.manifest, slug(result.manifest["name"])
+    rows = summary_rows(manifest)
+    table = [list(rows[0]), *(row.values() for row in rows)]
+    lines = ["| " + " | ".join(map(as_text, cells)) + " |" for cells in table]
+    lines.insert(1, "|" + " --- |" * len(rows[0]))
+    notes = [f"\n**Warning:** {as_text(warning)}" for warning in manifest["warnings"]]
+    artifacts.create_markdown_artifact("\n".join(lines + notes), f"{key}-sources", "Asked, delivered and dropped")
+    picture = "data:image/svg+xml;base64," + b64encode(curriculum_svg(manifest).encode()).decode()
+    artifacts.create_image_artifact(picture, f"{key}-curriculum", "The curriculum, by token position")
+    # A browser follows no link from a page to file:// or s3://, so the places are text to copy.
+    folder = result.output if is_url(result.output) else "file://" + quote(result.output)
+    places = "\n".join(f"    {one_line(place)}" for place in (folder, f"{folder}/report.html"))
+    said = f"{as_text(what_was_built(result))}\n\nThe output and its report:\n\n{places}"
+    artifacts.create_markdown_artifact(said, f"{key}-output", f"Build {manifest['id']}")
+
 
 log = logging.getLogger("tokenmill")
 

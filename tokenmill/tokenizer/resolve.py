@@ -10,7 +10,7 @@ import orjson
 
 from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.recipe.model import TokenizerChoice
-from tokenmill.tokenizer import traits
+from tokenmill.tokenizer import config as traits
 from tokenmill.tokenizer.config import TokenizerConfig, missing_tokens, read_config
 from tokenmill.tokenizer.locate import FILE as FILE
 from tokenmill.tokenizer.locate import locate, not_a_tokenizer

@@ -1,10 +1,11 @@
 """A manifest's figures in words, shared by the terminal and the HTML report."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tokenmill.format.manifest import EvaluationRecord, Manifest, SourceRecord, Span, ThresholdRecord
-from tokenmill.format.reasons import BY_RULES
-from tokenmill.format.text import count, percent, plural
+from tokenmill.format.reasons import BY_RULES, MEANINGS
+from tokenmill.format.text import count, percent, plural, size
 
 EXAMPLES = 3
 LANGUAGES = 8
@@ -168,3 +169,33 @@ def _overlap(evaluation: EvaluationRecord) -> str:
         f"evaluation set {evaluation['name']}: {plural(evaluation['dropped'], 'document')} dropped "
         f"({plural(evaluation['items'], 'item')}{unchecked}; runs of {evaluation['ngram']} words)"
     )
+
+
+@dataclass(frozen=True)
+class Loss:
+    reason: str
+    rows: int
+    amount: str  # of their text, where the manifest has it
+    left: int  # rows, after this reason and those before it
+
+
+def amount(tokens: int | None, text_bytes: int | None) -> str:
+    """What was dropped before it was encoded has only bytes."""
+    known = [f"{count(tokens)} tokens" if tokens else "", size(text_bytes) if text_bytes else ""]
+    return " and ".join(filter(None, known))
+
+
+def losses(source: SourceRecord) -> list[Loss]:
+    found, left = [], source["rows_read"]
+    for reason in {**MEANINGS, **source["dropped"]}:
+        if rows := source["dropped"].get(reason):
+            left -= rows
+            text = amount(source.get("dropped_tokens", {}).get(reason), source.get("dropped_bytes", {}).get(reason))
+            found.append(Loss(reason, rows, text, left))
+    return found
+
+
+def kept_amount(source: SourceRecord) -> str:
+    """Each document counted once, in any split."""
+    train = source["delivered"].get("train", 0)
+    return amount(sum(source["delivered"].values()) - train + round(train / max(source["epochs"], 1)), None)

@@ -7,7 +7,7 @@ import numpy as np
 from markupsafe import Markup
 
 from tokenmill.audit.report import facts
-from tokenmill.audit.report.funnel import kept_amount, losses
+from tokenmill.audit.report.facts import kept_amount, losses
 from tokenmill.format.manifest import SourceRecord, ThresholdRecord
 from tokenmill.format.text import count, percent, plural
 

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from tokenmill.audit.report import facts
-from tokenmill.audit.report.funnel import losses
+from tokenmill.audit.report.facts import losses
 from tokenmill.audit.terminal import indented, labelled, line, table
 from tokenmill.format.manifest import Manifest, Split, sources_of
 from tokenmill.format.text import count, one_line, percent, plural, printable

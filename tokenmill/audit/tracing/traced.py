@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.audit import marks
-from tokenmill.audit.progress import advance, working
+from tokenmill.audit.terminal import advance, working
 from tokenmill.errors import TokenmillError
 from tokenmill.format.codec import TextCodec
 from tokenmill.format.provenance import Provenance

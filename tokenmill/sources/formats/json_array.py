@@ -9,11 +9,11 @@ from itertools import islice
 from typing import Any
 
 from tokenmill.concurrency import check_stop
-from tokenmill.sources.files import open_stream
+from tokenmill.inputs.files import open_stream
+from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats import jsonl
 from tokenmill.sources.formats.records import TOO_DEEP, Fields, is_too_deep
 from tokenmill.sources.rows import BATCH_BYTES, TOO_LARGE, ColumnError, Reading, Rows, batched, listed
-from tokenmill.sources.units import InputFile
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _ONE_LINE_OBJECT = re.compile(r'\s*\{ ?"[^\n]*(\}[ \t\r]*\n|\Z)')

@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.concurrency import with_spare_cores
-from tokenmill.sources.files import open_stream
+from tokenmill.inputs.files import open_stream
+from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats.json_blocks import BlockParser, ParsedBlock
 from tokenmill.sources.formats.records import Fields
 from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, ColumnError, Reading, Rows
-from tokenmill.sources.units import InputFile
 
 #: Less than other formats' batches, since parsed objects take many times their text.
 BLOCK_BYTES = 1 << 20

@@ -11,12 +11,12 @@ from typing import IO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.sources.content.signatures import HEAD_BYTES
-from tokenmill.sources.files import OpenMember, open_stream, stored_head, unpacked_copy
+from tokenmill.inputs.files import OpenMember, open_stream, stored_head, unpacked_copy
+from tokenmill.inputs.signatures import HEAD_BYTES
+from tokenmill.inputs.stored import Ranges, open_bytes
+from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats.columns import Columns, widest_entry
-from tokenmill.sources.origins.stored import Ranges, open_bytes
 from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows
-from tokenmill.sources.units import InputFile
 from tokenmill.storage.location import Location
 
 MAGIC = b"PAR1"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.sources.chats.recognise import is_conversation
+from tokenmill.sources.chats import is_conversation
 from tokenmill.sources.rows import BESIDE_MESSAGES, LIKELY_TEXT, OTHER_KEY, Reading, Rows, choose_columns
 
 MAX_NESTING = 500

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.inputs.card import HubSplit, describe_split, remote_name
+from tokenmill.inputs.hub import files_of, parse_pinned
+from tokenmill.inputs.units import InputFile
 from tokenmill.recipe.model import Input
 from tokenmill.sources.formats.columns import Columns
-from tokenmill.sources.origins.card import HubSplit, describe_split, remote_name
-from tokenmill.sources.origins.hub import files_of, parse_pinned
 from tokenmill.sources.read import blamed_on, rows_of
 from tokenmill.sources.rows import Reading, Rows, choose_columns
-from tokenmill.sources.units import InputFile
 
 _QUOTE_NONE = 3
 _COLUMNS_AS_TYPED = 1000

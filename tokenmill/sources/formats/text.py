@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from tokenmill.sources.files import open_stream
+from tokenmill.inputs.files import open_stream
+from tokenmill.inputs.units import LARGE_TEXT_BYTES, InputFile
 from tokenmill.sources.rows import (
     BATCH_BYTES,
     MAX_DOCUMENT_BYTES,
@@ -17,7 +18,6 @@ from tokenmill.sources.rows import (
     batched,
     undecodable,
 )
-from tokenmill.sources.units import LARGE_TEXT_BYTES, InputFile
 from tokenmill.tokenizer.utf8 import binary_array
 
 

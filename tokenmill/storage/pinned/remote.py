@@ -14,11 +14,10 @@ import numpy as np
 
 from tokenmill.concurrency import together
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.storage.location import Location, version_mark
+from tokenmill.storage.location import Location, sample_spans, version_mark
 from tokenmill.storage.pinned.folder import Array, Witness, replaced
 from tokenmill.storage.retry import causes, describe, http_date, http_status, is_transient, retrying
 from tokenmill.storage.s3 import size_and_label
-from tokenmill.storage.sample import sample_spans
 
 T = TypeVar("T")
 log = logging.getLogger("tokenmill")

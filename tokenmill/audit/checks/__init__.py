@@ -1,1 +1,0 @@
-"""What `tokenmill verify` checks."""

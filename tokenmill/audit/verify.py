@@ -1,0 +1,196 @@
+"""Check every byte of a build against its manifest."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from tokenmill.audit import overlap
+from tokenmill.audit import overlap as traits
+from tokenmill.audit.opening import open_named
+from tokenmill.audit.structure import documents_from, index_problem, rendered_documents, token_problem
+from tokenmill.audit.terminal import advance, working
+from tokenmill.concurrency import in_parallel
+from tokenmill.errors import TokenmillError, redact
+from tokenmill.format.arrays import runs
+from tokenmill.format.checksums import Damaged, check_file, how_to_rebuild, shard_chunks
+from tokenmill.format.files import BuildFiles
+from tokenmill.format.manifest import MANIFEST, sources_of
+from tokenmill.format.splits import TOKEN_BLOCK, SplitReader, ranges
+from tokenmill.format.text import one_line, plural, size
+from tokenmill.storage.location import Location
+from tokenmill.storage.pinned.folder import Array
+
+
+def mask_problem(split: SplitReader) -> str | None:
+    """The first fault, in a split whose indices are sound."""
+    return next((problem for check in (_size, _bits, _totals) for problem in check(split)), None)
+
+
+def _size(split: SplitReader) -> Iterator[str]:
+    name, tokens = f"{split.name}.mask.bin", split.record["tokens"]
+    stored = split.build.array(name, np.uint8)
+    if len(stored) != -(-tokens // 8):
+        yield f"{name} has {len(stored):,} bytes, which is not a bit for each of {tokens:,} tokens."
+    if tokens % 8 and stored.read(len(stored) - 1, len(stored))[0] >> tokens % 8:
+        yield f"{name} trains a token past the end of {split.name}."
+
+
+def _bits(split: SplitReader) -> Iterator[str]:
+    assert split.masks
+    name, sources = f"{split.name}.mask.bin", sources_of(split.build.manifest, split.name)
+    is_plain = documents_from(split, [source for source, record in sources.items() if not record.get("masked")])
+    for span in split.record["spans"]:
+        trained = 0
+        for start, end in ranges(span["start"], span["end"], TOKEN_BLOCK):
+            mask, pieces = split.masks.read(start, end), split.pieces_at(start, end)
+            before = np.concatenate([[0], np.cumsum(mask)])
+            firsts = pieces.position - start
+            counts = before[firsts + pieces.length] - before[firsts]
+            if counts.sum() != before[-1]:
+                padding = np.setdiff1d(np.flatnonzero(mask), runs(firsts, pieces.length))
+                yield f"{name}: token {start + padding[0]} pads a row, and is trained."
+            if (partial := is_plain(pieces.document) & (counts != pieces.length)).any():
+                yield f"{name}: document {pieces.document[partial][0]} is plain text, and is not trained whole."
+            trained += int(before[-1])
+        if trained != (said := sum(span.get("trained", {}).values())):
+            yield f'{name} trains {trained:,} tokens of "{span["name"]}", and {MANIFEST} says {said:,}.'
+
+
+def _totals(split: SplitReader) -> Iterator[str]:
+    by_span = sum((Counter(span.get("trained", {})) for span in split.record["spans"]), Counter[str]())
+    sources = sources_of(split.build.manifest, split.name)
+    by_source = Counter({name: source.get("trained", {}).get(split.name, 0) for name, source in sources.items()})
+    if by_span != by_source or by_span.total() != split.record["trained"]:
+        yield f"{MANIFEST}: the trained tokens of {split.name} do not add up."
+
+
+#: Tokens checked at a time: few enough for the hash's 64-bit columns to stay in the processor's cache.
+CHECK_TOKENS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Verified:
+    summary: str
+    warnings: list[str]
+
+
+def verify(path: str) -> Verified:
+    """Raises TokenmillError with every problem found."""
+    with (
+        open_named(path, own_files_only=False) as build,
+        TemporaryDirectory(prefix="tokenmill-verify-") as scratch,
+        working("verifying", stored := sum(file["bytes"] for file in build.manifest["files"].values())),
+    ):
+        manifest = build.manifest
+        shards = {shard["file"] for split in manifest["splits"].values() for shard in split["shards"]}
+        faults = in_parallel(lambda name: _file_problem(build, name, name not in shards), manifest["files"], 4)
+        problems = {name: fault for name, fault in zip(manifest["files"], faults, strict=True) if fault}
+
+        filled = {name: split["documents"] for name, split in manifest["splits"].items() if split["documents"]}
+        buckets = 1 + sum(filled.values()) // overlap.BUCKET_DOCUMENTS
+        compared = filled if len(filled) > 1 else {}
+        hashes = {name: overlap.DocumentHashes(Path(scratch), name, buckets) for name in compared}
+        eos = manifest["special_ids"]["eos"] or 0
+        reserved = "tokenizer.json" not in problems and traits.is_reserved(build.read("tokenizer.json"), eos)
+        for name in manifest["splits"]:
+            problems.update(_split_problems(build, name, set(problems), hashes.get(name), reserved))
+
+        found = list(problems.values())
+        shared = [] if found else list(_shared_documents(build, list(hashes.values())))
+        if shared and traits.is_lossless(build.read("tokenizer.json")):
+            found = shared
+        if found:
+            again = f". If it is a copy, copy {'that file' if len(found) == 1 else 'those files'} again"
+            heading = f"{build.url} has {plural(len(found), 'problem')}{again if problems else ''}:"
+            lines = [heading, *(f"- {problem}" for problem in found), how_to_rebuild(build)]
+            raise TokenmillError("\n".join(map(one_line, lines)))
+
+    trained = [split["trained"] for split in manifest["splits"].values() if "trained" in split]
+    masks = f", masks with {plural(sum(trained), 'trained token')}" if trained else ""
+    return Verified(
+        f"{redact(build.url)} is intact: {plural(len(manifest['files']), 'file')}, {size(stored)}, "
+        f"{plural(sum(filled.values()), 'document')}{masks}.",
+        [f"{fact} This tokenizer can give different texts the same tokens." for fact in shared],
+    )
+
+
+def _file_problem(build: BuildFiles, name: str, read: bool) -> str | None:
+    try:
+        actual, expected = (Location(build.url) / name).size(), build.manifest["files"][name]["bytes"]
+    except OSError as error:
+        return f"{name} cannot be read: {error}."
+    if actual is None:
+        return f"{name} is missing."
+    if actual != expected:
+        return f"{name} is damaged: it has {actual:,} bytes, and the manifest says {expected:,}."
+    try:
+        if read:
+            check_file(build, name, advance)
+    except Damaged as damage:
+        return damage.problem
+    return None
+
+
+def _split_problems(
+    build: BuildFiles, name: str, damaged: set[str], hashes: overlap.DocumentHashes | None, eos_reserved: bool
+) -> Iterator[tuple[str, str]]:
+    """Problems by file. Every shard gets its checksum; its tokens are judged only against sound indices."""
+    split = None
+    if damaged.isdisjoint(f"{name}.{x}" for x in ("offsets.bin", "docs.parquet", "pieces.bin", "piece_order.bin")):
+        split = SplitReader(build, name)
+        if problem := index_problem(split):
+            split = None
+            yield name, problem
+        elif "trained" in split.record and (mask := f"{name}.mask.bin") not in damaged:
+            yield from [(mask, problem)] if (problem := mask_problem(split)) else ()
+    if damaged.isdisjoint(shard["file"] for shard in build.split(name)["shards"]):
+        build.tokens(name)  # pins the shards with one listing, and not with requests for each
+    end, may_hold_eos = 0, rendered_documents(split) if split and eos_reserved else None
+    for shard in build.split(name)["shards"]:
+        position, end, problem = end, end + shard["tokens"], None
+        try:
+            for chunk in shard_chunks(build, shard) if shard["file"] not in damaged else ():
+                if split and not problem:
+                    problem = _tokens_problem(split, position, chunk, hashes, may_hold_eos)
+                position += len(chunk)
+                advance(chunk.nbytes)
+        except Damaged as damage:
+            yield shard["file"], damage.problem
+        else:
+            if problem:
+                yield shard["file"], f"{shard['file']}: {problem}"
+
+
+def _tokens_problem(
+    split: SplitReader,
+    position: int,
+    chunk: Array,
+    hashes: overlap.DocumentHashes | None,
+    may_hold_eos: Callable[[Array], Array] | None,
+) -> str | None:
+    for low, high in ranges(0, len(chunk), CHECK_TOKENS):
+        start, tokens = position + low, chunk[low:high]
+        pieces = split.pieces_at(start, position + high)
+        lengths = split.lengths(pieces.document)
+        if problem := token_problem(split, start, tokens, pieces, lengths, may_hold_eos):
+            return problem
+        if hashes:
+            unpadded = tokens[runs(pieces.position - start, pieces.length)] if split.packed else tokens
+            hashes.add(unpadded, pieces, lengths)
+    return None
+
+
+def _shared_documents(build: BuildFiles, hashes: list[overlap.DocumentHashes]) -> Iterator[str]:
+    for one, other, documents, (here, there) in overlap.overlaps(hashes):
+        # Two equal 64-bit hashes are not proof among billions of documents.
+        (left,) = SplitReader(build, one).documents([here])
+        (right,) = SplitReader(build, other).documents([there])
+        if np.array_equal(left, right):
+            yield (
+                f"{one} and {other} overlap in {plural(documents, 'document')}: "
+                f"document {here} of {one} has the same tokens as document {there} of {other}."
+            )

@@ -1,1 +1,0 @@
-"""The compiled loops behind the quality signals. Each fills arrays that its caller made."""

@@ -1,0 +1,88 @@
+"""Why a document is dropped. The first rule that applies gives the reason, so their order fixes the counts.
+
+A row that gives no document at all (`bad_row`, `where`, `map`, `no_reply`, or no text) never reaches a part.
+Its receipt counts it.
+"""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from tokenmill.digest import salt
+from tokenmill.filters.claims import Claims
+from tokenmill.filters.decontaminate import CONTAMINATED
+from tokenmill.filters.dedup.rules import DUPLICATE, NEAR_DUPLICATE
+from tokenmill.filters.language import LANGUAGE
+from tokenmill.filters.lengths import EMPTY, TOO_LONG, TOO_SHORT
+from tokenmill.filters.quality import QUALITY
+from tokenmill.filters.rule import Candidates
+from tokenmill.filters.score import NO_SCORE
+from tokenmill.filters.splits import HELD_OUT, SERVED
+from tokenmill.parts.columns import AnyColumn, NamedColumns
+from tokenmill.plan.plan import Plan
+from tokenmill.recipe.model import Source
+from tokenmill.tables.hashing import scramble
+from tokenmill.tables.records import Destination
+
+RULES = (
+    EMPTY,
+    TOO_SHORT,
+    TOO_LONG,
+    LANGUAGE,
+    *QUALITY,
+    HELD_OUT,
+    CONTAMINATED,
+    NO_SCORE,
+    DUPLICATE,  # late, since only a document that is otherwise kept may claim a text
+    NEAR_DUPLICATE,
+    SERVED,  # and a served one claims its text too
+)
+
+
+#: What each fate is called in the manifest.
+FATES = (*Destination.__members__, *(rule.reason for rule in RULES))
+
+
+def columns_for(plan: Plan, source: str, own_validation: bool = False) -> tuple[AnyColumn, ...]:
+    """Those that the rules need beside the source's parts, or beside those of its own validation split."""
+    rules = (rule for rule in RULES if not (own_validation and rule.training_only))
+    return tuple(
+        {each.name: each for rule in rules if (each := rule.column(plan, plan.recipe.sources[source]))}.values()
+    )
+
+
+@dataclass(frozen=True)
+class Sieve:
+    source: Source
+    specials: int
+    val_share: Fraction = Fraction(0)
+    test_share: Fraction = Fraction(0)
+    seed: int = 0
+
+    @staticmethod
+    def of(plan: Plan, source: str, *, own_validation: bool = False) -> "Sieve":
+        """No share is taken from a dataset's own validation split."""
+        val, test = (Fraction(0) if own_validation else plan.curriculum.share(split) for split in ("val", "test"))
+        return Sieve(plan.recipe.sources[source], plan.tokenizer.specials, val, test, plan.recipe.seed)
+
+    def judge(self, columns: NamedColumns, asked: Destination, claims: Claims | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each document's fate, and whether it counts for what was `asked`: one that a share holds out does not."""
+        fates = np.zeros(len(columns["length"]), np.uint8)
+        if self.val_share or self.test_share:
+            # The shares grow from opposite ends, so that changing one leaves the other's texts alone.
+            luck = scramble(columns["origin"], salt("split", self.seed))
+            fates[luck < int(self.val_share * 2**64)] = Destination.val
+            fates[~luck < int(self.test_share * 2**64)] = Destination.test
+        unshared = fates == Destination.train
+        if asked != Destination.train:
+            fates[unshared] = asked
+        candidates = Candidates(self.source, self.specials, columns, fates, claims)
+        for fate, rule in enumerate(RULES, len(Destination)):
+            if (dropped := rule.drops(candidates)) is not None:
+                fates[dropped & candidates.kept] = fate
+        return fates, unshared & candidates.kept
+
+    def usable(self, columns: NamedColumns) -> int:
+        """The training tokens that the rules leave, as far as these columns and this source alone can tell."""
+        return int(columns["length"].sum(where=self.judge(columns, Destination.train, None)[1], dtype=np.int64))

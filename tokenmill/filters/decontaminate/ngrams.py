@@ -1,0 +1,172 @@
+"""Find the documents that share a run of words with an evaluation item.
+
+A quick look at every few words picks the stretches of text that may hold a run, and hashes of those propose
+matches. Every match is confirmed on the words themselves, so nothing is dropped by a collision.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.filters.decontaminate.words import Words, closed_up, holding, words_of
+from tokenmill.filters.scripts import UNSPACED, UNSPACED_ALPHABETS
+from tokenmill.format.arrays import runs
+from tokenmill.sources.arrays import mask_array
+from tokenmill.tokenizer.utf8 import text_buffer
+
+#: An item shorter than its set's n-gram must match whole. Below this many words it is too common to mean anything.
+MIN_WORDS = 8
+#: A letter of Thai says far less than a character of Chinese, so it takes this many to count as a word.
+LETTERS_IN_A_WORD = 3
+CLEAN = -1
+#: The quick look is at this many words. Fewer would allow longer strides, but are shared by chance too often.
+GLANCE_WORDS = 6
+#: Texts are searched in pieces of about this size, since a search takes several times their memory.
+PIECE_BYTES = 2 << 20
+
+
+class _BitFilter:
+    """Tells of a hash that it is not among these, or that it may be."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self._size_bits = max((16 * len(hashes)).bit_length(), 16)
+        self._table = np.zeros(1 << (self._size_bits - 3), np.uint8)
+        np.bitwise_or.at(self._table, *self._bits(hashes))
+
+    def _bits(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A byte of the table and three bits in it, so that a question costs one cache miss."""
+        byte = (hashes >> np.uint64(67 - self._size_bits)).view(np.int64)
+        middle = (hashes >> np.uint64(24)).astype(np.uint16)
+        one = np.uint16(1)
+        return byte, (one << (middle & 7) | one << (middle >> 3 & 7) | one << (middle >> 6 & 7)).astype(np.uint8)
+
+    def may_hold(self, hashes: np.ndarray) -> np.ndarray:
+        """The indices of those that may be."""
+        byte, bits = self._bits(hashes)
+        return np.flatnonzero(self._table.take(byte) & bits == bits)
+
+
+def _glances(words: Words, width: int, stride: int) -> np.ndarray:
+    """A hash of the `width` words from every `stride`-th one."""
+    initials = words.initials()
+    hashes = np.ndarray(-(-len(words.starts) // stride), "<u8", initials, strides=(stride,)) << np.uint64(
+        64 - 8 * width
+    )
+    hashes ^= hashes >> np.uint64(32)
+    hashes *= np.uint64(0x9E3779B97F4A7C15)
+    return hashes
+
+
+class _WordRuns:
+    """The runs of one way to cut words. They are numbered in the order of the items."""
+
+    def __init__(self, words: Words, sets: np.ndarray, ngram: np.ndarray, fewest: np.ndarray) -> None:
+        """For each item: its set, its runs' length, and the fewest words with which it is checked."""
+        self._words, sizes = words, np.diff(words.firsts)
+        self.checked = sizes >= fewest
+        lengths = np.minimum(sizes, ngram)
+        counts = np.where(self.checked, sizes - lengths + 1, 0)
+        item = np.repeat(np.arange(len(sizes)), counts)
+        self._firsts = runs(words.firsts[:-1], counts)
+        self._lengths, self.sets = lengths[item], sets[item]
+        self._kinds = np.unique(lengths[self.checked]).tolist()
+
+        sums = words.running_sums()
+        hashes = sums[self._firsts + self._lengths] - sums[self._firsts]
+        self._order = np.argsort(hashes, kind="stable")
+        self._hashes = hashes[self._order]
+        self._head = min(self._kinds, default=1)
+        self._wholes = _BitFilter(hashes)
+        self._heads = _BitFilter(sums[self._firsts + self._head] - sums[self._firsts])
+        # Whatever its place in a text, the shortest run holds a whole glance among its first `stride` words.
+        self._width = min(self._head, GLANCE_WORDS)
+        self._stride = self._head - self._width + 1
+        inside = runs(words.firsts[:-1], np.where(self.checked, sizes - self._width + 1, 0))
+        self._glances = _BitFilter(_glances(words, self._width, 1)[inside])
+
+    def words(self, needle: int) -> bytes:
+        return self._words.text(self._firsts[needle], self._lengths[needle])
+
+    def _stretches(self, words: Words) -> tuple[np.ndarray, Words]:
+        """Those that hold every run that the texts share with an item, with the text that each is from."""
+        places = self._glances.may_hold(_glances(words, self._width, self._stride)) * self._stride
+        owners = np.searchsorted(words.firsts, places, "right") - 1
+        firsts = np.maximum(places - self._stride + 1, words.firsts[owners])
+        lasts = np.minimum(places + self._kinds[-1], words.firsts[owners + 1]) - 1
+        apart = np.ones(len(places) + 1, bool)
+        apart[1:-1] = firsts[1:] > lasts[:-1]
+        return owners[apart[:-1]], words.excerpts(firsts[apart[:-1]], lasts[apart[1:]])
+
+    def find(self, texts: Words) -> np.ndarray:
+        found = np.full(len(texts.offsets) - 1, CLEAN, np.int64)
+        if not self._kinds:
+            return found
+        texts_of, words = self._stretches(texts)
+        if len(sums := words.running_sums()) <= self._head:
+            return found
+        places = self._heads.may_hold(sums[self._head :] - sums[: -self._head])
+        stretches = np.searchsorted(words.firsts, places, "right") - 1
+        owners, room = texts_of[stretches], words.firsts[stretches + 1] - places
+        for length in self._kinds if len(places) else ():
+            fits = np.flatnonzero(room >= length)
+            hashes = sums[places[fits] + length] - sums[places[fits]]
+            likely = self._wholes.may_hold(hashes)
+            fits, hashes = fits[likely], hashes[likely]
+            at = np.searchsorted(self._hashes, hashes)
+            hit = np.flatnonzero(self._hashes.take(at, mode="clip") == hashes)
+            at, fits = at[hit], fits[hit]
+            best: dict[int, int] = {}  # the earliest set found in each text
+            for text, place, first, its_set in np.array(
+                [owners[fits], places[fits], at, self.sets[self._order[at]]]
+            ).T.tolist():
+                if its_set < best.get(text, its_set + 1):
+                    found[text] = needle = self._confirm(words.text(place, length), first, found[text])
+                    if needle != CLEAN:
+                        best[text] = int(self.sets[needle])
+        return found
+
+    def _confirm(self, run: bytes, first: int, so_far: int) -> int:
+        for at in range(first, np.searchsorted(self._hashes, self._hashes[first], "right")):
+            if self.words(needle := self._order[at]) == run:
+                return needle if so_far == CLEAN or self.sets[needle] < self.sets[so_far] else so_far
+        return so_far
+
+
+class Needles:
+    """Every run to look for: those of words, and then those of characters, for the items that have no spaces."""
+
+    def __init__(self, items: pa.LargeBinaryArray, sets: np.ndarray, ngrams: Sequence[int]) -> None:
+        """`sets` is the evaluation set of each item, and `ngrams` the run length of each set."""
+        ngram = np.asarray(ngrams)[sets]
+        self._spaced = _WordRuns(words_of(items), sets, ngram, np.minimum(ngram, MIN_WORDS))
+        self._unspaced, self.sets, checked = None, self._spaced.sets, self._spaced.checked.copy()
+        if (chosen := holding(items, UNSPACED)).any():
+            items = items.filter(mask_array(chosen))
+            scale = np.where(holding(items, UNSPACED_ALPHABETS), LETTERS_IN_A_WORD, 1)
+            # A small ngram suits whole clauses. As a count of characters, it would match nearly every text.
+            lengths = np.maximum(ngram[chosen], MIN_WORDS) * scale
+            self._unspaced = _WordRuns(words_of(items, by_characters=True), sets[chosen], lengths, MIN_WORDS * scale)
+            self.sets = np.concatenate([self.sets, self._unspaced.sets])
+            checked[chosen] |= self._unspaced.checked
+        self.too_short = np.bincount(sets[~checked], minlength=len(ngrams)).tolist()
+
+    def words(self, needle: int) -> bytes:
+        if self._unspaced and needle >= len(self._spaced.sets):
+            return closed_up(self._unspaced.words(needle - len(self._spaced.sets)))
+        return self._spaced.words(needle)
+
+    def _find(self, texts: pa.LargeBinaryArray) -> np.ndarray:
+        found = self._spaced.find(words_of(texts))
+        if self._unspaced:
+            other = self._unspaced.find(words_of(texts, by_characters=True))
+            at = np.flatnonzero(other != CLEAN)
+            at = at[(found[at] == CLEAN) | (self._unspaced.sets[other[at]] < self.sets[found[at]])]
+            found[at] = other[at] + len(self._spaced.sets)
+        return found
+
+    def find(self, texts: pa.LargeBinaryArray) -> np.ndarray:
+        """For each text a needle of the earliest set that it holds, or CLEAN."""
+        pieces = np.flatnonzero(np.diff(text_buffer(texts)[1][:-1] // PIECE_BYTES)) + 1
+        return np.concatenate([self._find(texts[a:b]) for a, b in pairwise([0, *pieces.tolist(), len(texts)])])

@@ -1,1 +1,0 @@
-"""Hold a build's files against its manifest."""

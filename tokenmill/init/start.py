@@ -1,0 +1,171 @@
+"""Turn what the user named into a recipe's file."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from glob import has_magic
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from tokenmill.errors import TokenmillError, redact
+from tokenmill.init.columns import guess_of
+from tokenmill.init.draft import Draft, DraftSource, recipe_text, some
+from tokenmill.init.files import ending, family, file_sources
+from tokenmill.init.trial import Builder, tried
+from tokenmill.inputs.card import offered
+from tokenmill.inputs.folders import HELD_OUT, TRAINING, is_held_out, is_note
+from tokenmill.inputs.hub import commit_of, list_hub
+from tokenmill.inputs.units import kind_of
+from tokenmill.recipe.model import Input, TokenizerChoice
+from tokenmill.storage.home import home
+from tokenmill.storage.location import Location, is_url
+from tokenmill.tokenizer.resolve import BYTES, resolve_tokenizer
+
+
+def hub_source(repo: str, name: str) -> DraftSource:
+    commit = commit_of(repo, None)
+    configs, splits = offered(repo, commit)
+    split = min(splits, key=lambda each: (each != "train", not TRAINING.search(each.lower()), is_held_out(each)))
+    file = list_hub(Input(hub=repo, config=configs[:1], revision=commit), [split], home()).files[0]
+    if (guess := guess_of(file)).fault:
+        raise TokenmillError(guess.fault)
+
+    keys: dict[str, Any] = {"hub": repo}
+    comments = [guess.comment] if guess.comment else []
+    if configs[1:]:
+        keys["config"] = configs[0]
+        comments.append(f"Other configs: {some(configs[1:], 20)}. config may list several.")
+    if split != "train":
+        keys["split"] = split
+    if others := [each for each in splits if each != split]:
+        comments.append(f"Other splits, left out: {some(others, 20)}.")
+    elif is_held_out(split):
+        comments.append(f"Its only split is {split}, which may be meant for evaluation.")
+    if file.option("by_line"):
+        keys["separator"] = "\n"
+        comments.append("Each line is a document, as on the Hub. If not, set separator to what lies between them.")
+    return DraftSource(name, keys | guess.keys, comments)
+
+
+TEXT_TOKENIZER = "openai-community/gpt2"
+CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: More numbered files than this came from the shell's own glob, and are one source.
+FEW_FILES = 4
+ROW_TOKENS = 2048
+_HUB_NAME = re.compile(r"(hf://datasets/|https://huggingface\.co/datasets/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)/?")
+
+
+def _hub_name(typed: str) -> str | None:
+    """What is on the disk comes first, and so does what looks like a slip in a path."""
+    if not (match := _HUB_NAME.fullmatch(typed)):
+        return None
+    is_path = os.path.lexists(typed) or kind_of(typed)[0] not in (None, "text") or typed.endswith(".txt")
+    return None if is_path and not match[1] else match["repo"]
+
+
+def _stem(typed: str) -> str:
+    """The last step that is no pattern, with no extension."""
+    steps = redact(typed if is_url(typed) else Location.of(typed).url).rstrip("/").split("/")
+    leaf = steps[-1] if os.path.lexists(typed) else next(step for step in reversed(steps) if not has_magic(step))
+    return leaf.removesuffix(ending(leaf)) if kind_of(leaf)[0] else leaf
+
+
+def _without_strays(inputs: list[str]) -> tuple[list[str], list[str]]:
+    """As `data/*` names them. A held-out file that stands alone was meant."""
+    has_training = any(TRAINING.search(_stem(each).lower()) for each in inputs)
+    local = [each for each in inputs if os.path.lexists(each)]
+    held = [each for each in local if (is_held_out if has_training else HELD_OUT.fullmatch)(_stem(each).lower())]
+    left = {"held-out files": held, "notes": [each for each in local if is_note(each) and os.path.isfile(each)]}
+    if not (kept := [each for each in inputs if not any(each in own for own in left.values())]):
+        return inputs, []
+    return kept, [f"Left out, as {why}: {some(own)}." for why, own in left.items() if own]
+
+
+def _sources(typed: Sequence[str], recipe: Location) -> list[DraftSource]:
+    """Of one input, or of numbered files that are read alike."""
+    if not (repo := _hub_name(typed[0])):
+        name = _stem(typed[0]) if len(typed) == 1 else re.split(r"\d", _stem(typed[0]))[0]
+        return file_sources(typed, name, recipe)
+    try:
+        return [hub_source(repo, repo.rpartition("/")[2])]
+    except TokenmillError as error:
+        raise error.reworded(
+            f"{typed[0]} is no file or folder here, so it was taken for a Hub dataset: {error}"
+        ) from None
+
+
+def _together(inputs: list[str]) -> list[list[str]]:
+    families: dict[str, list[str]] = defaultdict(list)
+    for each in inputs:
+        families[family(each) if os.path.isfile(each) else each].append(each)
+    return [group for own in families.values() for group in ([own] if own[FEW_FILES:] else [[each] for each in own])]
+
+
+def _free(name: str, is_taken: Callable[[str], bool]) -> str:
+    plain = re.sub(r"[^\w-]+", "_", name).strip("_-")[:40] or "data"
+    return next(each for number in count(1) if not is_taken(each := plain if number == 1 else f"{plain}_{number}"))
+
+
+def _tokenizer(named: str | None, has_chat: bool) -> tuple[dict[str, Any], list[str]]:
+    """With the keys that settle its warnings."""
+    path = named or (CHAT_TOKENIZER if has_chat else TEXT_TOKENIZER)
+    try:
+        tokenizer = resolve_tokenizer(TokenizerChoice(path=path), os.getcwd())
+    except TokenmillError as error:
+        if named:
+            raise
+        if has_chat:
+            raise error.reworded(
+                f"{error} Conversations need one with a chat template: name it with --tokenizer."
+            ) from None
+        return {"tokenizer": {"path": BYTES}}, [f"A token is a byte here, since {path} could not be downloaded."]
+    keys = {"tokenizer": {"path": path}}
+    advice = "Any tokenizer with a chat template will do. This one's has no tool calls: init --tokenizer names another."
+    comments = [advice] if has_chat and not named else []
+    return keys | ({"dtype": "uint32"} if tokenizer.dtype == "uint32" else {}), comments
+
+
+def write_recipe(
+    inputs: Sequence[str], to: str, tokenizer: str | None, build: Builder, tell: Callable[[str], object]
+) -> str:
+    """Returns the recipe's text. `tell` hears what is being done."""
+    recipe = Location.of(to)
+    if not recipe.is_local:
+        raise TokenmillError(f"--to takes a local file, not {recipe}. Write the recipe here, and copy it there.")
+    taken = TokenmillError(f"{to} already exists, and init replaces nothing. Name another file with --to.")
+    if os.path.lexists(recipe.url):
+        raise taken
+    kept, comments = _without_strays(list(dict.fromkeys(inputs)))
+    sources: dict[str, DraftSource] = {}
+    for typed in _together(kept):
+        tell(f"Looking at {redact(typed[0])}")
+        for source in _sources(typed, recipe):
+            name = _free(source.name, sources.__contains__)
+            sources[name] = replace(source, name=name)
+
+    tell("Opening the tokenizer")
+    keys, said = _tokenizer(tokenizer, any("messages" in each.keys for each in sources.values()))
+    if len(sources) > 1:
+        keys["stages"] = "mixed"
+    if any(each.source.masked for each in sources.values()):
+        keys["packing"] = {"best_fit": ROW_TOKENS}
+        said.append("Set best_fit to the seq_len that you train with. A document that fits a row is not cut.")
+    tell("Trying the recipe")
+    draft = Draft(keys, list(sources.values()), said + comments)
+    try:
+        draft = tried(draft, build)
+    except TokenmillError as error:
+        shown = recipe_text(draft, recipe.parent.url).rstrip()
+        raise error.reworded(f"{error}\n{to} was not written. To mend it by hand, start from:\n\n{shown}") from None
+    output = _free(Path(recipe.url).stem, lambda name: os.path.lexists(f"{recipe.parent.url}/out/{name}"))
+    text = recipe_text(replace(draft, keys=keys | {"output": f"out/{output}"} | draft.keys), recipe.parent.url)
+    os.makedirs(recipe.parent.url, exist_ok=True)
+    try:
+        with open(recipe.url, "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise taken from None
+    return text

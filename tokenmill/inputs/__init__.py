@@ -1,0 +1,1 @@
+"""Find a source's files, cut them into units, and open them wherever they lie."""

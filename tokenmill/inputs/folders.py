@@ -1,0 +1,146 @@
+"""Choose which of a folder's files, or of an archive's members, are read, and as what."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from urllib.parse import unquote
+
+from tokenmill.errors import TokenmillError
+from tokenmill.inputs.units import ARCHIVES, COMPRESSIONS, InputFile, kind_of
+from tokenmill.tokenizer.locate import ADDED, CONFIG, FILE, SPECIAL_MAP
+
+STATE, INFO, SPLITS = DATASET_NOTES = ("state.json", "dataset_info.json", "dataset_dict.json")
+_LEFT_BY_MAP = re.compile(r"cache-[^/]*\.arrow")
+
+
+def listed_rows(state: bytes) -> set[str]:
+    return {each["filename"] for each in json.loads(state)["_data_files"]}
+
+
+def left_by_map(names: Collection[str]) -> set[str]:
+    """Of one folder of the library's own cache, which has no list of its rows."""
+    left = set(filter(_LEFT_BY_MAP.fullmatch, names))
+    return left if any(name.endswith(".arrow") and name not in left for name in names) else set()
+
+
+def saved_extras(root: str, paths: Collection[str], read: Callable[[str], bytes], split: str) -> set[str]:
+    """Other splits, the library's notes, and files that `map` left."""
+    extras: set[str] = set()
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        if name not in DATASET_NOTES:
+            continue
+        prefix = folder + "/" if folder else ""
+        below = {each.removeprefix(prefix) for each in paths if each.startswith(prefix)}
+        unwanted: set[str] = set()
+        if name == SPLITS:
+            splits = json.loads(read(path))["splits"]
+            if split not in splits:
+                raise TokenmillError(f'{root} has no split "{split}". Set split to one of: {", ".join(splits)}.')
+            unwanted = {each for each in below if not each.startswith(f"{split}/")}
+        elif name == STATE and INFO in below:
+            rows = listed_rows(read(path))
+            if missing := sorted(rows - below):
+                raise TokenmillError(f"{root}/{prefix}{missing[0]} is missing, though {root}/{path} lists it.")
+            unwanted = below - rows
+        elif name == INFO and STATE not in below and any(each.endswith(".arrow") for each in below):
+            unwanted = {INFO, *left_by_map(below)}
+        extras |= {prefix + each for each in unwanted}
+    return extras
+
+
+#: The files that a tokenizer's ids may come from.
+TOKENIZER_FILES = (FILE, CONFIG, SPECIAL_MAP, ADDED, "vocab.json", "merges.txt", "tokenizer.model")
+_MARKERS = re.compile(r"_(success|metadata|common_metadata|started_[^.]*|committed_[^.]*)|thumbs\.db|desktop\.ini")
+_NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?")
+
+
+def leaf_of(path: str) -> str:
+    return path.rpartition("/")[2].lower()
+
+
+def is_hidden(path: str) -> bool:
+    *_, name = steps = path.split("/")
+    in_hiding = any(step.startswith(".") or step in ("__pycache__", "__MACOSX", "_temporary") for step in steps)
+    return in_hiding or not name or bool(_MARKERS.fullmatch(name.lower()))
+
+
+def is_note(path: str) -> bool:
+    """A README and the like. `changelog.jsonl` is data, whatever it is about."""
+    return bool(_NOTES.fullmatch(leaf_of(path))) and kind_of(path)[0] in ("text", None)
+
+
+def tokenizer_files_among(paths: Collection[str]) -> set[str]:
+    folders = (path.removesuffix(CONFIG) for path in paths if leaf_of(path) == CONFIG)
+    return {folder + name for folder in folders if folder + FILE in paths for name in TOKENIZER_FILES}
+
+
+def format_of(path: str, forced: str | None) -> str | None:
+    """The recipe's `format` is that of an archive's members, unless it is an archive's format itself."""
+    kind = kind_of(path)[0]
+    return kind if kind in ARCHIVES and forced not in ARCHIVES else forced or kind
+
+
+def is_table(kind: str | None) -> bool:
+    return kind not in ("text", None)
+
+
+def formats_of(paths: Collection[str], extras: Collection[str], forced: str | None) -> dict[str, str | None]:
+    """None for a file that is left out and reported. One that is passed over has no entry."""
+    kinds = {path: format_of(path, forced) for path in paths if not is_hidden(path)}
+    # An archive alone does not make a folder of code one of data.
+    beside = {kind for path, kind in kinds.items() if not is_note(path)}
+    tables = is_table(forced) or any(is_table(kind) and kind not in ARCHIVES for kind in beside)
+    tables = tables or (bool(beside & set(ARCHIVES)) and "text" not in beside)
+    return {
+        path: None if path in extras or (tables and is_note(path)) else kind
+        for path, kind in kinds.items()
+        if not (path in extras and leaf_of(path) in DATASET_NOTES)
+    }
+
+
+HELD_OUT = re.compile(r"(?<![a-z])(test(ing|set)?|val|valid(ation)?|dev|eval(uation)?|h[eo]ld[-_]?out)(?![a-z])")
+TRAINING = re.compile(r"(?<![a-z])train(ing|set)?(?![a-z])")
+_SCRIPT = re.compile(r"\.(py|sh|bash|zsh|bat|ps1|r|jl|js|pl|rb|sql|ya?ml|toml|cfg|ini|log)$")
+_PROSE = re.compile(rf"\.(txt|text)(\.({'|'.join(COMPRESSIONS)}))?$")
+
+
+def is_held_out(name: str) -> bool:
+    return bool(HELD_OUT.search(name.lower())) and not TRAINING.search(name.lower())
+
+
+def is_data(file: InputFile) -> bool:
+    """Or else code. `wiki.test.raw` is data by its name."""
+    leaf = leaf_of(file.order_name)
+    names_a_split = not kind_of(leaf)[0] and (TRAINING.search(leaf) or HELD_OUT.search(leaf))
+    return file.format != "text" or bool(_PROSE.search(leaf) or names_a_split)
+
+
+def may_be_stray(name: str) -> bool:
+    return is_held_out(name) or bool(_SCRIPT.search(name.lower()))
+
+
+def stray_files(files: Sequence[InputFile]) -> dict[str, list[InputFile]]:
+    """By what they are. In a folder of code, scripts and tests are the data."""
+    data = list(filter(is_data, files))
+    held = [file for file in data if is_held_out(file.order_name)]
+    tables = [file for file in data if file.format != "text"]
+    has_training = any(TRAINING.search(file.order_name.lower()) for file in data)
+    scripts = [file for file in files if file.format == "text" and _SCRIPT.search(file.order_name.lower())]
+    if sum(file.size for file in scripts) > sum(file.size for file in data) and len(scripts) > len(data):
+        return {}
+    found = {"held-out file": held if (has_training or tables) and len(held) < len(data) else []}
+    found["script"] = scripts if tables or has_training else []
+    return {noun: own for noun, own in found.items() if own}
+
+
+_NO_VALUE = ("__HIVE_DEFAULT_PARTITION__", "")
+
+
+def folder_values(file: InputFile, columns: Iterable[str]) -> dict[str, str | None]:
+    """For those of `columns` that a folder in the file's path, as the recipe spells it, is named for."""
+    if "=" not in file.name:
+        return {}
+    steps = (step.partition("=") for step in file.name.split("/")[:-1])
+    values = {unquote(key).casefold(): None if value in _NO_VALUE else unquote(value) for key, at, value in steps if at}
+    return {column: values[column.casefold()] for column in columns if column.casefold() in values}

@@ -1,1 +1,0 @@
-"""Windows into batches, and batches to a device."""

@@ -1,0 +1,174 @@
+"""Deal the sequence of windows out to steps and ranks. No I/O."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.loader.batches import NO_MEMBER
+from tokenmill.loader.ranges import FAR, holds, merged
+from tokenmill.loader.sequence import WindowSequence
+from tokenmill.loader.state import RunPlace
+from tokenmill.storage.pinned.folder import Array
+
+#: The order is computed this many windows of each build ahead, to spread NumPy's overhead.
+_PLANNED_WINDOWS = 1 << 14
+_FIRST_PLANNED_BATCHES = 16
+
+
+class ServedWindow(NamedTuple):
+    step: int
+    rank: int
+    row: int
+    start: int  # its first token
+    epoch: int  # of its build
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A step has its number whether it is served or skipped. Batches count the served ones since the resumption."""
+
+    sequence: WindowSequence
+    drop_last: bool
+    batch_size: int
+    rank: int | None
+    world_size: int
+    skip_steps: Array  # as the program gave them
+
+    @cached_property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+    @cached_property
+    def resumed_at(self) -> int:
+        """In windows. Under another batch size, this need not be a whole number of steps."""
+        return self.sequence.resumed.windows
+
+    @cached_property
+    def windows(self) -> int | None:
+        """In the whole run."""
+        return min(self.sequence.ends.values(), default=None)
+
+    @cached_property
+    def _offset(self) -> int:
+        return 0 if self.resumed_at == self.windows else self.resumed_at % self.global_batch
+
+    @cached_property
+    def first_step(self) -> int:
+        return (self.steps or 0) if self.resumed_at == self.windows else self.step_of(self.resumed_at)
+
+    @cached_property
+    def steps(self) -> int | None:
+        if self.windows is None:
+            return None
+        whole, rest = divmod(self.windows - self._offset, self.global_batch)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def step_of(self, window: int) -> int:
+        """The step that holds the window at this place in the sequence."""
+        return max(window - self._offset, 0) // self.global_batch
+
+    @cached_property
+    def _pinned_skips(self) -> Array:
+        """The steps to skip, as `RunPlace.skip_steps`. Those that the state knows stay with their windows."""
+        known, given = self.sequence.resumed.skip_steps, np.minimum(self.skip_steps, FAR // self.global_batch)
+        edges = np.union1d(given, known[:, :2])
+        firsts, ends = (each[holds(given, edges[:-1])] for each in (edges[:-1], edges[1:]))
+        sizes = np.full(len(firsts), self.global_batch)
+        pinned = np.column_stack([firsts, ends, firsts * sizes + self._offset, sizes])
+        old = holds(known[:, :2], firsts)
+        first, _, place, size = known[np.searchsorted(known[:, 1], firsts[old], side="right")].T
+        pinned[old, 2:] = np.column_stack([place + (firsts[old] - first) * size, size])
+        return pinned
+
+    @cached_property
+    def _skipped(self) -> Array:
+        """The steps from the resumption on that hold any window to skip."""
+        first, end, place, size = self._pinned_skips.T
+        low, high = place - self._offset, place + (end - first) * size - self._offset
+        steps = np.column_stack([low // self.global_batch, -(-high // self.global_batch)])
+        return merged(steps.clip(self.first_step, FAR if self.steps is None else min(self.steps, FAR)))
+
+    @cached_property
+    def _jumps(self) -> tuple[Array, Array]:
+        """The batches served before each skipped range, and the steps skipped before and after each."""
+        skipped = np.append(0, np.cumsum(np.diff(self._skipped)))
+        return self._skipped[:, 0] - self.first_step - skipped[:-1], skipped
+
+    @cached_property
+    def batches(self) -> int | None:
+        """Those left to serve at the resumption."""
+        return None if self.steps is None else self.steps - self.first_step - int(self._jumps[1][-1])
+
+    def _steps_of(self, batches: Array) -> Array:
+        served, skipped = self._jumps
+        return self.first_step + batches + skipped[np.searchsorted(served, batches, side="right")]
+
+    def step_after(self, batches: int) -> int:
+        """One more than the step of the last of these."""
+        if not batches or not len(self._skipped):
+            return self.first_step + batches
+        return int(self._steps_of(np.array(batches - 1))) + 1
+
+    def _windows_before(self, step: int) -> int:
+        windows = self.resumed_at + (step - self.first_step) * self.global_batch
+        return windows if self.windows is None else min(windows, self.windows)
+
+    def last_window(self, batches: int) -> int:
+        """The place of the last window that any rank has had after these batches, or else will have in the first."""
+        if not batches and self.resumed_at:
+            return self.resumed_at - 1
+        return self._windows_before(self.step_after(batches or 1)) - 1
+
+    def place_after(self, batches: int) -> RunPlace:
+        windows = self._windows_before(self.step_after(batches))
+        skipped = np.minimum(self._skipped * self.global_batch + self._offset, windows)
+        return replace(self.sequence.advanced(windows, merged(skipped)), skip_steps=self._pinned_skips)
+
+    def rows(self, steps: Array) -> tuple[Array, Array]:
+        """This rank's windows at each step, as [steps, batch_size] members and first tokens."""
+        if self.rank is None:
+            raise TokenmillError(
+                f"the world size is {self.world_size}, and nothing tells this process's rank. "
+                "Pass rank=, set RANK, or start torch.distributed before the first batch."
+            )
+        places = steps[:, None] * self.global_batch + self._offset + self.rank * self.batch_size
+        places = places + np.arange(self.batch_size)
+        if places.min() < self.sequence.origin:
+            raise TokenmillError(
+                f"step {steps.min()} came before the blend's weights were last changed. "
+                "Give the weights of that time, and a state from then or none."
+            )
+        real = places < (FAR if self.windows is None else self.windows)
+        members, starts = np.full(places.shape, NO_MEMBER), np.zeros(places.shape, np.int64)
+        members[real], starts[real] = self.sequence.windows(places[real])
+        return members, starts
+
+    def groups(self, first: int, stride: int, most: int) -> Iterator[tuple[Array, Array]]:
+        """The rows of every `stride`-th batch from `first`, in groups that grow from one batch to `most`."""
+        furthest = max(_PLANNED_WINDOWS * len(self.sequence.orders) // self.batch_size, most)
+        planned, size = _FIRST_PLANNED_BATCHES, 1
+        while self.batches is None or first < self.batches:
+            end = first + min(planned, furthest) * stride
+            batches = np.arange(first, end if self.batches is None else min(end, self.batches), stride)
+            members, starts = self.rows(self._steps_of(batches))
+            first, planned = end, min(8 * planned, furthest)
+            while len(starts):
+                yield members[:size], starts[:size]
+                members, starts, size = members[size:], starts[size:], min(2 * size, most)
+
+    def serving(self, member: int, windows: Array) -> list[ServedWindow]:
+        """Where any rank is served these windows of a member, which are numbered as they are stored."""
+        order, passes = self.sequence.orders[member], self.sequence.epochs
+        if passes is None or self.steps is None:
+            raise TokenmillError('an endless run (epochs=None or order="random") has no list of steps. Give epochs.')
+        windows, epochs = np.tile(windows, passes), np.repeat(np.arange(passes), len(windows))
+        counts = order.counts(windows, epochs)
+        places = self.sequence.places(member, counts)
+        steps, inside = np.divmod(places - self._offset, self.global_batch)
+        kept = (places >= self._offset) & (places < self.windows) & (steps < self.steps) & ~holds(self._skipped, steps)
+        table = np.column_stack([steps, *np.divmod(inside, self.batch_size), order.starts(counts), epochs])
+        return sorted(ServedWindow(*row) for row in table[kept].tolist())

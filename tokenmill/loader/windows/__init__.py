@@ -1,1 +1,0 @@
-"""Which window is served when: orders, blends, steps and the stored state. No I/O."""

@@ -1,1 +1,0 @@
-"""What earlier builds hold out, and what their runs have served."""

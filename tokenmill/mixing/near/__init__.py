@@ -1,1 +1,0 @@
-"""Find near-duplicates among MinHash signatures: bands propose, and signatures confirm."""

@@ -1,1 +1,0 @@
-"""Put the chosen documents in their order."""

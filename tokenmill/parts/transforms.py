@@ -1,0 +1,161 @@
+"""Change documents before they are encoded. Each transform is in the key of the part."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from tokenmill.chat.conversation import Conversation
+from tokenmill.chat.template import ChatTemplate
+from tokenmill.concurrency import check_stop
+from tokenmill.errors import TokenmillError
+from tokenmill.inputs.units import Unit
+from tokenmill.parts.columns import text_hashes
+from tokenmill.parts.redact import redacted
+from tokenmill.plan.code import UserCode
+from tokenmill.plan.plan import Plan
+from tokenmill.plan.uses import Uses
+from tokenmill.sources.documents import Documents
+from tokenmill.sources.faults import describe_places
+from tokenmill.sources.read import read_unit
+from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, UNREAD_COLUMN, Reading
+from tokenmill.tokenizer.resolve import Tokenizer
+from tokenmill.tokenizer.utf8 import binary_array
+
+
+class _Failure(Exception):
+    """Says what the function did."""
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    code: UserCode
+
+    def _checked(self, function: Callable[[str], Any]) -> Callable[[str], str | None]:
+        def call(text: str) -> str | None:
+            try:
+                result = function(text)
+            except (Exception, SystemExit) as error:
+                raise _Failure(f"raised {self.code.explain(error)}") from None
+            if not isinstance(result, str | None):
+                raise _Failure(
+                    f"returned a value of type {type(result).__name__}. Return text, or None to drop the document"
+                )
+            return result
+
+        return call
+
+    def __call__(self, documents: Documents, unit: Unit) -> Documents:
+        function, modules = self.code.load()
+        with modules.recording():
+            return self._mapped(self._checked(function), documents, unit)
+
+    def _mapped(self, function: Callable[[str], str | None], documents: Documents, unit: Unit) -> Documents:
+        texts, conversations = documents.texts.to_pylist(), list(documents.conversations)
+        dropped: dict[int, str] = {}
+        bad: dict[int, str] = {}
+        for index, text in enumerate(texts):
+            check_stop()
+            try:
+                if not conversations:
+                    result = function(text.decode())
+                elif changed := conversations[index].with_texts(function):
+                    conversations[index], result = changed, changed.text()
+                else:
+                    result = None
+                encoded = (result or "").encode()
+            except (_Failure, UnicodeEncodeError) as error:
+                what = error if isinstance(error, _Failure) else "returned half a surrogate pair, which is not text"
+                place = unit.file(int(documents.files[index]), documents.members), int(documents.places[index])
+                raise TokenmillError(f"{describe_places([place])[0]}: map: {self.code} {what}.") from None
+            if len(encoded) > MAX_DOCUMENT_BYTES:
+                bad[index] = f"after map, {TOO_LARGE}"
+            elif encoded:
+                texts[index] = encoded
+            else:  # it keeps its text, to be shown as an example
+                dropped[index] = "map"
+        return replace(documents, texts=binary_array(texts), conversations=conversations).without(dropped, bad)
+
+
+def used_by(transforms: Iterable[object]) -> Uses:
+    """Return what the user's functions among these have used so far, in this process."""
+    functions = [each for each in transforms if isinstance(each, UserFunction)]
+    return {use: state for function in functions for use, state in function.code.used().items()}
+
+
+@dataclass(frozen=True)
+class Redaction:
+    kinds: tuple[str, ...]
+
+    def _in_messages(self, conversations: Sequence[Conversation]) -> list[Conversation]:
+        """One walk gathers the texts for the kernel, and a second puts them back."""
+        said: list[bytes] = []
+
+        def gather(text: str) -> str:
+            said.append(text.encode())
+            return text
+
+        for each in conversations:
+            each.with_texts(gather)
+        done = iter(redacted(binary_array(said), self.kinds)[0].to_pylist())
+        return [each.with_texts(lambda _: next(done).decode()) or each for each in conversations]
+
+    def __call__(self, documents: Documents, unit: Unit) -> Documents:
+        conversations = self._in_messages(documents.conversations) if documents.conversations else []
+        if conversations:
+            texts = binary_array([each.text().encode() for each in conversations])
+            changed = np.array([new != old for new, old in zip(conversations, documents.conversations, strict=True)])
+        else:
+            texts, changed = redacted(documents.texts, self.kinds)
+        if not changed.any():
+            return documents
+        noted = documents.noting("redacted", int(changed.sum()), int(changed.argmax()))
+        return replace(noted, texts=texts, conversations=conversations)
+
+
+@dataclass(frozen=True)
+class Rendering:
+    template: ChatTemplate | None
+    tokenizer: Tokenizer
+    train_on: str
+
+    def __call__(self, documents: Documents, unit: Unit) -> Documents:
+        from tokenmill.chat.render import render_all
+
+        rendered, dropped, bad = render_all(documents.conversations, self.template, self.tokenizer, self.train_on)
+        grounded = [index for index, each in enumerate(documents.conversations) if each.documents is not None]
+        if grounded and self.template and "documents" not in self.template.text:
+            documents = documents.noting(UNREAD_COLUMN, len(grounded), grounded[0], "documents")
+        return replace(documents, rendered=rendered).without(dropped, bad)
+
+
+class Transform(Protocol):
+    """A frozen dataclass, sent to workers. Its name and fields are in the key of the parts: see `cache_key`."""
+
+    def __call__(self, documents: Documents, unit: Unit) -> Documents: ...
+
+
+def transforms_for(plan: Plan, source: str, render: bool = True) -> tuple[Transform, ...]:
+    """`redact` follows `map`, so that it sees what a function has added."""
+    given = plan.recipe.sources[source]
+    transforms: list[Transform] = [UserFunction(plan.code[source])] if given.map else []
+    if given.redact:
+        transforms.append(Redaction(tuple(given.redact)))
+    if given.masked and render:
+        transforms.append(Rendering(plan.template if given.messages else None, plan.tokenizer, given.train_on))
+    return tuple(transforms)
+
+
+def apply(transforms: Sequence[Transform], documents: Documents, unit: Unit) -> Documents:
+    if transforms:
+        documents = replace(documents, origins=text_hashes(documents.texts)["high"])
+    for transform in transforms:
+        documents = transform(documents, unit) if len(documents) else documents
+    return documents
+
+
+def transformed(unit: Unit, reading: Reading, transforms: Sequence[Transform]) -> Generator[Documents, None, None]:
+    with closing(read_unit(unit, reading)) as batches:
+        yield from (apply(transforms, batch, unit) for batch in batches)

@@ -1,0 +1,195 @@
+"""Estimate what a recipe will yield and cost, from the cache where it knows and else from a sample."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.filters import FATES, Sieve
+from tokenmill.filters.claims import Claims
+from tokenmill.filters.lengths import EMPTY, TOO_LONG, TOO_SHORT
+from tokenmill.inputs.units import InputFile
+from tokenmill.mixing.history import likely_served, served_by_source
+from tokenmill.plan.plan import Plan
+from tokenmill.plan.warnings import plan_warnings
+from tokenmill.run.reading import CachedHead, cached_head
+from tokenmill.run.resources import Resources
+from tokenmill.run.sampling import Drawn, Sampler
+from tokenmill.run.warnings import MANY_EPOCHS, MOST_ROWS
+from tokenmill.storage.location import Location
+from tokenmill.storage.spill import Spill
+from tokenmill.tables.records import DOCUMENT, Destination, rows_of
+from tokenmill.tokenizer.reference import Reference, plain_definition
+
+_BY_LENGTH = {rule.reason for rule in (EMPTY, TOO_SHORT, TOO_LONG)}
+
+
+class SourceYield(NamedTuple):
+    files: list[InputFile]
+    usable: int | None  # tokens for a budget or a count; None when the size is not known
+    exact: bool
+    encoded: int  # tokens, the dropped ones too
+    dropped: dict[str, int]  # tokens, by reason
+    seen: int  # of the usable: those that earlier builds hold out, or that their runs were served
+    conversation: str | None
+
+
+def _fates(sieve: Sieve, sample: Sequence[Drawn], claims: Claims) -> tuple[Counter[str], Counter[str]]:
+    """The whole source's tokens by fate, and those of the rows that are never encoded."""
+    encoded, unencoded = Counter[str](), Counter[str]()
+    for columns, before, weight in sample:
+        fates, kept = sieve.judge(columns, Destination.train, claims)
+        if claims.chosen is not None:
+            claims.claim(rows_of({**columns, "document": np.zeros(len(kept), DOCUMENT)}, np.flatnonzero(kept)))
+        tokens = np.bincount(fates, columns["length"]) * weight
+        encoded += Counter(dict(zip(FATES, map(round, tokens.tolist()), strict=False)))
+        unencoded += Counter({reason: round(each * weight) for reason, each in before.items()})
+    return encoded, unencoded
+
+
+def _yield(sampler: Sampler, head: CachedHead, claims: Claims, seen: int) -> SourceYield:
+    plan, given = sampler.plan, sampler.plan.recipe.sources[sampler.source]
+    files = sorted(
+        {file for unit in plan.sources[sampler.source].units for file in unit.files}, key=lambda file: file.name
+    )
+    sized = any(file.size for file in files)
+    sample = sampler.of_parts(head.parts) if head.exhausted else None
+    sample = sampler.of_files(files) if sample is None and sized else sample
+    tokens, unencoded = _fates(Sieve(given, plan.tokenizer.specials), sample or (), claims)
+    encoded, kept = tokens.total(), tokens.pop(Destination.train.name, 0)
+    judged = kept + sum(each for reason, each in tokens.items() if reason not in _BY_LENGTH)
+    cached = round(sum(part.usable for part in head.parts) * (kept / judged if judged else 1))
+    measured = all(part.measured for part in head.parts) or not sampler.columns
+    exact = head.exhausted and measured and not (plan.recipe.dedup or plan.recipe.carries_splits)
+    usable: int | None
+    if head.exhausted:
+        usable = sum(part.trainable for part in head.parts) if exact else cached
+    else:
+        shares = plan.curriculum.share("val") + plan.curriculum.share("test")
+        usable = max(int(kept * (1 - shares)), cached) if sized else None
+    conversation = sampler.conversation() if given.masked else None
+    return SourceYield(files, usable, exact, encoded, dict((tokens + unencoded).most_common()), seen, conversation)
+
+
+def yields(plan: Plan, heads: dict[str, CachedHead]) -> dict[str, SourceYield]:
+    """The samples claim their texts in the recipe's order, so only duplicates within them are foreseen."""
+    reference, claims = Reference(plan.tokenizer, plain_definition(plan.tokenizer)), Claims(plan, Spill())
+    earlier, served = plan.after or plan.splits_from, served_by_source(plan.after) if plan.after else {}
+    found = {}
+    for name, head in heads.items():
+        seen = likely_served(earlier, served, name) if earlier else 0
+        try:
+            found[name] = _yield(Sampler(plan, name, reference), head, claims, seen)
+        except TokenmillError as error:
+            raise error.reworded(f'source "{name}": {error}') from None
+    return found
+
+
+@dataclass(frozen=True)
+class SourceEstimate:
+    name: str
+    files: int
+    stored_bytes: int
+    available: int | None  # training tokens in one pass, after every rule; None when the size is not known
+    exact: bool
+    train: int | None
+    held: dict[str, int]
+    cached: int  # of the tokens needed
+    passes: float | None  # those of earlier runs too
+    download_bytes: int
+    cache_bytes: int  # what the cache will grow by
+    dropped: dict[str, int]  # of the whole source's tokens, by reason
+    seen: int  # tokens that earlier builds hold out, or that their runs were served
+    conversation: str | None  # the first, with its trained tokens marked
+
+    @property
+    def whole(self) -> int:
+        return sum(self.dropped.values()) + (self.available or 0) + self.seen + sum(self.held.values())
+
+
+@dataclass(frozen=True)
+class Estimate:
+    sources: dict[str, SourceEstimate]
+    stages: list[tuple[str, dict[str, tuple[int | None, bool]]]]  # tokens by source, and whether that is exact
+    output_bytes: int
+    warnings: list[str]
+
+
+def _source(plan: Plan, name: str, head: CachedHead, found: SourceYield, counts: Mapping[str, int]) -> SourceEstimate:
+    """`counts` are the tokens that each held-out split takes from it."""
+    curriculum, usable, counted = plan.curriculum, found.usable, sum(counts.values())
+    available = None if usable is None else max(usable - counted - found.seen, 0)
+    train = available if (budget := curriculum.budget(name)) is None else budget
+    read = min((train or 0) + counted + found.seen, usable or 1 << 62)
+    train_share = 1 - float(curriculum.share("val") + curriculum.share("test"))
+    stored = sum(file.size for file in found.files)
+    needed = head.share_read(read / usable) if usable else 0
+    to_read = 0 if head.exhausted else max(needed - head.stored_bytes / max(stored, 1), 0)
+    whole = (usable or 0) - counted
+    return SourceEstimate(
+        name=name,
+        files=len(found.files),
+        stored_bytes=stored,
+        available=available,
+        exact=found.exact,
+        train=train,
+        held={split: each + int(read * curriculum.share(split) / train_share) for split, each in counts.items()},
+        cached=read if head.exhausted else min(sum(part.trainable for part in head.parts), read),
+        passes=None if train is None or whole <= 0 else (train + found.seen) / whole,
+        download_bytes=0 if Location(found.files[0].url).is_local else int(to_read * stored),
+        cache_bytes=int(to_read * found.encoded) * np.dtype(plan.tokenizer.dtype).itemsize,
+        dropped=found.dropped,
+        seen=found.seen,
+        conversation=found.conversation,
+    )
+
+
+def _warnings(plan: Plan, source: SourceEstimate) -> Iterator[str]:
+    given, name, passes = plan.recipe.sources[source.name], f'source "{source.name}"', source.passes
+    accepted = plan.recipe.accept + given.accept
+    too_few = passes > given.max_epochs if passes else source.available == 0
+    if too_few and plan.curriculum.budget(source.name) != 0:
+        fix = f"Ask for fewer, or set max_epochs: {ceil(passes)}." if passes else "It has no usable row."
+        yield f"{name} {'will' if source.exact else 'is likely to'} run dry. {fix}"
+    elif passes and passes > MANY_EPOCHS and "epochs" not in accepted:
+        yield f"{name} would be repeated {passes:.1f} times; more than {MANY_EPOCHS} adds little."
+    for reason, tokens in source.dropped.items():
+        if tokens >= MOST_ROWS * source.whole and "mostly-dropped" not in accepted:
+            yield f"{name} would lose nine tenths of its tokens or more to {reason}."
+
+
+def estimate(plan: Plan) -> Estimate:
+    curriculum = plan.curriculum
+    with Resources(plan) as resources:
+        cached = {name: cached_head(plan, name, resources.lookups) for name in plan.sources}
+    found = yields(plan, cached)
+    budgets = {name: curriculum.budget(name) for name in found}
+    weights = {name: found[name].usable or 0 if budget is None else budget for name, budget in budgets.items()}
+    counts = {split: curriculum.counts(split, weights) for split in curriculum.held}
+    sources = {
+        name: _source(plan, name, head, found[name], {split: each.get(name, 0) for split, each in counts.items()})
+        for name, head in cached.items()
+    }
+    if plan.current:
+        warnings = plan.current[1]["warnings"]
+    else:
+        warnings = [*map(str, plan_warnings(plan))] + [
+            each for source in sources.values() for each in _warnings(plan, source)
+        ]
+
+    stages = []
+    for stage in curriculum.stages:
+        mix: dict[str, tuple[int | None, bool]] = {}
+        for name, ask in stage.asks.items():
+            elsewhere = curriculum.counted(name)
+            rest = None if (available := sources[name].available) is None else max(available - elsewhere, 0)
+            mix[name] = (rest, sources[name].exact) if ask.tokens is None else (ask.tokens, True)
+        stages.append((stage.name, mix))
+    tokens = sum((source.train or 0) + sum(source.held.values()) for source in sources.values())
+    if earlier := plan.splits_from:
+        tokens += sum(earlier.manifest["splits"][split]["tokens"] for split in earlier.held_out)
+    return Estimate(sources, stages, tokens * np.dtype(plan.dtype).itemsize, warnings)

@@ -1,1 +1,0 @@
-"""Where units run: on threads, in processes or on Dask."""

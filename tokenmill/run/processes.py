@@ -1,0 +1,141 @@
+"""Workers in processes of their own, so that Python's lock is no limit on the cores.
+
+The standard pool would import the caller's script again, and could neither stop a job nor hear how it is getting on.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from multiprocessing.connection import Connection, Pipe
+from threading import Lock
+from typing import Any, TypeVar
+
+from tokenmill.concurrency import STOP, Stopped, Threads, Workers, check_stop
+from tokenmill.errors import TransientError
+from tokenmill.run.worker import hear, packed_job
+
+R = TypeVar("R")
+
+#: A job that has run this long is lent the cores that have none. A helper must first load an encoder of its own.
+LENDING_SECONDS = 1.5
+#: One thread's buffers are freed and asked for again with every batch, and each fresh page costs a fault.
+_TUNING = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
+
+
+class _Lane:
+    """Carries one job at a time to a process."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]", connection: Connection) -> None:
+        self.process, self.connection, self.greeted = process, connection, False
+
+
+class ProcessWorkers(Workers):
+    def __init__(self, cores: int, lanes: int, residents: Sequence[object]) -> None:
+        """A process for each core, started when a job finds none idle. Each takes `lanes` jobs at once."""
+        self.slots, self._cores, self._lanes_each, self._residents = cores * lanes, cores, lanes, residents
+        self._threads, self._lock = Threads(self.slots, "tokenmill-lane"), Lock()
+        self._lanes: list[_Lane] = []
+        self._busy: set[_Lane] = set()
+        self._closed = False
+
+    def _start_process(self) -> None:
+        ours, theirs = zip(*(Pipe() for _ in range(self._lanes_each)), strict=True)
+        descriptors = [each.fileno() for each in theirs]
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "tokenmill.run.worker",
+                str(self._cores),
+                *map(str, descriptors),
+            ],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            env=_TUNING | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            process_group=0,  # Ctrl-C is the builder's to handle
+        )
+        for each in theirs:
+            each.close()
+        self._lanes += [_Lane(process, connection) for connection in ours]
+
+    def _take_lane(self) -> _Lane:
+        with self._lock:
+            if self._closed:
+                raise Stopped("the build was stopped")
+            self._lanes = [lane for lane in self._lanes if lane.process.poll() is None]
+            working = {lane.process for lane in self._busy}
+            if len(self._lanes) < self.slots and all(lane.process in working for lane in self._lanes):
+                self._start_process()
+            lane = min(
+                (each for each in self._lanes if each not in self._busy), key=lambda each: each.process in working
+            )
+            self._busy.add(lane)
+            return lane
+
+    def _share(self) -> int:
+        with self._lock:
+            return self._cores // len({lane.process for lane in self._busy})
+
+    def _see_through(self, lane: _Lane, packed: bytes) -> tuple[bool, Any]:
+        connection, stop = lane.connection, STOP.get()
+        if not lane.greeted:
+            settings = sys.modules["fsspec"].config.conf if "fsspec" in sys.modules else {}
+            connection.send(("residents", (self._residents, settings)))
+            lane.greeted = True
+        connection.send(("job", packed))
+        lending_from, cores = time.monotonic() + LENDING_SECONDS, 1
+        while True:
+            if connection.poll(0.1):
+                kind, content = connection.recv()
+                if kind != "news":
+                    return kind == "result", content
+                hear(content)
+            if stop and stop.is_set():
+                connection.send(("stop", None))
+                stop = None
+            if time.monotonic() > lending_from and (share := self._share()) != cores:
+                connection.send(("cores", cores := share))
+
+    def _run(self, packed: bytes) -> Any:
+        check_stop()
+        lane = self._take_lane()
+        try:
+            succeeded, outcome = self._see_through(lane, packed)
+        except (EOFError, OSError):
+            lane.process.kill()
+            code = lane.process.wait()
+            check_stop()
+            raise TransientError(
+                f"a worker process ended with status {code}. If it ran out of memory, lower --workers."
+            ) from None
+        finally:
+            with self._lock:
+                self._busy.remove(lane)
+        if not succeeded:
+            raise outcome
+        return outcome
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> "Future[R]":
+        return self._threads.submit(self._run, packed_job(self._residents, fn, args))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """A process may be killed at any moment without harm, and that is far quicker than its own exit."""
+        with self._lock:
+            self._closed = True
+        self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
+        for lane in self._lanes:
+            lane.process.kill()
+        for lane in self._lanes if wait else ():
+            lane.process.wait()

@@ -1,1 +1,0 @@
-"""Rows that hold conversations: reading them, and telling them from plain text."""

@@ -1,1 +1,0 @@
-"""Compare and sort rows by their columns, for `where` and `order_by`."""

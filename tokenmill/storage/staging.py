@@ -1,0 +1,114 @@
+"""A hidden folder in the output, where a build writes before it publishes."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypedDict
+
+from tokenmill.concurrency import in_parallel
+from tokenmill.storage.home import scratch_folder
+from tokenmill.storage.location import Location
+from tokenmill.storage.lock import is_dead_lock
+from tokenmill.storage.s3 import abort_uploads, unfinished_uploads, unstoppable
+from tokenmill.storage.sync import is_abandoned, owner_is_dead, owner_name
+
+PREFIX = ".staging-"
+#: Another machine's process cannot be asked whether it lives, so its folder goes by age.
+ABANDONED_SECONDS = 7 * 24 * 3600
+_STARTED = "started"
+_JOURNAL = "swap.json"
+
+
+class Journal(TypedDict):
+    """All that it takes to finish a swap. A staging folder that has one is kept when its build fails."""
+
+    place: str  # of the build, below the output's root
+    staged: dict[str, str]  # by a file's name in the build, its path in the staging folder
+    manifest: Any
+
+
+def write_journal(folder: Location, journal: Journal) -> None:
+    (folder / _JOURNAL).write(json.dumps(journal).encode(), durable=True)
+
+
+def has_journal(folder: Location) -> bool:
+    return (folder / _JOURNAL).size() is not None
+
+
+def read_journal(folder: Location) -> Journal | None:
+    with suppress(ValueError):
+        journal = json.loads((folder / _JOURNAL).read_if_present() or b"")
+        if isinstance(journal, dict) and journal.keys() == Journal.__required_keys__:
+            return Journal(place=journal["place"], staged=journal["staged"], manifest=journal["manifest"])
+    return None
+
+
+def staging_folders(root: Location) -> list[Location]:
+    return [root / name for name in root.children() if name.startswith(PREFIX)]
+
+
+def clear_staging(folder: Location) -> None:
+    """Afterwards its owner, should it still live, has nothing left to move into the output."""
+    if folder.is_local:
+        with suppress(FileNotFoundError):  # in one step, since the owner may be renaming files in and out
+            taken = folder.parent / (PREFIX + owner_name())
+            os.rename(folder.url, taken.url)
+            (taken / _JOURNAL).remove()
+            taken.remove_folder()
+    else:
+        _clear_remote(folder)
+    (scratch_folder() / folder.name).remove()
+
+
+def _clear_remote(folder: Location) -> None:
+    """In such an order that whatever a kill leaves can be found and cleared again."""
+    names = folder.files_below().keys()
+    if folder.is_s3:
+        abort_uploads(unfinished_uploads(folder))
+    in_parallel(lambda name: (folder / name).remove(), names - {_JOURNAL, _STARTED})
+    if folder.is_s3 and _JOURNAL in names and (journal := read_journal(folder)):
+        target = folder.parent / journal["place"] if journal["place"] else folder.parent
+        abort_uploads(unfinished_uploads(target, journal["staged"].__contains__))  # the swap's copies
+    for name in filter(names.__contains__, (_JOURNAL, _STARTED)):
+        (folder / name).remove()
+    folder.remove_folder()
+
+
+def _is_abandoned(folder: Location) -> bool:
+    if owner_is_dead(folder.name):
+        return True
+    started = (folder / _STARTED).read_if_present()
+    return bool(started and started.isdigit() and time.time() - int(started) > ABANDONED_SECONDS)
+
+
+def clear_abandoned(root: Location, *, keep_swaps: bool) -> None:
+    """What killed builds left in an output's root: staging folders, locks and temporary files."""
+    for name in root.children():
+        if name.startswith(PREFIX):
+            if _is_abandoned(root / name) and not (keep_swaps and has_journal(root / name)):
+                clear_staging(root / name)
+        elif is_dead_lock(name) or is_abandoned(name):
+            (root / name).remove()
+    for name in scratch_folder().children():
+        note, folder = scratch_folder() / name, root / name
+        leads_here = name.startswith(PREFIX) and owner_is_dead(name) and note.read_if_present() == folder.url.encode()
+        if is_abandoned(name) or (leads_here and not folder.children()):
+            note.remove()
+
+
+@contextmanager
+def staging_folder(root: Location) -> Iterator[Location]:
+    """It goes afterwards, unless its swap is unfinished. A note on this machine leads `cache prune` to it."""
+    clear_abandoned(root, keep_swaps=True)
+    folder = root / (PREFIX + owner_name())
+    note = scratch_folder() / folder.name
+    try:
+        note.write(folder.url.encode())
+        (folder / _STARTED).write(b"%d" % time.time())
+        yield folder
+    finally:
+        with unstoppable(), suppress(Exception):  # the next build tries again
+            if not has_journal(folder):
+                clear_staging(folder)

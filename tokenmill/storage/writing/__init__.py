@@ -1,1 +1,0 @@
-"""Write files so that a crash leaves the old one or the new one."""

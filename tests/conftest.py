@@ -108,7 +108,7 @@ def small_units(monkeypatch):
     """Cut inputs of a few kB as inputs of many MB are cut."""
     from tokenmill.inputs import units
     from tokenmill.parts import slices, waves
-    from tokenmill.sources import positions
+    from tokenmill.parts import slices as positions
 
     monkeypatch.setattr(units, "RANGE_BYTES", {"parquet": 8_000, "jsonl": 8_000})
     monkeypatch.setattr(slices, "PART_TEXT_BYTES", 20_000)

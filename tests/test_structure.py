@@ -60,6 +60,6 @@ print(Loader(build, batch_size=2, seq_len=16).get_batch()[0].shape, len(raw) > 0
 
 def test_the_rules_are_in_the_order_that_reports_give():
     from tokenmill.filters import RULES
-    from tokenmill.format.reasons import BY_RULES
+    from tokenmill.format.manifest import BY_RULES
 
     assert [rule.reason for rule in RULES] == list(BY_RULES)

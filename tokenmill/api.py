@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from tokenmill.caller import state_kept
 from tokenmill.concurrency import LISTENER, setting
 from tokenmill.flows.launch import run_with_prefect
-from tokenmill.flows.notices import Notices
 from tokenmill.format.manifest import Manifest
 from tokenmill.packing.publish import tidy
 from tokenmill.parts.prune import clear_leftovers
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options, Plan
 from tokenmill.recipe.load import RecipeLike
-from tokenmill.run.status import Progress, Result
+from tokenmill.run.status import Notices, Progress, Result
 
 #: Shows a plan's progress for as long as the context lasts. It gives the listener to tell.
 Watcher = Callable[[Plan], AbstractContextManager[Callable[[Progress], object] | None]]
@@ -64,4 +64,5 @@ def build(
     output, cache = (None if place is None else os.fspath(place) for place in (output, cache))
     folders = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
     options = Options(output, cache, workers, dask, smoke, overwrite, accelerator, strict, allow_code)
-    return run(recipe, replace(options, overrides=dict(overrides or {}), inputs=folders), direct).manifest
+    with state_kept():
+        return run(recipe, replace(options, overrides=dict(overrides or {}), inputs=folders), direct).manifest

@@ -47,6 +47,9 @@ def _name_the_subject(record: logging.LogRecord) -> bool:
 
 logging.getLogger("tokenmill").addFilter(_name_the_subject)
 
+#: Set when a library's thread keeps trying a server that is gone, so that the command exits without it.
+EXIT_WOULD_WAIT = Event()
+
 
 class Stopped(Exception):
     """The work is no longer wanted."""
@@ -262,6 +265,20 @@ def in_background(action: Callable[[], object]) -> Thread:
     thread = Thread(target=copy_context().run, args=(action,), daemon=True)
     thread.start()
     return thread
+
+
+def stoppably(action: Callable[[], R]) -> R:
+    """Call something that blocks and cannot be interrupted. On a stop, leave it to end by itself."""
+    future: Future[R] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(action())
+        except Exception as error:
+            future.set_exception(error)
+
+    in_background(call)
+    return result_of(future)
 
 
 @contextmanager

@@ -13,6 +13,9 @@ _SECRET_NAME = re.compile(
 #: A value this long may be a secret under any name.
 _SECRET_LENGTH = 12
 
+#: Faults in a program. Code that reports another library's errors as the user's lets these pass.
+BUGS = (AssertionError, AttributeError, IndexError, KeyError, NameError, TypeError, ZeroDivisionError)
+
 
 def redact(text: str) -> str:
     """Remove the user, password and query of every URL in `text`; signed URLs keep secrets in the query."""

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from tokenmill.packing import publish
-from tokenmill.storage import lock, retry, s3, staging
+from tokenmill.storage import retry, s3, staging
+from tokenmill.storage import staging as lock
 
 LEASE_SECONDS = 1.0
 #: The least that S3 allows, so that a few megabytes are uploaded and copied in several requests.

@@ -25,7 +25,7 @@ _LIBRARIES += [
     *dask.config.get("distributed.worker.http.routes"),
 ]
 _NEED_PREFECT = "tokenmill.__main__", "tokenmill.cli", "tokenmill.flows", "tokenmill.tasks"
-_NEEDS_TORCH = "tokenmill.loader.cuda"
+_NEEDS_TORCH = "tokenmill.loader.delivery"
 
 logging.disable(logging.CRITICAL)
 for name in (*_LIBRARIES, "tokenmill.api", "tokenmill.flows.dag", "soaking.actors", "soaking.faults", "soaking.rounds"):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tokenmill
 from tests.audit.builds import build, build_chat, conversation, labelled_documents, printed, write_jsonl
 from tokenmill import TokenmillError
-from tokenmill.audit import marks
+from tokenmill.audit import terminal as marks
 from tokenmill.audit import verify as masks
 from tokenmill.audit.diff import diff
 from tokenmill.audit.inspect import inspect

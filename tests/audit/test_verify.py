@@ -13,7 +13,8 @@ from tokenmill.audit import overlap, structure
 from tokenmill.audit import overlap as traits
 from tokenmill.audit import verify as module
 from tokenmill.audit.verify import verify
-from tokenmill.format import checksums, splits
+from tokenmill.format import integrity as checksums
+from tokenmill.format import splits
 from tokenmill.format.manifest import PIECE
 
 

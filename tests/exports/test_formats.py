@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 
 from tests.audit.builds import build, write_jsonl
 from tokenmill import TokenmillError
-from tokenmill.exports import llmc, portions
+from tokenmill.exports import llmc
+from tokenmill.exports import target as portions
 from tokenmill.exports.export import export
-from tokenmill.format import checksums, splits
+from tokenmill.format import integrity as checksums
+from tokenmill.format import splits
 from tokenmill.loader import TokenStore
 
 E = 50256

@@ -6,7 +6,8 @@ import pytest
 
 from tests.audit.builds import labelled_documents
 from tokenmill import TokenmillError
-from tokenmill.exports import parquet, portions
+from tokenmill.exports import parquet
+from tokenmill.exports import target as portions
 from tokenmill.exports.export import export
 from tokenmill.loader import Loader
 

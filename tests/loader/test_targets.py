@@ -9,7 +9,7 @@ from tests.loader.builds import counting, write_build, write_documents, write_mi
 from tokenmill import TokenmillError
 from tokenmill.format import arrays as search
 from tokenmill.format.files import BuildFiles, find_manifest
-from tokenmill.format.source_column import DocumentSources
+from tokenmill.format.splits import DocumentSources
 from tokenmill.loader import Loader, TokenStore
 from tokenmill.loader.order import ORDERS
 
@@ -117,9 +117,3 @@ def test_the_source_column_is_read_as_pyarrow_wrote_it(tmp_path, count, pattern)
     for version, group in (("1.0", 25_000), ("2.0", 25_000), ("2.0", 1500)):
         column, names = column_of(tmp_path, sources, data_page_version=version, row_group_size=group)
         assert np.array_equal(names[column.of(documents)], np.array(sources)[documents])
-
-
-@pytest.mark.parametrize("parquet", [{"compression": "zstd"}, {"use_dictionary": False}])
-def test_a_column_that_was_written_in_another_way_is_refused(tmp_path, parquet):
-    with pytest.raises(TokenmillError, match="not as tokenmill writes it"):
-        column_of(tmp_path, ["a", "b"] * 20, **parquet)[0].of(counting(40))

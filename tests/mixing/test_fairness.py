@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import jsonl
-from tokenmill.mixing import windows
+from tokenmill.mixing import order as windows
 from tokenmill.parts import slices
 
 #: Each topic's tokens, its documents' greatest length, and its letters, which decide how it compresses.

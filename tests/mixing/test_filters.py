@@ -16,7 +16,7 @@ from tokenmill.format.manifest import PIECE
 from tokenmill.loader import TokenStore
 from tokenmill.mixing import best_fit
 from tokenmill.run import steps
-from tokenmill.tables import sorting
+from tokenmill.tables import records as sorting
 
 few_texts = st.lists(st.sampled_from([f"text {n:02}" for n in range(25)]), min_size=1, max_size=40)
 

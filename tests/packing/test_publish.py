@@ -13,8 +13,8 @@ from tokenmill.concurrency import in_parallel
 from tokenmill.loader import TokenStore
 from tokenmill.packing import shards
 from tokenmill.run import steps
-from tokenmill.storage import lock
 from tokenmill.storage import s3 as s3_requests
+from tokenmill.storage import staging as lock
 from tokenmill.storage.location import Location
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.project import sentences
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.parts.prune import parse_age, parse_size
-from tokenmill.storage.home import scratch_folder
+from tokenmill.storage.location import scratch_folder
 
 
 def test_prune_by_age_and_size_with_a_dry_run(project):

@@ -64,7 +64,7 @@ def test_many_small_stages_judge_few_rows(project, monkeypatch):
 
 
 def test_large_documents_take_turns(project, monkeypatch):
-    inside, most, encode = [], [], encoder.Encoder._encode
+    inside, most, encode = [], [], encoder.CheckedTokenizer._encode
 
     def watched(self, texts, spot_check):
         inside.extend([1] * len(texts))
@@ -74,7 +74,7 @@ def test_large_documents_take_turns(project, monkeypatch):
         del inside[: len(texts)]
         return batch
 
-    monkeypatch.setattr(encoder.Encoder, "_encode", watched)
+    monkeypatch.setattr(encoder.CheckedTokenizer, "_encode", watched)
     for number in range(4):
         project.write(f"d/{number}.jsonl", jsonl([f"{number} " * 1000]))
     for limit, at_once in ((1000, 1), (10_000, 4)):

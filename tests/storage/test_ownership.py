@@ -20,7 +20,7 @@ from tokenmill.format import integrity as belonging
 from tokenmill.loader import Loader, TokenStore
 from tokenmill.packing.publish import tidy
 from tokenmill.parts import prune
-from tokenmill.storage import lock
+from tokenmill.storage import staging as lock
 from tokenmill.storage.location import Location
 from tokenmill.storage.sync import owner_name
 

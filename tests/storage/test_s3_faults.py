@@ -13,8 +13,9 @@ from tests.support.proxy import s3_error
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.loader import Loader
 from tokenmill.packing.publish import finish_swap
-from tokenmill.storage import lock, retry, staging
+from tokenmill.storage import retry, staging
 from tokenmill.storage import s3 as s3_requests
+from tokenmill.storage import staging as lock
 from tokenmill.storage.location import Location
 
 #: Tokens that take two requests, of the least size that S3 allows.

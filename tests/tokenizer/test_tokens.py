@@ -153,7 +153,7 @@ def test_a_failed_spot_check_redoes_every_accelerated_part(project, gpt2, monkey
     """The fault shows in one file's spot check. In the other file it is real, and no check sees it."""
     texts = {name: sentences(50, prefix=name) for name in ("seen", "unseen")}
     sources = {name: project.write(f"{name}.jsonl", rows) for name, rows in texts.items()}
-    honest_encode, honest_agrees = accelerator.Accelerator.encode, encoder.Encoder._agrees
+    honest_encode, honest_agrees = accelerator.Accelerator.encode, encoder.CheckedTokenizer._agrees
 
     def faulty(self, texts, as_bytes):
         encoded = honest_encode(self, texts, as_bytes)
@@ -163,7 +163,7 @@ def test_a_failed_spot_check_redoes_every_accelerated_part(project, gpt2, monkey
         return texts[0].startswith(b"unseen") or honest_agrees(self, texts, *rest)
 
     monkeypatch.setattr(accelerator.Accelerator, "encode", faulty)
-    monkeypatch.setattr(encoder.Encoder, "_agrees", half_blind)
+    monkeypatch.setattr(encoder.CheckedTokenizer, "_agrees", half_blind)
     built = project.build(sources, tokenizer=gpt2)
     expected = library_encoder(gpt2)(texts["seen"] + texts["unseen"])
     assert [document.tolist() for document in built.documents()] == [[*ids, E] for ids in expected]

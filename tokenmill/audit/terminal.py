@@ -1,11 +1,16 @@
-"""Rich's parts, made so that users' text is never read as markup or as a terminal's command."""
+"""Show users' text in a terminal, never as markup or commands, with a document's trained tokens marked."""
 
+import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
+from itertools import groupby, pairwise
+from os.path import commonprefix
 
+import numpy as np
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -15,6 +20,7 @@ from rich.text import Text
 
 from tokenmill.concurrency import setting, ticking
 from tokenmill.format.text import one_line, printable
+from tokenmill.storage.pinned.folder import Array
 
 
 def line(text: str, style: str = "") -> Text:
@@ -29,8 +35,6 @@ def quotation(text: str, *, marked: bool = False) -> Padding:
     """A document's text, behind a margin that it cannot leave. Colour only repeats what the marks say."""
     shown = Text(printable(text))
     if marked:
-        from tokenmill.audit.marks import TRAINED  # it imports NumPy, which an up-to-date build never needs
-
         shown.highlight_regex(TRAINED, "green")
     return Padding(shown, (0, 0, 1, 4), expand=False)
 
@@ -109,3 +113,75 @@ def shown_on(console: Console | None, label: str, total: int | None) -> Iterator
             yield
     finally:
         bar.live.stop()
+
+
+OPEN, CLOSE = "⟦", "⟧"
+TRAINED = re.compile(f"{OPEN}[^{OPEN}{CLOSE}]*{CLOSE}")
+LEGEND = f"{OPEN} and {CLOSE} enclose the trained tokens."
+#: What a brief text keeps: so many stretches, and of each its ends, where a wrong mask would show.
+BRIEF_STRETCHES, BRIEF_HEAD, BRIEF_TAIL = 9, 200, 100
+
+_MOST_BEHIND = 8  # stretches; a character has at most four bytes
+_SPELLED = str.maketrans({mark: mark.encode("unicode_escape").decode() for mark in (OPEN, CLOSE)})
+
+Decode = Callable[[list[list[int]]], list[str]]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Tokens `start` to `end` of a document, which are all trained or all not."""
+
+    start: int
+    end: int
+    trained: bool
+    text: str
+
+
+def stretches(ids: Array, mask: Array, decode: Decode, cuts: Iterable[int] = ()) -> list[Stretch]:
+    """A document, cut wherever its mask changes, and at `cuts`."""
+    changes = np.flatnonzero(mask[1:] != mask[:-1]) + 1
+    edges = sorted({0, len(ids), *changes.tolist(), *cuts})
+    texts = _texts(ids, edges, decode)
+    return [Stretch(*span, bool(mask[span[0]]), text) for span, text in zip(pairwise(edges), texts, strict=True)]
+
+
+def _texts(ids: Array, edges: list[int], decode: Decode) -> list[str]:
+    """Each is decoded behind what precedes it: a decoder may drop a first token's space, and tokens may share a
+    character. That character goes to the stretch that ends it.
+    """
+    alone = decode([ids[start:end].tolist() for start, end in pairwise(edges)])
+    spans, whole = [], 0  # the last edge that splits no character
+    for index in range(1, len(alone)):
+        context = edges[max(whole, index - _MOST_BEHIND)]
+        spans += [(context, edges[index]), (context, edges[index + 1])]
+        whole = whole if alone[index - 1].endswith("\N{REPLACEMENT CHARACTER}") else index
+    texts, decoded = alone[:1], iter(decode([ids[start:end].tolist() for start, end in spans]))
+    for before, both in zip(decoded, decoded, strict=True):
+        shared = len(commonprefix([before, both]))  # noqa: RUF071
+        unfinished = len(before) - shared
+        for index in range(len(texts) - 1, max(len(texts) - _MOST_BEHIND, 0) - 1, -1):
+            kept = max(len(texts[index]) - unfinished, 0)
+            texts[index], unfinished = texts[index][:kept], unfinished - (len(texts[index]) - kept)
+        texts.append(both[shared:])
+    return texts
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= BRIEF_HEAD + BRIEF_TAIL + 3 else f"{text[:BRIEF_HEAD]} … {text[-BRIEF_TAIL:]}"
+
+
+def with_marks(parts: Sequence[Stretch], *, brief: bool) -> str:
+    """A mark in the text itself is spelled out, as a control character is."""
+    joined = [(trained, "".join(p.text for p in run)) for trained, run in groupby(parts, lambda p: p.trained)]
+    shown = []
+    for trained, text in joined:
+        text = (_shortened(text) if brief else text).translate(_SPELLED)
+        shown.append(OPEN + text + CLOSE if trained else text)
+    if brief and len(shown) > BRIEF_STRETCHES:
+        shown[BRIEF_STRETCHES // 2 : -(BRIEF_STRETCHES // 2)] = [" … "]
+    return "".join(shown)
+
+
+def marked(ids: Array, mask: Array, decode: Decode) -> str:
+    """A whole document in brief, BOS and EOS included. `decode` takes several lists of ids at once."""
+    return with_marks(stretches(ids, mask, decode), brief=True)

@@ -16,8 +16,8 @@ from tokenmill.audit.terminal import advance, working
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.arrays import runs
-from tokenmill.format.checksums import Damaged, check_file, how_to_rebuild, shard_chunks
 from tokenmill.format.files import BuildFiles
+from tokenmill.format.integrity import Damaged, check_file, how_to_rebuild, shard_chunks
 from tokenmill.format.manifest import MANIFEST, sources_of
 from tokenmill.format.splits import TOKEN_BLOCK, SplitReader, ranges
 from tokenmill.format.text import one_line, plural, size

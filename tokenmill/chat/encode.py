@@ -7,11 +7,10 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 
 from tokenmill.chat.render import Rendered
-from tokenmill.tokenizer.encoder import EncodedBatch, Encoder, encoder_for
+from tokenmill.tokenizer.encoder import CheckedTokenizer, EncodedBatch, encoder_for
 from tokenmill.tokenizer.reference import Encoded
 from tokenmill.tokenizer.resolve import Tokenizer
-from tokenmill.tokenizer.specials import alias_encoder, specials_of
-from tokenmill.tokenizer.token_bytes import surfaces_of
+from tokenmill.tokenizer.specials import alias_encoder, specials_of, surfaces_of
 from tokenmill.tokenizer.utf8 import binary_array
 
 
@@ -78,7 +77,7 @@ def _token_edges(
     texts: list[bytes],
     encoded: Encoded,
     aliased: dict[int, str],
-    encoder: Encoder,
+    encoder: CheckedTokenizer,
     tokenizer: Tokenizer,
 ) -> np.ndarray:
     """The edges of every trained stretch, among all the batch's tokens."""

@@ -1,4 +1,8 @@
-"""Count a template's steps and the text that it makes. No clock is read, so a row fails on every machine or on none."""
+"""Count a template's steps and the text that it makes.
+
+Jinja's sandbox bounds neither, and one filter call can fill the memory, so a bound on the output would come too late.
+No clock is read, so a row fails on every machine or on none.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, MappingView

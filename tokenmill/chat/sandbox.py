@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial, wraps
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import Environment, TemplateError, TemplateSyntaxError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -151,10 +151,9 @@ class _Environment(ImmutableSandboxedEnvironment):
         self.tests |= {name: self._metered(name, self.tests[name]) for name in _READING_TESTS}
 
     def _metered(self, name: str, function: Any) -> Any:
-        passed = int(hasattr(function, "jinja_pass_arg"))
-
         @wraps(function)
         def metered(*given: Any, **named: Any) -> Any:
+            passed = int(isinstance(given[0], Context | Environment | nodes.EvalContext))  # where Jinja hands one over
             subject, *others = given[passed:]
             if name in ("join", "sum"):
                 subject = list(subject)
@@ -213,8 +212,8 @@ class Sandbox:
     ) -> None:
         """`respell` changes the strings that the template looks for."""
         self.wants_parts = False  # whether a content is handed over as a list of parts
-        self._environment = environment = _Environment(meter)
-        self._variables = {**environment.globals, **variables, "tools": None, "documents": None}
+        self._meter, environment = meter, _Environment(meter)
+        self._variables = {**variables, "tools": None, "documents": None}
         try:
             tree = environment.parse(text)
             sought = list(_sought(tree))
@@ -233,8 +232,7 @@ class Sandbox:
             messages = [each | {"content": [{"type": "text", "text": each.get("content", "")}]} for each in messages]
         given = {"messages": messages, **(beside or {}), "add_generation_prompt": prompt, _MARK: marks}
         try:
-            context = Context(self._environment, self._variables | given, None, self._template.blocks)
-            return self._environment.concat(self._template.root_render_func(context))
+            return self._meter.joined(self._template.generate(self._variables | given))
         except Exception as error:
             raise _fault(error) from None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from tokenmill.errors import TokenmillError, redact
+from tokenmill.errors import BUGS, TokenmillError, redact
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
@@ -73,7 +73,7 @@ def _from_file(typed: str, folder: str) -> str | None:
         if (location.size() or 0) > 16 * MAX_TEMPLATE_BYTES:
             raise TokenmillError(f"{location} is too large to be a chat template. {_NAME_A_FILE}")
         text = _decoded(location.read(), str(location))
-    except TokenmillError:
+    except (TokenmillError, *BUGS):
         raise
     except Exception as error:
         raise TokenmillError(f"cannot read the chat template {location}: {describe(error)}. Check its path.") from None

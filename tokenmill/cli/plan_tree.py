@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 from rich.tree import Tree
 
-from tokenmill.audit.marks import LEGEND
+from tokenmill.audit.terminal import LEGEND
 from tokenmill.format.text import count, one_line, percent, plural, printable, size
 from tokenmill.plan.plan import Plan
 from tokenmill.run.estimate import Estimate, SourceEstimate

@@ -9,10 +9,9 @@ from tokenmill.audit.opening import open_named
 from tokenmill.audit.terminal import advance, working
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.exports import llmc, megatron, nanotron, olmo, parquet, tokenstore
-from tokenmill.exports.portions import portions_by_folder
-from tokenmill.exports.target import ASIDE_PREFIX, FileSet, Target, take_back_stopped_exports
-from tokenmill.format.checksums import check_file
+from tokenmill.exports.target import ASIDE_PREFIX, FileSet, Target, portions_by_folder, take_back_stopped_exports
 from tokenmill.format.files import BuildFiles
+from tokenmill.format.integrity import check_file
 from tokenmill.format.manifest import FORMAT, LATEST, MANIFEST, MASKED_VERSION
 from tokenmill.format.text import one_line, plural, size
 from tokenmill.storage.location import Location

@@ -4,8 +4,7 @@ from itertools import chain
 
 import numpy as np
 
-from tokenmill.exports.portions import Portion, TokenStream, file_name
-from tokenmill.exports.target import FileSet
+from tokenmill.exports.target import FileSet, Portion, TokenStream, file_name
 
 NAMES = r".*_(train|val|test)_\d+\.bin"
 HOLDS_MASKS = UNPACKS = False

@@ -4,8 +4,7 @@ import struct
 
 import numpy as np
 
-from tokenmill.exports.portions import Portion
-from tokenmill.exports.target import FileSet
+from tokenmill.exports.target import FileSet, Portion
 from tokenmill.format.splits import INDEX_BLOCK, ranges
 
 NAMES = r"(train|val|test)\.(bin|idx)"

@@ -5,8 +5,7 @@ import json
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.exports.portions import Portion
-from tokenmill.exports.target import FileSet
+from tokenmill.exports.target import FileSet, Portion
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.text import count, one_line
 

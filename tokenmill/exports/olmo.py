@@ -10,8 +10,7 @@ import pyarrow.csv
 
 from tokenmill.audit.rows import InputRows
 from tokenmill.errors import TokenmillError
-from tokenmill.exports.portions import Portion
-from tokenmill.exports.target import FileSet
+from tokenmill.exports.target import FileSet, Portion
 from tokenmill.format.provenance import Provenance
 from tokenmill.format.text import one_line
 from tokenmill.storage.pinned.folder import Array

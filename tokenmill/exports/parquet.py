@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.exports.portions import Portion
-from tokenmill.exports.target import FileSet
+from tokenmill.exports.target import FileSet, Portion
 from tokenmill.format.provenance import Provenance
 
 NAMES = r"(train|val|test)(-\d+)?\.parquet"

@@ -10,13 +10,12 @@ from fractions import Fraction
 import numpy as np
 
 from tokenmill.digest import salt
-from tokenmill.filters.claims import Claims
 from tokenmill.filters.decontaminate import CONTAMINATED
-from tokenmill.filters.dedup.rules import DUPLICATE, NEAR_DUPLICATE
+from tokenmill.filters.dedup import DUPLICATE, NEAR_DUPLICATE
 from tokenmill.filters.language import LANGUAGE
 from tokenmill.filters.lengths import EMPTY, TOO_LONG, TOO_SHORT
 from tokenmill.filters.quality import QUALITY
-from tokenmill.filters.rule import Candidates
+from tokenmill.filters.rule import Candidates, Claims
 from tokenmill.filters.score import NO_SCORE
 from tokenmill.filters.splits import HELD_OUT, SERVED
 from tokenmill.parts.columns import AnyColumn, NamedColumns

@@ -12,11 +12,10 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from tokenmill.concurrency import Stopped
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.flows.dag import run_build
-from tokenmill.flows.notices import Notices
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options, Plan
 from tokenmill.run.runner import STEPS_AT_ONCE
-from tokenmill.run.status import Result
+from tokenmill.run.status import Notices, Result
 from tokenmill.tasks.dashboard import Dashboard
 from tokenmill.tasks.runner import TaskRunner
 

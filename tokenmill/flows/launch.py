@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import wait
 from contextlib import ExitStack, closing, contextmanager, suppress
-from queue import Empty
 from typing import Any
 
+from tokenmill.caller import logging_kept
+from tokenmill.concurrency import EXIT_WOULD_WAIT, in_background
 from tokenmill.errors import TokenmillError
 from tokenmill.flows.server import LocalServer, api_url, dashboard_port, keep_prefect_private
 from tokenmill.plan.plan import Plan
@@ -35,21 +35,22 @@ def few_retries() -> dict[Any, Any]:
 
 
 def _send_what_is_queued() -> None:
-    """Prefect would do this at exit, when a server of ours is gone, and would retry each item for seconds."""
+    """Send the last log lines and events. Prefect would do it at exit, when a server of ours is gone."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    kinds: list[Any] = [APILogWorker, EventsWorker]
-    senders = [sender for kind in kinds for sender in kind._instances.values()]
-    if late := wait([each for kind in kinds for each in kind.drain_all(timeout=0).not_done], 1).not_done:
-        with suppress(TokenmillError):
+    def drain() -> None:
+        for kind in (APILogWorker, EventsWorker):
+            kind.drain_all()
+
+    sending = in_background(drain)  # under a running event loop, as in a notebook, it would only give a coroutine
+    sending.join(1)
+    with suppress(TokenmillError):
+        if sending.is_alive():
             check_server()
-            wait(late, SENDING_SECONDS)
-        for sender in senders:
-            with suppress(Empty):
-                while sender._queue.get_nowait() is not None:
-                    pass
-            sender._queue.put_nowait(None)  # its word for the end
+            sending.join(SENDING_SECONDS)
+    if sending.is_alive():
+        EXIT_WOULD_WAIT.set()
 
 
 @contextmanager
@@ -60,9 +61,10 @@ def _connected() -> Iterator[None]:
         port = None if os.environ.get("PREFECT_API_URL") else dashboard_port()
         own = None if port or os.environ.get("PREFECT_API_URL") else stack.enter_context(closing(LocalServer()))
 
-        from prefect import settings
+        with logging_kept():
+            from prefect import settings
 
-        import tokenmill.flows.build  # noqa: F401  # while the server starts
+            import tokenmill.flows.build  # noqa: F401  # while the server starts
 
         updates = few_retries()
         if not settings.get_current_settings().api.url:  # a Prefect profile may name one too

@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from tempfile import TemporaryFile
 
+from tokenmill.caller import default_variable
 from tokenmill.concurrency import pause
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.home import home
+from tokenmill.storage.location import home
 from tokenmill.storage.sync import owner_is_dead, owner_name
 
 HOST = "127.0.0.1"
@@ -27,8 +28,8 @@ _DASHBOARD = "dashboard.json"
 
 def keep_prefect_private() -> None:
     """Prefect reads these when it is imported, and would otherwise call home."""
-    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-    os.environ.setdefault("DO_NOT_TRACK", "1")
+    default_variable("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+    default_variable("DO_NOT_TRACK", "1")
 
 
 def api_url(port: int) -> str:

@@ -7,7 +7,7 @@ import sys
 import time
 
 from tokenmill.concurrency import in_background
-from tokenmill.storage.home import home
+from tokenmill.storage.location import home
 
 
 def _end_with_parent() -> None:

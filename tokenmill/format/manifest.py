@@ -51,6 +51,7 @@ class Split(TypedDict):
     documents: int
     shards: list[Shard]
     spans: list[Span]
+    sources: NotRequired[list[str]]  # what the numbers in `SPLIT.sources.bin` stand for
     trained: NotRequired[int]  # only a split with `SPLIT.mask.bin` has it
 
 
@@ -303,4 +304,29 @@ TOKENSTORE_FIELDS = {
     "token_dtype": "uint16_le",
     "offset_dtype": "uint64_le",
     "offset_unit": "tokens",
+}
+
+
+#: Those of `mixing/rules`, which judge a document that has been encoded.
+BY_RULES = {
+    "empty": "no text",
+    "too_short": "below min_length",
+    "too_long": "above max_length",
+    "language": "in another language, or in none",
+    **{name: f"fails a threshold of {name}" for name in ("gopher", "repetition", "fineweb")},
+    "held_out": "its text is in another split",
+    "contaminated": "shares words with an evaluation set",
+    "no_score": "no number for order_by",
+    "duplicate": "an earlier document has its text",
+    "near_duplicate": "an earlier document has most of its text",
+    "served": "an earlier run was served it",
+}
+MEANINGS = {
+    "bad_row": "could not be read",
+    "repeated_header": "a table's header again",
+    "where": "left out by the source's where",
+    "map": "the source's map function returned None",
+    "no_reply": "a conversation with no reply to train on",
+    **BY_RULES,
+    "unused": "read, but past the budget",
 }

@@ -24,7 +24,7 @@ from tokenmill.storage.location import Location
 
 _PLACEHOLDER = re.compile(r"\{(date|id)\}")
 BUILD_FILE = re.compile(
-    r"(train|val|test)(-\d+\.bin|\.(bin|offsets\.bin|origins\.bin|docs\.parquet|pieces\.bin|piece_order\.bin|mask\.bin))"
+    r"(train|val|test)(-\d+\.bin|\.(bin|(offsets|origins|sources|pieces|piece_order|mask)\.bin|docs\.parquet))"
     r"|tokenizer\.json|report\.html|manifest\.json|chat_template\.jinja|served(\.signatures)?\.bin"
 )
 OPTIONAL_FILES = {

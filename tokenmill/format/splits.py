@@ -208,3 +208,52 @@ class SplitReader:
         """The tokens of a few documents, or their `masks`, with their BOS and EOS."""
         lengths = self.lengths(np.array(documents, np.int64))
         return np.split(self.gather(self.pieces_of(documents), masks), np.cumsum(lengths))[:-1]
+
+
+class DocumentSources:
+    """Each document's source, as an index into `names`. It is read whole when first needed, at a byte a document."""
+
+    def __init__(self, build: BuildFiles, split: str, names: Sequence[str]) -> None:
+        self._names, self._stored = list(names), build.split(split).get("sources")
+        self._documents = build.split(split)["documents"]
+        self._file = build.file(f"{split}.docs.parquet" if self._stored is None else f"{split}.sources.bin")
+
+    def __len__(self) -> int:
+        return self._documents
+
+    def _from_provenance(self) -> Array:
+        """Read a build of release 0.1, which has no table of sources."""
+        try:
+            import pyarrow as pa
+            import pyarrow.parquet as pq
+        except ImportError:
+            raise TokenmillError(f"the sources in {self._file.url} need pyarrow: pip install pyarrow") from None
+        stored = pa.BufferReader(pa.py_buffer(self._file.read(0, self._file.size)))
+        column = pq.ParquetFile(stored, read_dictionary=["source"]).read(["source"])["source"]
+        named = (self._indices(chunk.dictionary.to_pylist(), np.from_dlpack(chunk.indices)) for chunk in column.chunks)
+        return np.concatenate([self._indices([], np.empty(0, int)), *named])
+
+    def _indices(self, names: list[str], numbers: Array) -> Array:
+        return np.array(list(map(self._names.index, names)), np.min_scalar_type(len(self._names)))[numbers]
+
+    @cached_property
+    def _all(self) -> Array:
+        try:
+            if self._stored is None:
+                found = self._from_provenance()
+            else:
+                found = self._indices(self._stored, self._file.read(0, self._file.size).view("<u2"))
+            if len(found) != self._documents:
+                raise ValueError("it does not have a row for each document")
+        except (ValueError, LookupError, OSError) as error:
+            raise TokenmillError(
+                f"{self._file.url} is not as tokenmill writes it ({error}). Run `tokenmill verify`."
+            ) from None
+        return found
+
+    def of(self, documents: Array) -> Array:
+        return self._all[documents]
+
+    def in_memory(self) -> "DocumentSources":
+        self.of(np.empty(0, int))
+        return self

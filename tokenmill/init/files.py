@@ -24,8 +24,7 @@ from tokenmill.inputs.units import COMPRESSIONS, LARGE_TEXT_BYTES, InputFile, ki
 from tokenmill.recipe.model import Input
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES, Reading
-from tokenmill.storage.home import home
-from tokenmill.storage.location import Location
+from tokenmill.storage.location import Location, home
 
 _ENDING = re.compile(rf"\.\w+(\.({'|'.join(COMPRESSIONS)}))?$", re.IGNORECASE)
 

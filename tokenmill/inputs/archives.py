@@ -13,6 +13,7 @@ from tokenmill.inputs.files import OpenMember, open_stored, stored_head
 from tokenmill.inputs.folders import (
     DATASET_NOTES,
     INFO,
+    check_member,
     format_of,
     formats_of,
     is_hidden,
@@ -24,7 +25,6 @@ from tokenmill.inputs.folders import (
     stray_files,
 )
 from tokenmill.inputs.ranges import BLOCK_BYTES, BLOCKS_HELD, ByteRange
-from tokenmill.inputs.table_formats import check_member
 from tokenmill.inputs.units import ARCHIVES, InputFile, member_file
 
 #: This much of a member stays in memory, for a reader that looks at it twice.

@@ -15,8 +15,7 @@ from tokenmill.inputs import hub, web
 from tokenmill.inputs.ranges import RangeReader
 from tokenmill.inputs.units import LANES, WHOLE_SOURCE_BYTES, InputFile, cut_units
 from tokenmill.inputs.web import UNKNOWN, look_up, web_identity
-from tokenmill.storage.home import scratch_folder
-from tokenmill.storage.location import Location
+from tokenmill.storage.location import Location, scratch_folder
 from tokenmill.storage.retry import retrying
 from tokenmill.storage.sync import owner_name
 

@@ -16,7 +16,7 @@ from tokenmill.loader.stream import ServedTokens
 from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder
 
 SUFFIXES = (".bin", ".npy", ".ds")
-_NOT_TOKENS = (".offsets.bin", ".origins.bin", ".pieces.bin", ".piece_order.bin")
+_NOT_TOKENS = (".offsets.bin", ".origins.bin", ".sources.bin", ".pieces.bin", ".piece_order.bin")
 _SPLIT_WORDS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}

@@ -10,8 +10,7 @@ from tokenmill.errors import TokenmillError, suggest
 from tokenmill.format.arrays import StoredArray, runs
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import PIECE, Span
-from tokenmill.format.source_column import DocumentSources
-from tokenmill.format.splits import Masks, SplitReader, masks_of, take
+from tokenmill.format.splits import DocumentSources, Masks, SplitReader, masks_of, take
 from tokenmill.loader.ranges import merged
 from tokenmill.storage.pinned.folder import Array, PinnedFolder
 

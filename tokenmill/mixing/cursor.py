@@ -10,21 +10,21 @@ from tokenmill.concurrency import check_stop
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
 from tokenmill.filters import FATES, Sieve, columns_for
-from tokenmill.filters.claims import Claims
 from tokenmill.filters.decontaminate import CONTAMINATED, OverlapColumn, OverlapTally
-from tokenmill.filters.dedup.rules import SignatureColumn
+from tokenmill.filters.dedup import SignatureColumn
+from tokenmill.filters.rule import Claims
 from tokenmill.filters.score import ScoreColumn
 from tokenmill.filters.splits import CARRIED, PASSES_MADE, SERVED
 from tokenmill.inputs.units import ARCHIVES, Unit
 from tokenmill.mixing.history import History
 from tokenmill.mixing.layout import ChosenDocuments, InputTable, allowed_tokens, later_epochs, tokens_of
 from tokenmill.mixing.ledger import Ledger
+from tokenmill.mixing.order import document_stream
 from tokenmill.mixing.passes import DocumentKeys, addresses
-from tokenmill.mixing.stream import document_stream
 from tokenmill.mixing.supply import SourceParts, parts_of
 from tokenmill.parts.cache import DamagedPart, PartCache
-from tokenmill.parts.columns import IdentityColumn, NamedColumns, columns_in_turn
-from tokenmill.parts.job import Part
+from tokenmill.parts.columns import IdentityColumn, NamedColumns
+from tokenmill.parts.job import Part, columns_in_turn
 from tokenmill.parts.notes import PartNotes
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import Ask

@@ -18,9 +18,9 @@ from tokenmill.chat.template import stored_template
 from tokenmill.concurrency import Threads, check_stop, result_of
 from tokenmill.errors import TokenmillError
 from tokenmill.filters.dedup.signatures import SIGNATURE
-from tokenmill.format.checksums import check_file
 from tokenmill.format.codec import TextCodec
 from tokenmill.format.files import BuildFiles
+from tokenmill.format.integrity import check_file
 from tokenmill.format.manifest import CHAT_TEMPLATE, SERVED, SERVED_SIGNATURES, sources_of
 from tokenmill.format.provenance import Provenance
 from tokenmill.format.splits import INDEX_BLOCK, SplitReader, ranges

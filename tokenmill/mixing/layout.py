@@ -14,8 +14,8 @@ from tokenmill.filters.score import ScoreColumn
 from tokenmill.inputs.units import InputFile, member_file
 from tokenmill.mixing.history import History
 from tokenmill.mixing.ledger import Ledger
+from tokenmill.mixing.order import shuffled_order
 from tokenmill.mixing.passes import file_address
-from tokenmill.mixing.stream import shuffled_order
 from tokenmill.mixing.supply import SourceParts
 from tokenmill.parts.job import Part
 from tokenmill.storage.spill import Spill, Stored

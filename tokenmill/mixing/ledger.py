@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.filters import FATES
-from tokenmill.filters.dedup.rules import DUPLICATE, NEAR_DUPLICATE, SignatureColumn
+from tokenmill.filters.dedup import DUPLICATE, NEAR_DUPLICATE, SignatureColumn
 from tokenmill.filters.language import LANGUAGE, LanguageColumn
 from tokenmill.filters.quality import SignalsColumn
 from tokenmill.filters.quality.thresholds import edges, fails, values

@@ -1,8 +1,17 @@
-"""Put a stage's chosen documents in their final order, a bounded table at a time."""
+"""Put a source's documents in the order in which they are taken, and deal them into a stage's windows.
 
-from collections.abc import Iterator, Sequence
+A plain shuffle misses by many points where documents are long. Here neighbours in the source form
+strata, and the strata are merged so that each advances evenly through its tokens.
+
+A window takes about a hundred runs of neighbouring documents, spread evenly over the source's order.
+So it has the source's make-up, and packing still reads the cache in large runs.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import groupby
+from heapq import heapreplace
+from itertools import groupby, pairwise
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +19,191 @@ import numpy as np
 from tokenmill.concurrency import read_ahead
 from tokenmill.digest import salt
 from tokenmill.mixing.layout import ChosenDocuments, SpanDocuments, tokens_of
-from tokenmill.mixing.stream import shuffled_order
-from tokenmill.mixing.windows import WINDOW_DOCUMENTS, windows
+from tokenmill.parts.waves import TimedPart, Wave
 from tokenmill.recipe.model import Recipe
 from tokenmill.sources.scores import sort_keys
-from tokenmill.storage.spill import Spill
-from tokenmill.tables.records import DOCUMENT, ends, joined, rows_of
-from tokenmill.tables.sorting import sorted_by_key
+from tokenmill.storage.spill import Spill, Stored
+from tokenmill.tables.hashing import permutation, scramble
+from tokenmill.tables.records import (
+    DOCUMENT,
+    Table,
+    Untaken,
+    ends,
+    joined,
+    joined_tables,
+    rows_of,
+    sorted_by_key,
+    source_order,
+)
+
+#: With more documents than this, a plain shuffle is even enough.
+MOST_DOCUMENTS = 1 << 17
+#: Strata are merged this many at a time. A small sample then takes a fair amount from each group of
+#: them, even where one stratum's next document is too long to fit.
+FAN_IN = 8
+LEAST_STRATUM = 16
+
+
+def _merged(order: np.ndarray, lengths: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Sort by how far each document's middle lies through its stratum, taken in this order."""
+    sizes, own = lengths[order].astype(np.int64), strata[order]
+    grouped, totals = np.argsort(own, kind="stable"), np.bincount(own, sizes)
+    middles = np.empty(len(order))
+    middles[grouped] = np.cumsum(sizes[grouped]) - sizes[grouped] / 2
+    return order[np.argsort((middles - (np.cumsum(totals) - totals)[own]) / totals[own], kind="stable")]
+
+
+def stratified_order(lengths: np.ndarray, luck: np.ndarray) -> np.ndarray:
+    """Return a permutation of documents that are given in the source's order, each with a random number."""
+    order, count = np.argsort(luck, kind="stable"), len(luck)
+    strata = next((each for each in (FAN_IN**2, FAN_IN) if count >= each * LEAST_STRATUM), 1)
+    if strata == 1:
+        return order
+    # A stratum ends at a document that its luck picks, so that removing another moves no border.
+    blocks = pairwise((np.arange(strata) * count // (strata - 1)).tolist())
+    borders = [start + int(luck[start:end].argmax()) for start, end in blocks]
+    numbers = np.searchsorted(borders, np.arange(count), "right").astype(np.uint8)
+    order = _merged(order, lengths, numbers)
+    return _merged(order, lengths, numbers // FAN_IN) if strata > FAN_IN else order
+
+
+def shuffled_order(lengths: np.ndarray, seed: int) -> np.ndarray:
+    """Return a seeded permutation of documents that are given in the source's order."""
+    if len(lengths) > MOST_DOCUMENTS:
+        return permutation(len(lengths), seed)
+    return stratified_order(lengths, scramble(np.arange(len(lengths), dtype=np.uint64), seed))
+
+
+_TIME, _LUCK = "time", "luck"
+
+
+def _by_luck(origins: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the order of the documents' luck, and that luck. Each copy of a text draws its own."""
+    order = np.argsort(luck := scramble(origins, seed))
+    ranked = luck[order]
+    if (repeated := np.append(False, ranked[1:] == ranked[:-1])).any():
+        order, rows = np.argsort(luck, kind="stable"), np.arange(len(luck))
+        copies = rows - np.maximum.accumulate(np.where(repeated, 0, rows))
+        luck[order[repeated]] = scramble(ranked[repeated] + copies[repeated].astype(np.uint64), seed)
+        order = np.argsort(luck)
+    return order, luck[order]
+
+
+def _started(table: Table, part: TimedPart, seed: int | None, spill: Spill) -> Untaken:
+    """Spread a part's documents over its time, so that its tokens come at an even pace."""
+    if seed is not None:
+        order, luck = _by_luck(table["document"]["origin"], seed)
+        table = rows_of(table, order) | {_LUCK: luck}
+    middles = ends(table["document"]) - table["document"]["length"] / 2
+    pace = (part.end - part.start) / max(part.part.receipt.tokens, 1)
+    untaken = Untaken(table | {_TIME: part.start + middles * pace}, spill)
+    untaken.set_aside()
+    return untaken
+
+
+def _ordered(table: Table, stratify: bool) -> Table:
+    times, luck = table.pop(_TIME), table.pop(_LUCK, None)
+    if luck is None or not stratify:
+        return rows_of(table, np.argsort(times, kind="stable"))
+    stored = source_order(table["document"])
+    return rows_of(table, stored[stratified_order(table["document"]["length"][stored], luck[stored])])
+
+
+def document_stream(waves: Sequence[Wave], tables: Iterable[Table], seed: int | None, spill: Spill) -> Iterator[Table]:
+    """Merge the waves' parts, whose `tables` come in the same order. Without a seed, rows keep their order."""
+    start, opened, started = 0.0, iter(tables), list[Untaken]()
+    for wave in waves:
+        started += [_started(next(opened), part, seed, spill) for part in wave.parts]
+        slabs = -(-sum(each.count_below(_TIME, wave.end) for each in started) // MOST_DOCUMENTS)
+        for end in np.linspace(start, wave.end, slabs + 1)[1:].tolist():
+            counts = [each.count_below(_TIME, end) for each in started]
+            heads = [each.take(count) for each, count in zip(started, counts, strict=True) if count]
+            if heads:
+                slab, heads = [_ordered(joined_tables(heads), stratify=slabs == 1)], []
+                yield slab.pop()  # so that a source which waits for its turn holds no table here
+        start, started = wave.end, [each for each in started if each]
+
+
+#: The size of a stage's window, which its sources divide by their shares.
+WINDOW_TOKENS = 64 << 20
+WINDOW_DOCUMENTS = 1 << 20
+WINDOW_RUNS = 128
+#: A larger stage is dealt into rounds first. One round's parts are all that packing has open,
+#: or has copied from a remote cache.
+ROUND_TOKENS = 4 << 30
+#: A source with a smaller share has windows and rounds as if it had this one, so that it still mixes.
+LEAST_SHARE = 1 / 16
+
+#: Some rows of a stored table: the first and the end.
+_Rows = tuple[ChosenDocuments, int, int]
+
+
+class _Dealer:
+    """Deals runs of neighbours, each to the hand that holds the fewest tokens. So all stay level all along."""
+
+    def __init__(self, tokens: int, hands: int, share: float, seed: int) -> None:
+        self.hands, self._run_tokens, self._passed = hands, tokens / (hands * share * WINDOW_RUNS), 0
+        self._held = [(0, rank, hand) for rank, hand in enumerate(permutation(hands, seed).tolist())]
+
+    def deal(self, lengths: np.ndarray) -> np.ndarray:
+        """Return the hand of each of the next items."""
+        stops = self._passed + np.cumsum(lengths, dtype=np.int64)
+        runs, self._passed = (stops - lengths / 2) // self._run_tokens, int(stops[-1])
+        firsts, hands = np.flatnonzero(np.diff(runs, prepend=-1)), []
+        for tokens in np.add.reduceat(lengths, firsts, dtype=np.int64).tolist():
+            held, rank, hand = self._held[0]
+            heapreplace(self._held, (held + tokens, rank, hand))
+            hands.append(hand)
+        return np.repeat(hands, np.diff(firsts, append=len(lengths)))
+
+
+def _table(rows: Sequence[_Rows], spill: Spill) -> Table:
+    """Load one part's documents, in their order."""
+    table = {"document": spill.get_joined([each.documents.rows(start, end) for each, start, end in rows])}
+    if scores := [each.scores.rows(start, end) for each, start, end in rows if each.scores]:
+        table["score"] = spill.get_joined(scores)
+    return table if len(rows) == 1 else rows_of(table, source_order(table["document"]))
+
+
+def _of_round(parts: list[list[_Rows]], dealer: _Dealer, spill: Spill) -> Iterator[Table]:
+    if (count := dealer.hands) == 1:
+        yield joined_tables([_table(rows, spill) for rows in parts])
+        return
+    with closing(Spill()) as scratch:
+        dealt = list[tuple[dict[str, Stored], list[int]]]()
+        for rows in parts:
+            table = _table(rows, spill)
+            windows = dealer.deal(table["document"]["length"])
+            table = rows_of(table, np.argsort(windows, kind="stable"))
+            edges = np.cumsum([0, *np.bincount(windows, minlength=count)]).tolist()
+            dealt.append(({name: scratch.put(each) for name, each in table.items()}, edges))
+        for window in range(count):
+            own = [(columns, edges[window], edges[window + 1]) for columns, edges in dealt]
+            if own := [(columns, start, end) for columns, start, end in own if start < end]:
+                yield {
+                    name: scratch.get_joined([columns[name].rows(start, end) for columns, start, end in own])
+                    for name in own[0][0]
+                }
+
+
+def windows(chosen: Sequence[ChosenDocuments], share: float, spill: Spill, seed: int) -> Iterator[Table]:
+    """Yield each window's documents in the source's order, with their scores if they have any."""
+    rows: dict[int, list[_Rows]] = {}
+    tokens: dict[int, int] = {}
+    for each in chosen:
+        edges = each.part_edges.tolist()
+        for index, (part, count) in enumerate(zip(each.parts.tolist(), each.part_tokens.tolist(), strict=True)):
+            rows.setdefault(part, []).append((each, edges[index], edges[index + 1]))
+            tokens[part] = tokens.get(part, 0) + count
+    parts, total, scale = np.array(sorted(rows)), tokens_of(chosen), max(share, LEAST_SHARE)
+    sizes = np.array([tokens[part] for part in parts.tolist()])
+    rounds = _Dealer(total, ceil(total / (scale * ROUND_TOKENS)), 1, seed).deal(sizes)
+    for number in np.unique(rounds).tolist():
+        own, size = [rows[part] for part in parts[rounds == number].tolist()], int(sizes[rounds == number].sum())
+        documents = sum(end - start for part in own for _, start, end in part)
+        count = ceil(max(size / WINDOW_TOKENS, documents / WINDOW_DOCUMENTS) / scale)
+        yield from _of_round(own, _Dealer(size, count, scale, salt(seed, number)), spill)
+
 
 #: The size of the tables that come out. It does not change their order.
 TABLE_TOKENS = 1 << 22

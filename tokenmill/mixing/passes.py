@@ -11,9 +11,8 @@ import numpy as np
 
 from tokenmill.digest import salt
 from tokenmill.storage.spill import Spill, Stored
-from tokenmill.tables.hash_set import found_at
-from tokenmill.tables.hashing import scramble, widened
-from tokenmill.tables.sorting import sorted_by_key
+from tokenmill.tables.hashing import found_at, scramble, widened
+from tokenmill.tables.records import sorted_by_key
 
 #: One record of `served.bin`.
 PASSES = np.dtype([("high", "<u8"), ("low", "<u8"), ("passes", "<u4")])

@@ -9,8 +9,8 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.filters import RULES
-from tokenmill.filters.claims import Claims
 from tokenmill.filters.decontaminate import OverlapTally, needles_of
+from tokenmill.filters.rule import Claims
 from tokenmill.format.text import count
 from tokenmill.mixing.cursor import Selection, SourceCursor
 from tokenmill.mixing.history import History

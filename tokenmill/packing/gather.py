@@ -14,8 +14,7 @@ from tokenmill.digest import checksum
 from tokenmill.format.arrays import runs
 from tokenmill.parts.cache import READ_BYTES, DamagedPart, PartCache, Receipt, reading_part
 from tokenmill.sources.arrays import index_array
-from tokenmill.storage.home import scratch_folder
-from tokenmill.storage.location import Location
+from tokenmill.storage.location import Location, scratch_folder
 from tokenmill.storage.sync import owner_name
 from tokenmill.tables.records import PADDING, token_count, tokens_by_part
 

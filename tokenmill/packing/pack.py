@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from tokenmill.concurrency import Submissions, Workers, check_stop
-from tokenmill.format.checksums import READ_BYTES, Damaged
 from tokenmill.format.files import BuildFiles
+from tokenmill.format.integrity import READ_BYTES, Damaged
 from tokenmill.format.manifest import SERVED, SERVED_SIGNATURES, Packing, Shard, Span, Split
 from tokenmill.format.splits import ranges
 from tokenmill.mixing.best_fit import pack_rows, windows
@@ -214,6 +214,7 @@ def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, worker
             for name, (_, file) in written.files.items()
         ],
         spans=spans.spans,
+        sources=list(spans.tables.sources),
     )
     if masks:
         record["trained"] = sum(sum(span["trained"].values()) for span in spans.spans)

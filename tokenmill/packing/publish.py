@@ -17,13 +17,13 @@ from tokenmill.format.integrity import belongs, take_samples
 from tokenmill.format.manifest import FORMAT, FORMAT_VERSION, LATEST, MANIFEST, Manifest, parse_manifest
 from tokenmill.format.output import BUILD_FILE, OPTIONAL_FILES, Output, owned_files
 from tokenmill.storage.location import Location
-from tokenmill.storage.lock import locked
 from tokenmill.storage.s3 import copy_object, size_and_label
 from tokenmill.storage.staging import (
     Journal,
     clear_abandoned,
     clear_staging,
     has_journal,
+    locked,
     read_journal,
     staging_folders,
     write_journal,

@@ -38,10 +38,12 @@ def _names(indices: np.ndarray, names: list[str]) -> pa.Array:
 
 class SplitTables:
     def __init__(self, staging: Location, split: str, files: InputTable, packed: bool, stack: ExitStack) -> None:
-        kinds = ["offsets.bin", "origins.bin", "docs.parquet", *(["pieces.bin", "piece_order.bin"] if packed else [])]
+        kinds = ["offsets.bin", "origins.bin", "sources.bin", "docs.parquet"]
+        kinds += ["pieces.bin", "piece_order.bin"] if packed else []
         self._locations = {kind: staging / f"{split}.{kind}" for kind in kinds}
         self._writers = {kind: stack.enter_context(FileWriter(at)) for kind, at in self._locations.items()}
         self._files = files
+        self.sources: dict[str, int] = {}  # numbered as they first appear
         self._parquet = pq.ParquetWriter(
             pa.PythonFile(self._writers["docs.parquet"], "w"),
             _SCHEMA,
@@ -80,6 +82,8 @@ class SplitTables:
         file_indices = (np.cumsum(present, dtype=np.int32) - 1)[numbers]
         sources = {source: index for index, source in enumerate(dict.fromkeys(source for source, _ in files))}
         source_indices = np.array([sources[source] for source, _ in files], np.int32)[file_indices]
+        numbered = np.array([self.sources.setdefault(source, len(self.sources)) for source in sources], "<u2")
+        self._writers["sources.bin"].write(numbered[source_indices])
         places = np.ascontiguousarray(documents["place"])
         columns = [
             _names(source_indices, list(sources)),

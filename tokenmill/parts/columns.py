@@ -1,8 +1,7 @@
 """Columns: a value for each document of a part, cached beside it and read back by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,10 +10,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenmill.concurrency import result_of
 from tokenmill.digest import cache_key
-from tokenmill.parts.cache import INDEX_BYTES, OF_TOKENS, DamagedPart, Index, PartCache, Receipt
-from tokenmill.parts.job import Part
+from tokenmill.parts.cache import OF_TOKENS, Index, PartCache, Receipt
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
 from tokenmill.tables.hashing import HASH
@@ -89,33 +86,3 @@ def cached_columns(cache: PartCache, receipt: Receipt, columns: Sequence[AnyColu
         if (data := cache.column(receipt, column.key)) is not None:
             found[column.name] = np.frombuffer(data, column.dtype)
     return found
-
-
-#: From a remote cache, each source may have this much on its way.
-AHEAD_BYTES = 4 << 20
-AHEAD_PARTS = 16
-
-
-def columns_in_turn(
-    cache: PartCache, parts: Sequence[Part], columns: Sequence[AnyColumn], lookups: Executor
-) -> Iterator[NamedColumns]:
-    """Raises DamagedPart when an index or a column has gone."""
-
-    def read(part: Part) -> NamedColumns:
-        found = cached_columns(cache, part.receipt, columns)
-        if any(column.name not in found for column in columns):
-            raise DamagedPart(part.receipt.key)
-        return found
-
-    width = INDEX_BYTES + sum(column.dtype.itemsize for column in columns)
-    coming: dict[int, Future[NamedColumns]] = {}
-    for number, part in enumerate(parts):
-        size = 0
-        for later, each in enumerate(
-            () if cache.root.is_local else parts[number + 1 : number + AHEAD_PARTS], number + 1
-        ):
-            if (size := size + width * each.receipt.documents) > AHEAD_BYTES:
-                break
-            if later not in coming:
-                coming[later] = lookups.submit(read, each)
-        yield result_of(coming.pop(number)) if number in coming else read(part)

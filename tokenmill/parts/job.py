@@ -1,17 +1,20 @@
 """What a worker is asked to do with one unit, and what it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
+from tokenmill.concurrency import result_of
 from tokenmill.digest import cache_key, digest
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs.units import Unit
 from tokenmill.parts import slices
-from tokenmill.parts.cache import PartCache, Receipt
-from tokenmill.parts.columns import AnyColumn, NamedColumns
+from tokenmill.parts.cache import INDEX_BYTES, DamagedPart, PartCache, Receipt
+from tokenmill.parts.columns import AnyColumn, NamedColumns, cached_columns
+from tokenmill.parts.encoders import Encoder
 from tokenmill.parts.notes import PartNotes
 from tokenmill.parts.transforms import Transform
 from tokenmill.sources.reading import unit_key
@@ -29,9 +32,8 @@ class UnitJob:
     tokenizer: Tokenizer
     cache: PartCache = field(compare=False)
     accelerate: bool = field(compare=False)
-    parse_specials: bool
+    encoder: Encoder
     transforms: tuple[Transform, ...]
-    masked: bool
     columns: tuple[AnyColumn, ...] = field(compare=False)  # each has a key of its own
     usable: Callable[[NamedColumns], int] = field(compare=False)  # counts the tokens that the rules leave
 
@@ -93,3 +95,33 @@ class Advance(NamedTuple):
 
     tokens: int
     stored_bytes: int
+
+
+#: From a remote cache, each source may have this much on its way.
+AHEAD_BYTES = 4 << 20
+AHEAD_PARTS = 16
+
+
+def columns_in_turn(
+    cache: PartCache, parts: Sequence[Part], columns: Sequence[AnyColumn], lookups: Executor
+) -> Iterator[NamedColumns]:
+    """Raises DamagedPart when an index or a column has gone."""
+
+    def read(part: Part) -> NamedColumns:
+        found = cached_columns(cache, part.receipt, columns)
+        if any(column.name not in found for column in columns):
+            raise DamagedPart(part.receipt.key)
+        return found
+
+    width = INDEX_BYTES + sum(column.dtype.itemsize for column in columns)
+    coming: dict[int, Future[NamedColumns]] = {}
+    for number, part in enumerate(parts):
+        size = 0
+        for later, each in enumerate(
+            () if cache.root.is_local else parts[number + 1 : number + AHEAD_PARTS], number + 1
+        ):
+            if (size := size + width * each.receipt.documents) > AHEAD_BYTES:
+                break
+            if later not in coming:
+                coming[later] = lookups.submit(read, each)
+        yield result_of(coming.pop(number)) if number in coming else read(part)

@@ -19,7 +19,7 @@ from tokenmill.inputs.units import Unit
 from tokenmill.parts.cache import Index
 from tokenmill.sources.arrays import index_array, true_rows
 from tokenmill.sources.documents import Documents, RowNote, Tally
-from tokenmill.tokenizer.encoder import Encoder
+from tokenmill.tokenizer.encoder import CheckedTokenizer
 from tokenmill.tokenizer.utf8 import text_buffer
 
 #: Of each batch, this much text is looked at for characters that the tokenizer loses.
@@ -99,7 +99,7 @@ def _matching(documents: Documents, pattern: str, detail: str = "") -> RowNote |
 
 
 def text_notes(
-    documents: Documents, unit: Unit, spellings: tuple[str, ...], encoder: Encoder, has_separator: bool
+    documents: Documents, unit: Unit, spellings: tuple[str, ...], encoder: CheckedTokenizer, has_separator: bool
 ) -> Tally:
     """Note what the encoder would spell out or lose."""
     found = {

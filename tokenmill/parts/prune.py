@@ -14,8 +14,7 @@ from typing import Any
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.storage import staging
-from tokenmill.storage.home import home, scratch_folder
-from tokenmill.storage.location import Location, modified_at
+from tokenmill.storage.location import Location, home, modified_at, scratch_folder
 from tokenmill.storage.sync import TEMPORARY_SUFFIX, is_abandoned, owner_is_dead
 
 #: Only these names are ever removed, whatever else the folder holds.

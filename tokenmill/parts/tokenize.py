@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -14,16 +14,19 @@ from tokenmill.inputs.files import OPENED
 from tokenmill.inputs.ranges import NEEDED_BYTES
 from tokenmill.parts.cache import DamagedPart, Index, Receipt
 from tokenmill.parts.columns import IdentityColumn, NamedColumns, cached_columns, identities, named
+from tokenmill.parts.encoders import Tokens
 from tokenmill.parts.job import Advance, Goal, Part, UnitJob, UnitParts
-from tokenmill.parts.notes import PartNotes, text_notes, unknown_tokens
+from tokenmill.parts.notes import PartNotes, unknown_tokens
 from tokenmill.parts.slices import Slice, stored_bytes_read, unit_slices
 from tokenmill.parts.transforms import used_by
 from tokenmill.plan.uses import changed
 from tokenmill.sources.documents import Tally
+from tokenmill.storage.retry import advice
 from tokenmill.tables.hashing import HASH
-from tokenmill.tokenizer.encoder import Disagreement, EncodedBatch, encoder_for
+from tokenmill.tokenizer.encoder import Disagreement
 from tokenmill.tokenizer.resolve import is_accelerated
 
+REPAIRS = 64  # how many parts of one unit may be found damaged before the cache is given up on
 SPOT_CHECK_EVERY = 4  # batches, starting with each part's first
 
 
@@ -49,7 +52,7 @@ def _encoded_before(job: UnitJob, number: int) -> _Known | None:
     if receipt is None or changed(receipt.uses) or (is_accelerated(receipt.encoder) and not job.accelerate):
         return None
     with suppress(DamagedPart):
-        if job.masked:
+        if job.encoder.writes_masks:
             job.cache.mask(receipt)
         if notes := job.cache.notes(receipt):
             return _Known(receipt, PartNotes.of(notes), cached_columns(job.cache, receipt, job.columns))
@@ -82,27 +85,11 @@ def cached_parts(job: UnitJob, goal: Goal) -> list[Part]:
     return parts
 
 
-class _Encoded(NamedTuple):
-    batch: EncodedBatch
-    mask: np.ndarray | None
-    encoder: str
-
-
-def _encode(job: UnitJob, piece: Slice) -> _Encoded:
-    documents, spot_check = piece.documents, piece.order % SPOT_CHECK_EVERY == 0
-    if job.masked:
-        from tokenmill.chat.encode import encode_rendered
-
-        return _Encoded(*encode_rendered(documents.rendered, job.tokenizer, job.accelerate, spot_check))
-    encoder = encoder_for(job.tokenizer, job.accelerate, job.parse_specials)
-    return _Encoded(encoder.encode(documents.texts, spot_check), None, encoder.name)
-
-
 class _Worked(NamedTuple):
     piece: Slice
     known: _Known | None
     stored_bytes: int
-    encoded: _Encoded | None  # None where the part is cached
+    encoded: Tokens | None  # None where the part is cached
     values: dict[str, np.ndarray]  # of each column that the part lacks
     noted: Tally
 
@@ -177,10 +164,8 @@ class _Growing:
 
 def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
     """A stream cannot be entered in the middle, so its cached parts are read again, but not encoded."""
-    tokenizer, reading = job.tokenizer, job.reading
-    encoder = cache(partial(encoder_for, tokenizer, job.accelerate, job.parse_specials or bool(reading.messages)))
+    reading = job.reading
     cached = lru_cache(4)(partial(_encoded_before, job))
-    spellings = () if job.parse_specials or job.masked else tokenizer.special_spellings
     of_rows = [column for column in job.columns if not isinstance(column, IdentityColumn)]
     for column in of_rows:
         reading = column.reading(reading)
@@ -203,8 +188,9 @@ def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
         values = {each.name: each.values(documents).astype(each.dtype, copy=False) for each in lacking}
         if known:
             return _Worked(piece, known, stored_bytes, None, values, Tally())
-        noted = text_notes(documents, job.unit, spellings, encoder(), bool(reading.separator))
-        return _Worked(piece, None, stored_bytes, _encode(job, piece), values, noted)
+        noted = job.encoder.notes(documents, job.unit, job.tokenizer, job.accelerate)
+        encoded = job.encoder.encode(documents, job.tokenizer, job.accelerate, piece.order % SPOT_CHECK_EVERY == 0)
+        return _Worked(piece, None, stored_bytes, encoded, values, noted)
 
     growing, tokens = _Growing(), 0
     with setting(NEEDED_BYTES, goal.until), closing(with_spare_cores(work, pieces())) as results:
@@ -221,8 +207,8 @@ def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
                 growing = _Growing()
 
 
-def make_parts(job: UnitJob, goal: Goal) -> UnitParts:
-    """The unit's parts, up to the goal or to its end."""
+def make_parts(job: UnitJob, goal: Goal, repairs: int = REPAIRS) -> UnitParts:
+    """Return the unit's parts, up to the goal or to its end."""
     parts: list[Part] = []
     try:
         parts = cached_parts(job, goal)
@@ -238,10 +224,13 @@ def make_parts(job: UnitJob, goal: Goal) -> UnitParts:
         return replace(make_parts(replace(job, accelerate=False), goal), disagreed=True)
     except DamagedPart as damage:  # pruned, or damaged, while its columns were being made
         job.cache.forget(damage.args[0])
-        return make_parts(job, goal)
+        if repairs:
+            return make_parts(job, goal, repairs - 1)
+        message = f"the cache {job.cache.root} keeps losing what is written to it. Set cache to another folder."
+        return UnitParts(tuple(parts), TokenmillError(message))
     except TokenmillError as error:
         return UnitParts(tuple(parts), error)
     except OSError as error:
-        message = f"cannot use the cache {job.cache.root}: {error}. Free some space, or set cache."
+        message = f"cannot use the cache {job.cache.root}: {error}.{advice(error, ', or set cache')}"
         return UnitParts(tuple(parts), TokenmillError(message))
     return UnitParts(tuple(parts))

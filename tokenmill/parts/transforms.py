@@ -14,7 +14,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.inputs.units import Unit
 from tokenmill.parts.columns import text_hashes
 from tokenmill.parts.redact import redacted
-from tokenmill.plan.code import UserCode
+from tokenmill.plan.modules import UserCode
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.uses import Uses
 from tokenmill.sources.documents import Documents

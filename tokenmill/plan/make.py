@@ -15,18 +15,17 @@ from tokenmill.inputs.hub import list_hub
 from tokenmill.inputs.listing import Listing, list_paths
 from tokenmill.inputs.units import ARCHIVES, LANES, InputFile, Unit, cut_units, in_lanes, source_units
 from tokenmill.plan import pinned
-from tokenmill.plan.code import UserCode, find_code
+from tokenmill.plan.earlier import refuse_another_recipes
+from tokenmill.plan.modules import UserCode, find_code
 from tokenmill.plan.pinned import Moved
 from tokenmill.plan.plan import Inputs, Options, Plan, fingerprint
-from tokenmill.plan.problems import attempt
-from tokenmill.plan.replacing import refuse_another_recipes
+from tokenmill.plan.preflight import attempt
 from tokenmill.plan.uses import changed
 from tokenmill.plan.warnings import CODES, plan_warnings, refuse_if_strict, stops_among
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
 from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
 from tokenmill.recipe.model import Input, Recipe, Source, TokenizerChoice
-from tokenmill.storage.home import home
-from tokenmill.storage.location import Location
+from tokenmill.storage.location import Location, home
 from tokenmill.tokenizer.resolve import BYTES, TextUses, Tokenizer, is_accelerated, resolve_tokenizer
 from tokenmill.version import BYTES_VERSION
 

@@ -8,7 +8,7 @@ from tokenmill.digest import cache_key, digest, field_values
 from tokenmill.format.manifest import EvaluationRecord, Manifest
 from tokenmill.format.output import Output
 from tokenmill.inputs.units import Unit
-from tokenmill.plan.code import UserCode
+from tokenmill.plan.modules import UserCode
 from tokenmill.recipe.curriculum import Curriculum
 from tokenmill.recipe.load import Loaded
 from tokenmill.recipe.model import Input, Recipe, Source

@@ -10,8 +10,8 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.filters import FATES, Sieve
-from tokenmill.filters.claims import Claims
 from tokenmill.filters.lengths import EMPTY, TOO_LONG, TOO_SHORT
+from tokenmill.filters.rule import Claims
 from tokenmill.inputs.units import InputFile
 from tokenmill.mixing.history import likely_served, served_by_source
 from tokenmill.plan.plan import Plan

@@ -1,7 +1,7 @@
 """Read one source as far as a demand goes: from the cache while it lasts, then on the workers."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -9,11 +9,12 @@ from itertools import count
 from math import inf
 from typing import Literal, NamedTuple
 
-from tokenmill.concurrency import LISTENER, Submissions, ordered_map, setting
+from tokenmill.concurrency import LISTENER, Submissions, in_parallel, ordered_map, setting
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.filters import Sieve, columns_for
-from tokenmill.mixing.supply import Demand, SourceParts
-from tokenmill.parts.cache import PartCache
+from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
+from tokenmill.parts.cache import DamagedPart, PartCache
+from tokenmill.parts.encoders import encoder_of
 from tokenmill.parts.job import Advance, Goal, Part, PartNumber, UnitJob, UnitParts
 from tokenmill.parts.tokenize import cached_parts, make_parts
 from tokenmill.parts.transforms import transforms_for
@@ -24,6 +25,7 @@ from tokenmill.run.resources import REMOTE_LOOKUPS, Resources
 from tokenmill.run.status import Progress
 from tokenmill.sources.faults import check_bad_rows
 from tokenmill.sources.rows import Reading
+from tokenmill.tokenizer.resolve import is_accelerated
 
 #: Usable tokens for each listed byte, before any unit is known. Too high is safe: less is read ahead.
 FIRST_GUESS = 2.0
@@ -38,9 +40,8 @@ def unit_jobs(plan: Plan, source: str, own_validation: bool, accelerate: bool) -
         plan.tokenizer,
         cache,
         accelerate,
-        sieve.source.special_tokens == "parse",
+        encoder_of(sieve.source),
         transforms_for(plan, source),
-        sieve.source.masked,
         columns,
     )
     units = inputs.validation_units if own_validation else inputs.units
@@ -298,3 +299,34 @@ def cached_head(plan: Plan, source: str, lookups: Executor) -> CachedHead:
     with suppress(LookupError):
         exhausted = bool(deque(timeline.waves(maker.made, make), 1))
     return CachedHead(list(maker.made.values()), exhausted, maker.done.stored_bytes, timeline.share_read)
+
+
+MAX_REPAIRS = 8
+
+
+def after_disagreement(sources: Mapping[str, SourceParts]) -> Shortfall | None:
+    """A spot check is a sample: one failure puts all the accelerator's parts in doubt."""
+    if not any(source.disagreed for source in sources.values()):
+        return None
+    again = {
+        name: replace(source, disagreed=True)
+        for name, source in sources.items()
+        if any(is_accelerated(part.receipt.encoder) for part in source.all_parts)
+    }
+    return Shortfall(again, dict.fromkeys(again, "gigatoken failed a spot check")) if again else None
+
+
+def after_damage(plan: Plan, sources: Mapping[str, SourceParts], damage: DamagedPart) -> Shortfall:
+    """What took one part, such as a prune or a power cut, has seldom spared the rest. So all are checked."""
+    cache = PartCache(plan.cache)
+    receipts = {part.receipt.key: part.receipt for source in sources.values() for part in source.all_parts}
+    whole = in_parallel(cache.is_whole, receipts.values(), 4)
+    damaged = frozenset(key for key, is_whole in zip(receipts, whole, strict=True) if not is_whole)
+    again = {
+        name: replace(source, repairs=source.repairs + 1)
+        for name, source in sources.items()
+        if any(part.receipt.key in damaged or part.receipt.key == damage.args[0] for part in source.all_parts)
+    }
+    if any(source.repairs > MAX_REPAIRS for source in again.values()):
+        raise TransientError(f"parts keep going missing from {cache.root}, or cannot be read back. Check that storage.")
+    return Shortfall(again, dict.fromkeys(again, "a cached part is damaged or gone"), damaged)

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from tokenmill.concurrency import STOP, SUBJECT, Threads, check_stop, pause, setting
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.storage.retry import describe
+from tokenmill.storage.retry import advice, describe
 
 R = TypeVar("R")
 log = logging.getLogger("tokenmill")
@@ -28,9 +28,7 @@ def call_step(step: Callable[..., R], subject: str | None, arguments: tuple[Any,
             return step(*arguments)
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
-        raise TokenmillError(
-            f"{describe(error)}{where}. Check the output and the cache for space and access."
-        ) from None
+        raise TokenmillError(f"{describe(error)}{where}.{advice(error)}") from None
 
 
 def _raise_together(errors: list[BaseException]) -> None:

@@ -6,8 +6,8 @@ from itertools import islice
 
 import numpy as np
 
-from tokenmill.audit.marks import marked
 from tokenmill.audit.report.html import Sample
+from tokenmill.audit.terminal import marked
 from tokenmill.mixing.layout import Layout
 from tokenmill.packing.excerpts import cached_tokens, excerpts
 from tokenmill.parts.cache import DamagedPart, PartCache

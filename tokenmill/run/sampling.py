@@ -10,16 +10,17 @@ from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 
-from tokenmill.audit.marks import marked
+from tokenmill.audit.terminal import marked
 from tokenmill.concurrency import in_parallel
 from tokenmill.filters import columns_for
-from tokenmill.filters.dedup.rules import SignatureColumn
+from tokenmill.filters.dedup import SignatureColumn
 from tokenmill.filters.language import LanguageColumn
 from tokenmill.filters.quality import SignalsColumn
 from tokenmill.inputs.files import OPENED
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.columns import Column, NamedColumns, cached_columns, text_hashes
+from tokenmill.parts.encoders import Tokens, encoder_of
 from tokenmill.parts.job import Part
 from tokenmill.parts.slices import stored_bytes_read
 from tokenmill.parts.transforms import transformed, transforms_for
@@ -78,11 +79,12 @@ class Sampler:
         reading = Reading.of(self.plan.recipe.sources[self.source])
         return closing(transformed(unit, reading, transforms_for(self.plan, self.source)))
 
+    def _encode(self, batch: Documents) -> Tokens:
+        return encoder_of(self.plan.recipe.sources[self.source]).encode(batch, self.plan.tokenizer, False, False)
+
     def _lengths(self, batch: Documents) -> np.ndarray:
         if batch.rendered:
-            from tokenmill.chat.encode import encode_rendered
-
-            return encode_rendered(batch.rendered, self.plan.tokenizer, False, False)[0].lengths
+            return self._encode(batch).batch.lengths
         data, offsets = text_buffer(batch.texts)
         starts = range(0, len(data), max(len(data) // STRETCHES, STRETCH_BYTES))
         texts = [data[start : start + STRETCH_BYTES].tobytes().decode(errors="ignore") for start in starts]
@@ -143,10 +145,10 @@ class Sampler:
 
     def conversation(self) -> str | None:
         """The first, with its trained tokens marked."""
-        from tokenmill.chat.encode import encode_rendered
-
         with self._read(self.plan.sources[self.source].units[0]) as read:
             if (batch := next(filter(len, read), None)) is None:
                 return None
-        encoded, mask, _ = encode_rendered(batch.rendered[:1], self.plan.tokenizer, False, False)
-        return marked(encoded.tokens, mask, partial(decode_few, self.plan.tokenizer))
+        encoded, mask, _ = self._encode(batch)
+        assert mask is not None
+        first = slice(encoded.lengths[0])
+        return marked(encoded.tokens[first], mask[first], partial(decode_few, self.plan.tokenizer))

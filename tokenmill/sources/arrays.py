@@ -1,4 +1,4 @@
-"""Between Arrow and NumPy, through their buffers. `pa.array`, `pa.scalar` and `to_numpy` import pandas, slowly."""
+"""Convert between Arrow and NumPy through their buffers: `pa.array` and `to_numpy` would import pandas, slowly."""
 
 from contextlib import suppress
 from itertools import accumulate, pairwise
@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.sources.where import is_text, plain_column
+
+def plain_column(column: pa.Array) -> pa.Array:
+    if isinstance(column, pa.ExtensionArray):
+        return column.storage
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def is_text(column: pa.Array) -> bool:
+    return column.type in (pa.string(), pa.large_string(), pa.string_view())
+
 
 TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()}
 

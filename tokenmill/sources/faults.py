@@ -15,7 +15,7 @@ from tokenmill.inputs.stored import check_unchanged
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.recipe.model import Input
 from tokenmill.sources.rows import ColumnError, NoTextColumn, Reading, undecodable
-from tokenmill.storage.home import home
+from tokenmill.storage.location import home
 from tokenmill.storage.retry import causes, describe, http_status, is_transient
 
 # Arrow passes some of them on as text alone.

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.sources.arrays import present, stored_numbers, true_rows
+from tokenmill.sources.arrays import is_text, plain_column, present, stored_numbers, true_rows
 from tokenmill.sources.rows import ColumnError
-from tokenmill.sources.where import WHOLE_FLOATS, as_typed, floats_of, is_text, nanoseconds_in, plain_column
+from tokenmill.sources.where import WHOLE_FLOATS, as_typed, floats_of, nanoseconds_in
 
 _REST_BYTES = 26
 SCORE = np.dtype(f"S{8 + _REST_BYTES}")

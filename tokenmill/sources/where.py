@@ -15,23 +15,22 @@ import pyarrow.compute as pc
 
 from tokenmill.errors import TokenmillError
 from tokenmill.recipe.where import Comparison, Number, SpelledNumber, Value, number_in
-from tokenmill.sources.arrays import TEXT_TYPES, is_list, present, python_values, stored_numbers, true_rows
+from tokenmill.sources.arrays import (
+    TEXT_TYPES,
+    is_list,
+    is_text,
+    plain_column,
+    present,
+    python_values,
+    stored_numbers,
+    true_rows,
+)
 from tokenmill.sources.rows import ColumnError
 from tokenmill.tokenizer.utf8 import binary_array
 
 #: Below this, a float64 holds every whole number.
 WHOLE_FLOATS = 2**53
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-
-
-def plain_column(column: pa.Array) -> pa.Array:
-    if isinstance(column, pa.ExtensionArray):
-        return column.storage
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-
-
-def is_text(column: pa.Array) -> bool:
-    return column.type in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def nanoseconds_in(kind: pa.DataType) -> int:

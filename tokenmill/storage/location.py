@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from typing import Any
+
+import platformdirs
 
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
@@ -33,6 +36,25 @@ def modified_at(info: dict[str, Any]) -> float:
 
 def is_url(text: str) -> bool:
     return "://" in text
+
+
+@cache
+def _has_aws_keys(environment: tuple[tuple[str, str], ...]) -> bool:
+    """Ask botocore, once for each environment, since its last resort is a request."""
+    from botocore.session import get_session
+
+    return get_session().get_credentials() is not None
+
+
+def _s3_options(configured: dict[str, Any]) -> dict[str, Any]:
+    """Return s3fs's options, with what the user has configured for it. Without keys, requests go unsigned."""
+    # With more than one range at a time, s3fs begins each read with a HEAD, whose errors have no message.
+    options = {"config_kwargs": s3_config() | configured.get("config_kwargs", {}), "max_concurrency": 1}
+    named = {*configured, *configured.get("client_kwargs", {})}
+    if named.isdisjoint(("anon", "key", "username", "profile", "aws_access_key_id")):
+        environment = tuple(each for each in os.environ.items() if each[0].startswith("AWS_"))
+        options["anon"] = not _has_aws_keys(environment)
+    return options
 
 
 @dataclass(frozen=True)
@@ -88,15 +110,16 @@ class Location:
     @property
     def fs(self) -> Any:
         options: dict[str, Any] = {"use_listings_cache": False}
-        if self.is_s3:
-            # With more than one range at a time, s3fs begins each read with a HEAD, whose errors have no message.
-            options |= {"config_kwargs": s3_config(), "max_concurrency": 1}
         try:
             import fsspec
 
             if self.is_http:
-                options = {"client_kwargs": http_config(), "encoded": self.has_query}
-            return fsspec.filesystem(self.protocol, **options)
+                return fsspec.filesystem(self.protocol, client_kwargs=http_config(), encoded=self.has_query)
+            if self.is_s3:
+                return fsspec.filesystem(self.protocol, **options, **_s3_options(fsspec.config.conf.get("s3", {})))
+            # The host, port or account chooses the file system. The path is left out: "::" in it would chain two.
+            host = "" if self.is_local else self.url.partition("://")[2].partition("/")[0]
+            return fsspec.core.url_to_fs(f"{self.protocol}://{host}", **options)[0]
         except (ImportError, ValueError) as error:
             hint = "A URL needs fsspec, and S3 needs s3fs: pip install s3fs"
             raise TokenmillError(f"cannot open {self}: {str(error).rstrip('.')}. {hint}") from None
@@ -104,7 +127,11 @@ class Location:
     @property
     def path(self) -> str:
         """The name that `fs` knows this location by."""
-        return self.url if self.is_local else self.fs._strip_protocol(self.url)
+        if self.is_local or self.is_http:
+            return self.url
+        from fsspec.core import strip_protocol
+
+        return strip_protocol(self.protocol + self.url[len(self.protocol) :])
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
         """The file, or a range of it. Raises FileNotFoundError."""
@@ -234,3 +261,12 @@ def sample_spans(size: int) -> list[tuple[int, int]]:
 
 def sample_of(location: Location, size: int) -> str:
     return hashlib.sha256(b"".join(location.read(*span) for span in sample_spans(size))).hexdigest()
+
+
+def home() -> Location:
+    return Location.of(os.environ.get("TOKENMILL_HOME") or platformdirs.user_cache_dir("tokenmill"))
+
+
+def scratch_folder() -> Location:
+    """Its entries are named by `owner_name`."""
+    return home() / "scratch"

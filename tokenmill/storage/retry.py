@@ -37,6 +37,11 @@ _NETWORK_ERRORS = {
     "TimeoutError",
     "TransportError",  # httpx
 }
+_ADVICE = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Free some space"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Check the permissions"),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Allow more open files with ulimit -n"),
+}
 
 
 def s3_config() -> dict[str, Any]:
@@ -114,6 +119,11 @@ def describe(error: BaseException) -> str:
     *_, root = causes(error)
     lines = redact(getattr(root, "strerror", None) or str(root)).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(root).__name__
+
+
+def advice(error: OSError, otherwise: str = "") -> str:
+    """Return a sentence on what the user can do about an error of the system, or nothing where its number says none."""
+    return f" {_ADVICE[error.errno]}{otherwise}." if error.errno in _ADVICE else ""
 
 
 def http_date(text: str) -> float | None:

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tokenmill.concurrency import STOP, Threads, check_stop, in_parallel, result_of
+from tokenmill.concurrency import STOP, Threads, check_stop, in_parallel, stoppably
 from tokenmill.errors import TransientError
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import http_status, retrying
@@ -37,17 +37,11 @@ def _address(location: Location) -> dict[str, str]:
 
 
 def _call(location: Location, method: str, doing: str = "writing", **arguments: Any) -> Any:
-    import asyncio  # which a local build never needs
-
     fs, arguments = location.fs, _address(location) | arguments
 
     def once() -> Any:
         check_stop()
-        request = asyncio.run_coroutine_threadsafe(fs._call_s3(method, **arguments), fs.loop)
-        try:
-            return result_of(request)
-        finally:
-            request.cancel()
+        return stoppably(lambda: fs.call_s3(method, **arguments))
 
     return retrying(once, f"{doing} {location}")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.storage.home import home
+from tokenmill.storage.location import home
 
 
 class Stored(NamedTuple):

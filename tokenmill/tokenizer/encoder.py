@@ -18,7 +18,7 @@ import xxhash
 from tokenmill.concurrency import Stopped, Threads, pause
 from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.home import home
+from tokenmill.storage.location import home
 from tokenmill.tokenizer.accelerator import Accelerator
 from tokenmill.tokenizer.reference import Encoded, Reference, plain_definition
 from tokenmill.tokenizer.resolve import Tokenizer
@@ -51,11 +51,12 @@ def _accelerator(
             return Accelerator(tokenizer, definition, reference)
         except (ValueError, RuntimeError, NotImplementedError) as error:
             refusal.write(str(error).encode())
-            raise
+            log.info("gigatoken does not support %s: %s", tokenizer.name, error)
+            return None
     except (KeyboardInterrupt, SystemExit, Stopped):
         raise
     except BaseException as error:  # a Rust panic is no Exception
-        log.info("gigatoken is not used for %s: %s", tokenizer.name, error)
+        log.warning("gigatoken failed on %s, so the slower `tokenizers` encodes: %s", tokenizer.name, error)
         return None
 
 
@@ -75,7 +76,7 @@ def _turn_for(texts: pa.LargeBinaryArray) -> Iterator[None]:
         yield
 
 
-class Encoder:
+class CheckedTokenizer:
     """Safe to share among threads."""
 
     def __init__(self, tokenizer: Tokenizer, accelerate: bool, parse_specials: bool) -> None:
@@ -183,17 +184,17 @@ def _constant(tokens: np.ndarray) -> pa.Scalar:
 
 
 _loading = Lock()
-_loaded: dict[tuple[str, int, int | None, bool, bool], Encoder] = {}
+_loaded: dict[tuple[str, int, int | None, bool, bool], CheckedTokenizer] = {}
 
 
-def encoder_for(tokenizer: Tokenizer, accelerate: bool, parse_specials: bool) -> Encoder:
+def encoder_for(tokenizer: Tokenizer, accelerate: bool, parse_specials: bool) -> CheckedTokenizer:
     """One for each process, so that its word cache stays warm from unit to unit."""
     key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate, parse_specials
     with _loading:
         if key not in _loaded:
             if len(_loaded) == 2:
                 _loaded.clear()
-            _loaded[key] = Encoder(tokenizer, accelerate, parse_specials)
+            _loaded[key] = CheckedTokenizer(tokenizer, accelerate, parse_specials)
         return _loaded[key]
 
 

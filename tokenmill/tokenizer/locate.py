@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.errors import TokenmillError, TransientError
+from tokenmill.digest import digest
+from tokenmill.errors import BUGS, TokenmillError, TransientError
 from tokenmill.recipe.model import TokenizerChoice
-from tokenmill.storage.location import Location, is_url
+from tokenmill.storage.location import Location, home, is_url
 from tokenmill.storage.retry import causes, describe, http_status, is_transient
 
 log = logging.getLogger("tokenmill")
@@ -37,11 +38,11 @@ def not_a_tokenizer(name: str) -> TokenmillError:
     return TokenmillError(f"{name} {kind} a {FILE} of the `tokenizers` library. {CONVERT}")
 
 
-def _repo_folder(repo: str) -> Location:
-    """By the cache's documented layout: importing the client to ask takes as long as an unchanged build."""
-    from huggingface_hub.constants import HF_HUB_CACHE
+def _downloaded(repo: str, name: str, revision: str | None) -> Any:
+    """Return the file's path in the Hub's cache, None if it was never asked for, or a mark that there is none."""
+    from huggingface_hub import try_to_load_from_cache
 
-    return Location.of(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    return try_to_load_from_cache(repo, name, revision=revision)
 
 
 def _is_offline() -> bool:
@@ -61,11 +62,12 @@ def _cannot_get(repo: str, name: str, error: Exception) -> TokenmillError:
 
 
 def _hub_file(repo: str, commit: str, name: str) -> bytes | None:
-    """Asks the Hub once. From then on its cache holds the file, or the mark that there is none."""
-    absent = _repo_folder(repo) / f".no_exist/{commit}/{name}"
-    data = (_repo_folder(repo) / f"snapshots/{commit}/{name}").read_if_present()
-    if data is not None or absent.size() is not None:
-        return data
+    """Return a file of a model, or None if it has none. The Hub is asked once."""
+    absent = home() / f"absent/{digest(repo, commit, name)}"
+    if isinstance(path := _downloaded(repo, name, commit), str):
+        return Location(path).read()
+    if path or absent.size() is not None:
+        return None
     if _is_offline() and name != CONFIG:
         log.info('%s of the tokenizer "%s" was never downloaded, and the Hub is off.', name, repo)
         return None
@@ -78,7 +80,7 @@ def _hub_file(repo: str, commit: str, name: str) -> bytes | None:
         if http_status(error) != 404:
             raise _cannot_get(repo, name, error) from None
         if not any(isinstance(cause, RepositoryNotFoundError | RevisionNotFoundError) for cause in causes(error)):
-            with suppress(OSError):  # the client leaves this mark only on headers that a mirror may drop
+            with suppress(OSError):  # the client leaves its own mark only on headers that a mirror may drop
                 absent.write(b"")
         return None
 
@@ -96,7 +98,7 @@ class TokenizerFiles:
     def definition(self) -> bytes:
         try:
             return self.location.read()
-        except TokenmillError:
+        except (TokenmillError, *BUGS):
             raise
         except Exception as error:
             folder = self.location.parent
@@ -114,7 +116,7 @@ class TokenizerFiles:
             return None
         try:
             return (self.location.parent / name).read_if_present()
-        except TokenmillError:
+        except (TokenmillError, *BUGS):
             raise
         except Exception as error:
             # A bucket that may not be listed refuses a missing file too.
@@ -144,19 +146,15 @@ def _holds_another_kind(folder: Location) -> bool:
 
 def _from_hub(choice: TokenizerChoice) -> Location:
     """A tokenizer that has been downloaded is used without a request, so builds work offline and stay the same."""
-    repo, revision = _repo_folder(choice.path), choice.revision or "main"
-    commit = ((repo / f"refs/{revision}").read_if_present() or revision.encode()).decode().strip()
-    location = repo / f"snapshots/{commit}/{FILE}"
-    has_config = any((repo / f"{kind}/{commit}/{CONFIG}").size() is not None for kind in ("snapshots", ".no_exist"))
-    if has_config and location.size():
-        return location
+    if isinstance(path := _downloaded(choice.path, FILE, choice.revision), str):
+        return Location(path)
     from huggingface_hub import hf_hub_download
 
     try:
         location = Location(hf_hub_download(choice.path, FILE, revision=choice.revision))
     except Exception as error:
         raise _cannot_get(choice.path, FILE, error) from None
-    for name in (SPECIAL_MAP, ADDED, CONFIG):  # the config last, so that it stands for a whole download
+    for name in (SPECIAL_MAP, ADDED, CONFIG):  # so that the next build needs no network
         _hub_file(choice.path, location.parent.name, name)
     return location
 

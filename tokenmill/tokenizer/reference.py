@@ -8,6 +8,7 @@ import numpy as np
 import orjson
 import tokenizers
 
+from tokenmill.caller import set_for_now
 from tokenmill.errors import TokenmillError
 from tokenmill.format.codec import make_plain
 from tokenmill.tokenizer.resolve import Tokenizer, token_ids
@@ -48,9 +49,7 @@ class Reference:
             self._library = loaded.compile() if self._compiled else loaded
         except Exception as error:  # the library raises bare Exception
             raise TokenmillError(f"{self.name} cannot load the tokenizer {tokenizer.name}: {error}") from None
-        if self._compiled:
-            tokenizers.set_max_threads(1)  # type: ignore[attr-defined]  # our own threads fill the cores
-        else:
+        if not self._compiled:
             self._library.encode_special_tokens = True
         ids = token_ids(definition)
         for token in definition.get("added_tokens") or []:
@@ -63,6 +62,9 @@ class Reference:
 
     def encode(self, texts: list[str]) -> Encoded:
         if self._compiled:
+            library: Any = tokenizers
+            if (threads := library.get_max_threads()) != 1:  # our own threads fill the cores
+                set_for_now(library.set_max_threads, 1, threads)
             encodings = self._library.encode_batch(
                 texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
             )

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.filters.claims import Claims
+from tokenmill.filters.rule import Claims
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.arrays import mask_array
 from tokenmill.storage.spill import Spill

@@ -12,7 +12,7 @@ from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
 from tokenmill.filters import Sieve, columns_for
-from tokenmill.filters.claims import Claims
+from tokenmill.filters.rule import Claims
 from tokenmill.filters.score import ScoreColumn
 from tokenmill.inputs.units import RANGE_BYTES, Unit
 from tokenmill.parts.columns import IdentityColumn, text_hashes

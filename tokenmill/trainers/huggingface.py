@@ -22,7 +22,7 @@ from transformers.utils.generic import is_flash_attention_requested
 from tokenmill.errors import TokenmillError
 from tokenmill.loader import Loader
 from tokenmill.loader.batches import IGNORE
-from tokenmill.trainers.held_out import BuildOrBlend, HeldOut
+from tokenmill.trainers import BuildOrBlend, HeldOut
 
 __all__ = ["FromBuild", "Trainer"]
 

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningDataModule
 
 from tokenmill.errors import TokenmillError
 from tokenmill.loader import Loader
-from tokenmill.trainers.held_out import BuildOrBlend, HeldOut
+from tokenmill.trainers import BuildOrBlend, HeldOut
 
 __all__ = ["DataModule"]
 

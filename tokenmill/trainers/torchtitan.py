@@ -14,7 +14,7 @@ from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts
 from tokenmill.errors import TokenmillError
 from tokenmill.loader import Loader
 from tokenmill.loader.batches import IGNORE
-from tokenmill.trainers.held_out import BuildOrBlend, HeldOut
+from tokenmill.trainers import BuildOrBlend, HeldOut
 
 __all__ = ["DataLoader"]
 

@@ -3,8 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenmill.format.manifest import EvaluationRecord, Manifest, SourceRecord, Span, ThresholdRecord
-from tokenmill.format.reasons import BY_RULES, MEANINGS
+from tokenmill.format.manifest import (
+    BY_RULES,
+    MEANINGS,
+    EvaluationRecord,
+    Manifest,
+    SourceRecord,
+    Span,
+    ThresholdRecord,
+)
 from tokenmill.format.text import count, percent, plural, size
 
 EXAMPLES = 3

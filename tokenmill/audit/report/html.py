@@ -14,10 +14,10 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 from markupsafe import Markup, escape
 
-from tokenmill.audit import marks
-from tokenmill.audit.report import chart, facts, figures
-from tokenmill.format.manifest import Manifest
-from tokenmill.format.reasons import MEANINGS
+from tokenmill.audit import terminal as marks
+from tokenmill.audit.report import chart, facts
+from tokenmill.audit.report import chart as figures
+from tokenmill.format.manifest import MEANINGS, Manifest
 from tokenmill.format.text import clipped, count, percent, place, plural, printable, size
 
 # The page is for people, so long lists end with a count of the rest. The manifest holds them whole.

@@ -6,7 +6,7 @@ from dataclasses import asdict, fields, replace
 
 from rich.console import Group, RenderableType
 
-from tokenmill.audit import marks
+from tokenmill.audit import terminal as marks
 from tokenmill.audit.terminal import indented, line, quotation, table
 from tokenmill.audit.tracing.traced import TracedDocument
 from tokenmill.format.text import clipped, place, plural

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.audit import marks
+from tokenmill.audit import terminal as marks
 from tokenmill.audit.terminal import advance, working
 from tokenmill.errors import TokenmillError
 from tokenmill.format.codec import TextCodec

@@ -3,7 +3,6 @@
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.filters.dedup.signing import table_for
 from tokenmill.tokenizer.utf8 import text_buffer
 
 SLOTS = 128
@@ -18,5 +17,5 @@ def signatures_of(texts: pa.LargeBinaryArray) -> np.ndarray:
     data = data.view()
     data.flags.writeable = False  # or numba would compile once for each kind of buffer
     signatures = np.empty(len(texts), SIGNATURE)
-    signing.sign(data, offsets, table_for(signing.characters_in(data)), signatures["slots"])
+    signing.sign(data, offsets, signing.table_for(signing.characters_in(data)), signatures["slots"])
     return signatures

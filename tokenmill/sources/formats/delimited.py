@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from tokenmill.caller import set_for_now
 from tokenmill.concurrency import with_spare_cores
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.units import InputFile
@@ -236,7 +237,7 @@ def _batches(file: InputFile, stream: IO[bytes], reading: Reading) -> Iterator[R
 
 
 def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
+    set_for_now(csv.field_size_limit, max(csv.field_size_limit(), MAX_DOCUMENT_BYTES), csv.field_size_limit())
     with open_stream(file, [] if end == 0 else None) as stream:
         row = 0
         for rows in _batches(file, stream, reading):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tokenmill.concurrency import together
-from tokenmill.errors import TokenmillError, TransientError
+from tokenmill.errors import BUGS, TokenmillError, TransientError
 from tokenmill.storage.location import Location, sample_spans, version_mark
 from tokenmill.storage.pinned.folder import Array, Witness, replaced
 from tokenmill.storage.retry import causes, describe, http_date, http_status, is_transient, retrying
@@ -45,7 +45,7 @@ def _retrying(action: Callable[[], T], url: str, backoff: Sequence[float]) -> T 
         return retrying(action, f"reading {url}", backoff, _may_pass)
     except FileNotFoundError:
         return None
-    except TokenmillError:
+    except (TokenmillError, *BUGS):
         raise
     except Exception as error:
         raise TokenmillError(f"cannot read {url}: {describe(error)}. Check the URL and credentials.") from None

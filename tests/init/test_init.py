@@ -12,7 +12,8 @@ import yaml
 from tests.support.hub import card, parquet
 from tests.support.project import jsonl, sentences
 from tokenmill import api
-from tokenmill.init import start, trial
+from tokenmill.init import start
+from tokenmill.init import start as trial
 from tokenmill.init.start import write_recipe
 from tokenmill.train_tokenizer.trainer import tokenizer_files
 

@@ -15,7 +15,7 @@ from tokenmill.parts.prune import clear_leftovers
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options, Plan
 from tokenmill.recipe.load import RecipeLike
-from tokenmill.run.status import Notices, Progress, Result
+from tokenmill.run.status import Progress, Result, WarningRelay
 
 #: Shows a plan's progress for as long as the context lasts. It gives the listener to tell.
 Watcher = Callable[[Plan], AbstractContextManager[Callable[[Progress], object] | None]]
@@ -23,7 +23,7 @@ Watcher = Callable[[Plan], AbstractContextManager[Callable[[Progress], object] |
 
 def run(recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lambda plan: nullcontext()) -> Result:
     """A mistake in the recipe, or a build that is up to date, is answered before Prefect or NumPy is imported."""
-    with Notices() as notices:
+    with WarningRelay() as notices:
         plan = make_plan(recipe, options)
     if plan.current:
         tidy(plan.output)

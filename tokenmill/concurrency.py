@@ -88,7 +88,7 @@ class Threads(ThreadPoolExecutor):
 def ordered_map(
     executor: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int | Callable[[], int]
 ) -> Generator[R, None, None]:
-    """Like `executor.map`, with at most `ahead` items in hand.
+    """Map like `executor.map`, with at most `ahead` items in hand.
 
     An error from `items` is raised in its turn, so that read-ahead never changes what the caller sees.
     """
@@ -118,7 +118,7 @@ def ordered_map(
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], at_once: int = 16) -> list[R]:
-    """For requests, whose time is spent waiting."""
+    """Call a function on each item in threads. It suits requests, whose time is spent waiting."""
     with Threads(at_once) as threads:
         return list(ordered_map(threads, function, items, 2 * at_once))
 
@@ -128,7 +128,7 @@ class Cores(Executor):
     which stay in its core's cache. With fewer, the spare cores help, so that one large file keeps them all busy."""
 
     def __init__(self, count: int, most: int | None = None) -> None:
-        """`count` may later be raised as far as `most`."""
+        """Start with `count` cores. `count` may later be raised as far as `most`."""
         self.count, self._helpers = count, Threads(most or count, "tokenmill-batch")
         self._changed = Condition()
         self._jobs = self._handed_over = self._working = 0
@@ -179,7 +179,7 @@ CORES: ContextVar[Cores | None] = ContextVar("cores", default=None)
 
 
 def with_spare_cores(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """`function` of each item, in order. In a worker's job, cores that have no job of their own help."""
+    """Yield `function` of each item, in order. In a worker's job, cores that have no job of their own help."""
     if (shared := CORES.get()) is None:
         return (function(item) for item in items)
     return ordered_map(shared, function, items, lambda: 2 * shared.count)
@@ -261,7 +261,7 @@ def together(action: Callable[[Any], T], items: Sequence[Any], most: int) -> lis
 
 
 def in_background(action: Callable[[], object]) -> Thread:
-    """For work that only waits, and so must not hold up the process's exit. It inherits the caller's context."""
+    """Start a thread that does not hold up the process's exit. It inherits the caller's context."""
     thread = Thread(target=copy_context().run, args=(action,), daemon=True)
     thread.start()
     return thread
@@ -299,7 +299,7 @@ def ticking(seconds: float, action: Callable[[], object], patience: float | None
 
 
 class Workers(Executor):
-    """Where jobs run: on threads, in local processes or on Dask. A job inherits its submitter's context."""
+    """Runs jobs on threads, in local processes or on Dask. A job inherits its submitter's context."""
 
     slots: int  # how many run at once
 
@@ -324,7 +324,7 @@ class Submissions(Generic[R]):
         return result
 
     def abandon(self) -> list[R]:
-        """Returns what had finished all the same."""
+        """Cancel the jobs, and return the results of those that had finished."""
         self._abandoned.set()
         started, self._futures = [future for future in self._futures if not future.cancel()], deque()
         return [future.result() for future in wait(started, timeout=2).done if not future.exception()]

@@ -28,7 +28,7 @@ def _may_be_secret(field: str) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """As `redact`, but a query such as `?id=1`, with nothing in it that may be a secret, stays."""
+    """Strip credentials as `redact` does, but keep a query such as `?id=1` that cannot hold a secret."""
 
     def shown(url: re.Match[str]) -> str:
         return url[1] if any(map(_may_be_secret, re.split("[&;]", url[0].partition("?")[2]))) else url[0]
@@ -50,7 +50,7 @@ class TokenmillError(Exception):
         super().__init__(without_credentials(message))
 
     def reworded(self, message: str) -> "TokenmillError":
-        """With another message, and worth another try if this one is."""
+        """Return an error of the same kind with another message."""
         return (TransientError if isinstance(self, TransientError) else TokenmillError)(message)
 
 

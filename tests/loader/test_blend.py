@@ -11,7 +11,7 @@ from tokenmill import TokenmillError
 from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.loader import Loader, save_state
 from tokenmill.loader.order import ORDERS
-from tokenmill.loader.sequence import LONGEST_ROUND, Weave, turns_of
+from tokenmill.loader.sequence import LONGEST_ROUND, BlendSchedule, turns_of
 from tokenmill.loader.served import run_state
 from tokenmill.loader.state import position_in
 
@@ -40,7 +40,7 @@ def test_every_stretch_is_within_two_windows_of_the_weights(seed):
     chance = random.Random(seed)
     weights = [chance.randint(1, 9) ** chance.randint(1, 3) for _ in range(chance.randint(2, 12))]
     weights = {0: [0.55] + [0.05] * 9, 1: [1, 0, 1, 1], 2: [chance.random() ** 3 for _ in range(10)]}.get(seed, weights)
-    weave, places = Weave(turns_of(weights)), 10**15 + np.arange(20_000)
+    weave, places = BlendSchedule(turns_of(weights)), 10**15 + np.arange(20_000)
     members = weave.members(places)
     assert worst_stretch(members, weights) < 2
     own = places[members == 0]
@@ -54,7 +54,7 @@ def test_weights_are_relative_and_exact_where_they_can_be():
 
 
 def test_the_turns_are_those_that_stored_states_rely_on():
-    assert Weave([5, 2, 3]).members(np.arange(10)).tolist() == [0, 2, 0, 1, 0, 2, 0, 1, 0, 2]
+    assert BlendSchedule([5, 2, 3]).members(np.arange(10)).tolist() == [0, 2, 0, 1, 0, 2, 0, 1, 0, 2]
 
 
 @pytest.mark.parametrize("seed", range(25))

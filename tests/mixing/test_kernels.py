@@ -51,11 +51,11 @@ def test_blocks_are_exact_and_lose_nothing(tables, size):
 @given(st.lists(lengths, min_size=1, max_size=4), st.integers(1, 500))
 def test_interleaving_keeps_every_stretch_at_its_share_whatever_the_table_size(sources, table_tokens):
     def merged():
-        strands = [
-            interleaving.Strand(iter(np.array_split(documents(sizes, n), 3)), sum(sizes), len(sizes))
+        stage_sources = [
+            interleaving.StageSource(iter(np.array_split(documents(sizes, n), 3)), sum(sizes), len(sizes))
             for n, sizes in enumerate(sources)
         ]
-        return np.concatenate(list(interleaving.interleave(strands)))
+        return np.concatenate(list(interleaving.interleave(stage_sources)))
 
     whole = merged()
     with pytest.MonkeyPatch.context() as patch:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tokenmill.filters.decontaminate import ngrams as needles
-from tokenmill.filters.decontaminate.ngrams import CLEAN, Needles
+from tokenmill.filters.decontaminate.ngrams import CLEAN, NgramIndex
 from tokenmill.tokenizer.utf8 import binary_array
 
 JAPANESE = "鶏が十二羽と羊が七頭います。足は全部で何本ですか。"
@@ -21,7 +21,7 @@ def array(texts):
 
 
 def holds(items, texts, ngram=13):
-    return (Needles(array(items), np.zeros(len(items), int), [ngram]).find(array(texts)) != CLEAN).tolist()
+    return (NgramIndex(array(items), np.zeros(len(items), int), [ngram]).find(array(texts)) != CLEAN).tolist()
 
 
 @pytest.mark.parametrize("item", [JAPANESE, CHINESE, THAI])
@@ -69,7 +69,7 @@ def test_the_earliest_set_is_found_wherever_a_run_lies(monkeypatch, seed):
                 return number
         return CLEAN
 
-    made = Needles(array(map(" ".join, items)), sets, ngrams)
+    made = NgramIndex(array(map(" ".join, items)), sets, ngrams)
     found = made.find(array(chance.choice([" ", ", ", "—"]).join(text) for text in texts))
     assert [CLEAN if needle == CLEAN else made.sets[needle] for needle in found] == list(map(earliest, texts))
     assert not len(made.find(array([])))

@@ -1,4 +1,4 @@
-"""Each doubtful build has its fate: the right thing, a stop with the line to add, or news."""
+"""Each doubtful build has its outcome: the right thing, a stop with the line to add, or news."""
 
 import json
 import re

@@ -5,7 +5,7 @@ import time
 import tracemalloc
 
 from tests.support.project import finish, jsonl, sentences
-from tokenmill import filters as sieve
+from tokenmill import filters as document_filter
 from tokenmill.mixing import order
 from tokenmill.tables import records as untaken
 from tokenmill.tokenizer import encoder
@@ -51,13 +51,13 @@ def test_windows_that_wait_on_disk_give_the_same_bytes(project, monkeypatch):
 
 
 def test_many_small_stages_judge_few_rows(project, monkeypatch):
-    judged, judge = [], sieve.Sieve.judge
+    judged, judge = [], document_filter.DocumentFilter.judge
 
     def counting(self, columns, asked, claims):
         judged.append(len(columns["length"]) * bool(claims))
         return judge(self, columns, asked, claims)
 
-    monkeypatch.setattr(sieve.Sieve, "judge", counting)
+    monkeypatch.setattr(document_filter.DocumentFilter, "judge", counting)
     project.write("a.jsonl", [f"{row:09}" for row in range(50_000)])
     built = project.build({"a": "a.jsonl"}, dedup="exact", stages=[{"mix": {"a": 2000}}] * 100)
     assert len(built.origins()) == 20_000 < sum(judged) < 50_000

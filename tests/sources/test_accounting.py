@@ -80,7 +80,7 @@ def random_file(chance, number):
     return f"part={part}/{number}.{kind}{codec}", CODECS[codec](data[:cut]) + CODECS[codec](data[cut:]), rows
 
 
-def fate(row, passes, longest):
+def outcome(row, passes, longest):
     if row["text"] in (BAD, b""):
         return "bad_row" if row["text"] else "empty"
     return "where" if not passes(row) else "too_long" if len(row["text"]) > longest else "kept"
@@ -97,8 +97,10 @@ def test_every_row_is_kept_or_counted_under_its_reason(project, small_units, see
         else:
             stored |= {project.write(f"d/{folder}/{name}", data): rows for name, data, rows in sorted(files)}
     where, longest = chance.choice([*CONDITIONS]), chance.choice([100, 1000])
-    fates = [(name, n, fate(row, CONDITIONS[where], longest)) for name in stored for n, row in enumerate(stored[name])]
-    kept = [(name, n) for name, n, each in fates if each == "kept"]
+    outcomes = [
+        (name, n, outcome(row, CONDITIONS[where], longest)) for name in stored for n, row in enumerate(stored[name])
+    ]
+    kept = [(name, n) for name, n, each in outcomes if each == "kept"]
 
     built = project.read("d", where=where or [], max_length=longest, on_bad_row="skip")
     assert built.texts() == [stored[name][n]["text"].decode() for name, n in kept]
@@ -106,6 +108,6 @@ def test_every_row_is_kept_or_counted_under_its_reason(project, small_units, see
         assert origin["file"] == name
         assert origin["row"] == n or origin["byte"]
     source = built.sources["data"]
-    assert source["dropped"] == Counter(each for _, _, each in fates if each != "kept")
-    assert source["rows_read"] == len(fates)
+    assert source["dropped"] == Counter(each for _, _, each in outcomes if each != "kept")
+    assert source["rows_read"] == len(outcomes)
     assert len(source["bad_rows"]) == source["dropped"].get("bad_row", 0)

@@ -148,11 +148,11 @@ def test_every_row_is_kept_or_counted_under_its_reason(project, kind, codec):
         data = ("text,n\n" + "".join(f"{row['text']},{row['n'] or ''}\n" for row in rows)).encode()
         data = data.replace(b",", b"\t") if kind == "tsv" else data
 
-    def fate(row):
+    def outcome(row):
         if row["n"] == "many" or not row["text"]:
             return "bad_row" if row["n"] == "many" else "empty"
         return "kept" if row["n"] not in (None, "nan") and OPERATORS[sign](int(row["n"]), 2) else "where"
 
     found = documents(project, f"a.{kind}{codec}", CODECS[codec](data), where=f"n {sign} 2")
-    assert found.places.tolist() == [n for n, row in enumerate(rows) if fate(row) == "kept"]
-    assert found.tally.dropped == Counter(fate(row) for row in rows if fate(row) != "kept")
+    assert found.places.tolist() == [n for n, row in enumerate(rows) if outcome(row) == "kept"]
+    assert found.tally.dropped == Counter(outcome(row) for row in rows if outcome(row) != "kept")

@@ -14,10 +14,10 @@ from tokenmill.audit.opening import open_named
 from tokenmill.audit.terminal import advance, line, working
 from tokenmill.audit.tracing.traced import documents_at
 from tokenmill.errors import redact
-from tokenmill.format.arrays import runs
+from tokenmill.format.arrays import ranges, runs
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import Manifest, SourceRecord, Span, Split
-from tokenmill.format.splits import SplitReader, ranges
+from tokenmill.format.splits import SplitReader
 from tokenmill.format.text import clipped, count, percent, place, plural, size
 from tokenmill.storage.pinned.folder import Array
 
@@ -203,7 +203,7 @@ def first_difference(a: BuildFiles, b: BuildFiles, split: str) -> int | None:
 
 
 def _trained(split: SplitReader, start: int, end: int) -> Array:
-    """Without masks, every token but the padding is."""
+    """Return which tokens of a range are trained. Without masks, all but the padding are."""
     if split.masks:
         return split.masks.read(start, end)
     pieces, trained = split.pieces_at(start, end), np.zeros(end - start, bool)

@@ -54,7 +54,7 @@ def inspect(
 def inspect_record(
     path: str, split: str = "train", samples: int = 1, *, source: str | None = None, dropped: str | None = None
 ) -> dict[str, Any]:
-    """For `--json`: the manifest, with decoded documents as its `samples`."""
+    """Return the manifest for `--json`, with decoded documents as its `samples`."""
     with open_named(path) as build:
         manifest, names = build.manifest, _chosen(build, "train" if dropped is not None else split, source)
         if dropped is not None:

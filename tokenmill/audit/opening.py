@@ -26,7 +26,7 @@ def _settings(recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_named(path: str | os.PathLike[str], *, own_files_only: bool = True) -> BuildFiles:
-    """As `open_build`, but a recipe stands for its output."""
+    """Open a build by its path, or by the recipe whose output it is."""
     if not _is_recipe(Location(resolve(path))):
         return open_build(path, own_files_only=own_files_only)
 

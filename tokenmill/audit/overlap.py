@@ -76,7 +76,7 @@ def piece_hashes(tokens: Array, pieces: Pieces) -> Array:
 
 
 class DocumentHashes:
-    """One split's hashes, in `buckets` files of `folder`."""
+    """The hashes of one split's documents, spread over `buckets` files in `folder`."""
 
     def __init__(self, folder: Path, split: str, buckets: int) -> None:
         self.split = split
@@ -119,7 +119,7 @@ class DocumentHashes:
 
 
 def overlaps(splits: list[DocumentHashes]) -> Iterator[tuple[str, str, int, tuple[int, int]]]:
-    """For each pair of splits that share documents: their names, how many, and one by its number in each."""
+    """Yield each pair of splits that share documents: their names, how many, and one by its number in each."""
     for one, other in combinations(splits, 2):
         shared, examples = 0, []
         for left, right in zip(one.buckets(), other.buckets(), strict=True):

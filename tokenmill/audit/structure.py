@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.format.arrays import runs
+from tokenmill.format.arrays import ranges, runs
 from tokenmill.format.manifest import MANIFEST, sources_of
 from tokenmill.format.provenance import Provenance
-from tokenmill.format.splits import INDEX_BLOCK, Pieces, SplitReader, ranges, take
+from tokenmill.format.splits import INDEX_BLOCK, Pieces, SplitReader, take
 from tokenmill.storage.pinned.folder import Array
 
 
@@ -70,7 +70,7 @@ def _pieces(split: SplitReader) -> Iterator[str]:
 
 
 def _piece_order(split: SplitReader) -> Iterator[str]:
-    """In this order, the pieces must give every token of every document once."""
+    """Check that the pieces, in this order, give every token of every document once."""
     names = f"{split.name}.piece_order.bin and {split.name}.pieces.bin"
     if len(split.piece_order) != len(split.pieces):
         yield f"{names} differ in length."

@@ -94,7 +94,7 @@ def working(label: str, total: int) -> AbstractContextManager[None]:
 
 @contextmanager
 def shown_on(console: Console | None, label: str, total: int | None) -> Iterator[None]:
-    """With no total, the bar only pulses."""
+    """Show a progress bar. With no total, the bar only pulses."""
     if console is None or not console.is_terminal:
         with setting(_ADVANCE, None):
             yield
@@ -146,7 +146,7 @@ def stretches(ids: Array, mask: Array, decode: Decode, cuts: Iterable[int] = ())
 
 
 def _texts(ids: Array, edges: list[int], decode: Decode) -> list[str]:
-    """Each is decoded behind what precedes it: a decoder may drop a first token's space, and tokens may share a
+    """Decode each stretch behind what precedes it: a decoder may drop a first token's space, and tokens may share a
     character. That character goes to the stretch that ends it.
     """
     alone = decode([ids[start:end].tolist() for start, end in pairwise(edges)])
@@ -171,7 +171,10 @@ def _shortened(text: str) -> str:
 
 
 def with_marks(parts: Sequence[Stretch], *, brief: bool) -> str:
-    """A mark in the text itself is spelled out, as a control character is."""
+    """Join the parts, with marks round the trained ones.
+
+    A mark in the text itself is spelled out, as a control character is.
+    """
     joined = [(trained, "".join(p.text for p in run)) for trained, run in groupby(parts, lambda p: p.trained)]
     shown = []
     for trained, text in joined:

@@ -15,11 +15,10 @@ from tokenmill.audit.structure import documents_from, index_problem, rendered_do
 from tokenmill.audit.terminal import advance, working
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.format.arrays import runs
-from tokenmill.format.files import BuildFiles
-from tokenmill.format.integrity import Damaged, check_file, how_to_rebuild, shard_chunks
+from tokenmill.format.arrays import ranges, runs
+from tokenmill.format.files import BuildFiles, DamagedFile, check_file, how_to_rebuild
 from tokenmill.format.manifest import MANIFEST, sources_of
-from tokenmill.format.splits import TOKEN_BLOCK, SplitReader, ranges
+from tokenmill.format.splits import TOKEN_BLOCK, SplitReader, shard_chunks
 from tokenmill.format.text import one_line, plural, size
 from tokenmill.storage.location import Location
 from tokenmill.storage.pinned.folder import Array
@@ -73,13 +72,13 @@ CHECK_TOKENS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Verified:
+class VerifiedBuild:
     summary: str
     warnings: list[str]
 
 
-def verify(path: str) -> Verified:
-    """Raises TokenmillError with every problem found."""
+def verify(path: str) -> VerifiedBuild:
+    """Check a build, and raise TokenmillError with every problem found."""
     with (
         open_named(path, own_files_only=False) as build,
         TemporaryDirectory(prefix="tokenmill-verify-") as scratch,
@@ -111,7 +110,7 @@ def verify(path: str) -> Verified:
 
     trained = [split["trained"] for split in manifest["splits"].values() if "trained" in split]
     masks = f", masks with {plural(sum(trained), 'trained token')}" if trained else ""
-    return Verified(
+    return VerifiedBuild(
         f"{redact(build.url)} is intact: {plural(len(manifest['files']), 'file')}, {size(stored)}, "
         f"{plural(sum(filled.values()), 'document')}{masks}.",
         [f"{fact} This tokenizer can give different texts the same tokens." for fact in shared],
@@ -130,7 +129,7 @@ def _file_problem(build: BuildFiles, name: str, read: bool) -> str | None:
     try:
         if read:
             check_file(build, name, advance)
-    except Damaged as damage:
+    except DamagedFile as damage:
         return damage.problem
     return None
 
@@ -158,7 +157,7 @@ def _split_problems(
                     problem = _tokens_problem(split, position, chunk, hashes, may_hold_eos)
                 position += len(chunk)
                 advance(chunk.nbytes)
-        except Damaged as damage:
+        except DamagedFile as damage:
             yield shard["file"], damage.problem
         else:
             if problem:

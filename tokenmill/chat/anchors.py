@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from tokenmill.chat.conversation import Conversation, NoContent
-from tokenmill.chat.meter import Runaway, TemplateFault
+from tokenmill.chat.meter import TemplateFault, TemplateRunaway
 from tokenmill.chat.sandbox import Sandbox
 
 #: How control tokens are spelled, whether or not the tokenizer has them.
@@ -67,7 +67,7 @@ def first_rendering(sandbox: Sandbox, conversation: Conversation) -> tuple[Messa
             tried.append(messages)
             try:
                 return messages, sandbox.render(messages, conversation.beside)
-            except Runaway:
+            except TemplateRunaway:
                 raise
             except TemplateFault as fault:
                 faults.append(fault)
@@ -87,7 +87,10 @@ class Anchoring:
     """A conversation's messages with anchors in them."""
 
     def __init__(self, sandbox: Sandbox, messages: Messages, beside: Any, text: str, place: Any = _at_the_end) -> None:
-        """`place` says where in a content its anchor goes, with 0 for nowhere. None puts none at all."""
+        """Put anchors into the messages.
+
+        `place` says where in a content its anchor goes, with 0 for nowhere. None puts none at all.
+        """
         self._sandbox, self._beside, self.messages = sandbox, beside, messages
         # It has one 9, so no digits before or after it can make it match elsewhere.
         self._sign = next(sign for n in count() if (sign := f"9{0o3175062417356 + n:o}") not in text)
@@ -111,7 +114,7 @@ class Anchoring:
         return message
 
     def rendered(self, before: int | None = None) -> Anchored:
-        """All of it, or the prompt for the message at `before`."""
+        """Render the whole conversation, or the prompt for the message at `before`."""
         marks = self._spelled(_OPENS), self._spelled(_CLOSES)
         text = self._sandbox.render(self._anchored[:before], self._beside, before is not None, marks)
         first, *others = text.split(self._sign)
@@ -134,7 +137,10 @@ class Anchoring:
 
 
 def _left_out(anchoring: Anchoring, found: Anchored) -> Iterator[str]:
-    """A template may drop a reply's reasoning, and what it says beside a tool call. Nothing else may go."""
+    """Yield what the template left out.
+
+    A template may drop a reply's reasoning, and what it says beside a tool call. Nothing else may go.
+    """
     shown = {(each.message, each.call) for each in found.anchors}
     for _, index, call, rest in anchoring.placed:
         message = anchoring.messages[index]
@@ -150,12 +156,12 @@ def _left_out(anchoring: Anchoring, found: Anchored) -> Iterator[str]:
 
 
 def anchored(sandbox: Sandbox, messages: Messages, beside: Any, text: str) -> tuple[Anchoring, Anchored]:
-    """With the first placing of the anchors that the template does not notice."""
+    """Render a conversation with anchors, in the first placing that the template does not notice."""
     for place in (_at_the_end, _before_last_tags, None):
         anchoring = Anchoring(sandbox, messages, beside, text, place)
         try:
             found = anchoring.rendered()
-        except Runaway:
+        except TemplateRunaway:
             raise
         except TemplateFault:
             continue

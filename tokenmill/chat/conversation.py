@@ -42,7 +42,9 @@ def _changed_message(message: dict[str, Any], change: Callable[[str], str | None
 
 
 class Conversation(NamedTuple):
-    """Every message has a `role` and a `content`, both strings, and no field is None.
+    """A conversation in its one inner shape.
+
+    Every message has a `role` and a `content`, both strings, and no field is None.
 
     `tool_calls`, where present, is a list of `{"type": "function", "function": {"name": str, "arguments": dict}}`,
     which is never empty. Nor is `tools`. All text is valid Unicode.
@@ -73,7 +75,7 @@ class Conversation(NamedTuple):
         return "\n\n".join(filter(None, said))
 
     def with_texts(self, change: Callable[[str], str | None]) -> "Conversation | None":
-        """With each content, reasoning and text argument changed, empty ones aside. None if `change` gives one."""
+        """Apply `change` to each content, reasoning and text argument that is not empty. Return None if it does."""
         try:
             messages = [_changed_message(message, change) for message in self.messages]
             return Conversation(messages, self.tools, _changed(self.documents, change))
@@ -190,7 +192,7 @@ def _content(value: Any, role: str, what: str) -> str:
 
 
 def _is_part(value: dict[str, Any]) -> bool:
-    """A tool's own result may have a `type` too."""
+    """Tell whether a value is a part of a content. A tool's own result may have a `type` too."""
     return str(value.get("type")).lower().removeprefix("input_") in (*_TEXT_PARTS, *MEDIA_KEYS, "file", "document")
 
 
@@ -257,7 +259,10 @@ def _message(given: dict[str, Any], what: str) -> dict[str, Any]:
 
 
 def _check_loss_fields(messages: list[dict[str, Any]], train_on: str) -> None:
-    """Only `train_on` chooses what is trained, so a message may not ask for anything else."""
+    """Refuse fields that would change the mask.
+
+    Only `train_on` chooses what is trained, so a message may not ask for anything else.
+    """
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     trained = set(replies[-1:] if train_on == "last" else replies)
     for index, message in enumerate(messages):
@@ -296,7 +301,10 @@ def _plain_messages(messages: Any) -> list[dict[str, Any]] | None:
 def conversation_of(
     messages: Any, tools: Any = None, train_on: str | None = None, documents: Any = None
 ) -> Conversation:
-    """Raises BadShape. The result may still hold half a surrogate pair: see `mended`."""
+    """Turn a row's messages into a conversation.
+
+    Raises BadShape. The result may still hold half a surrogate pair: see `without_surrogates`.
+    """
     if type(messages) is str:
         messages = _parsed(messages, "its conversation")
     if (shaped := _plain_messages(messages)) is None:
@@ -322,8 +330,8 @@ def _mended(value: Any, level: int = 0) -> Any:
     return whole_characters(value) if isinstance(value, str) else value
 
 
-def mended(conversation: Conversation) -> tuple[Conversation, int]:
-    """With U+FFFD for each half of a surrogate pair, and its size as JSON, in which no field goes uncounted."""
+def without_surrogates(conversation: Conversation) -> tuple[Conversation, int]:
+    """Replace each half of a surrogate pair with U+FFFD, and return the conversation's size as JSON too."""
     try:
         return conversation, len(orjson.dumps([*conversation], default=repr))
     except orjson.JSONEncodeError:

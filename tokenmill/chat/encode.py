@@ -10,20 +10,23 @@ from tokenmill.chat.render import Rendered
 from tokenmill.tokenizer.encoder import CheckedTokenizer, EncodedBatch, encoder_for
 from tokenmill.tokenizer.reference import Encoded
 from tokenmill.tokenizer.resolve import Tokenizer
-from tokenmill.tokenizer.specials import alias_encoder, specials_of, surfaces_of
+from tokenmill.tokenizer.specials import alias_encoder, specials_of, token_bytes_of
 from tokenmill.tokenizer.utf8 import binary_array
 
 
 def _special_places(encoded: Encoded, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    """Where the special tokens are, and each document's first among them."""
-    places = np.flatnonzero(surfaces_of(tokenizer).is_special.take(encoded.tokens))
+    """Return where the special tokens are, and each document's first among them."""
+    places = np.flatnonzero(token_bytes_of(tokenizer).is_special.take(encoded.tokens))
     return places, np.searchsorted(places, encoded.offsets)
 
 
 def _with_spelled_as_text(
     rendered: Sequence[Rendered], encoded: Encoded, tokenizer: Tokenizer
 ) -> tuple[Encoded, dict[int, str]]:
-    """And the aliased texts of the documents that were encoded again. A normaliser too may spell a special token."""
+    """Encode again the documents whose users' text spells a special token, and return their aliased texts too.
+
+    And the aliased texts of the documents that were encoded again. A normaliser too may spell a special token.
+    """
     found = np.diff(_special_places(encoded, tokenizer)[1]).tolist()
     aliased = {
         index: specials_of(tokenizer).aliased(each.text, each.spelled)
@@ -50,7 +53,7 @@ def _in_bytes(each: Rendered) -> Sequence[int]:
 def _lead_ins(
     each: Rendered, text: str, special_bytes: np.ndarray, start: int, tokenizer: Tokenizer
 ) -> list[tuple[int, str]]:
-    """For each edge, the text up to it from the last special token, and where that token's bytes start."""
+    """Return, for each edge, the text up to it from the last special token, and where that token's bytes start."""
     written = [] if each.specials is None else specials_of(tokenizer).pattern.finditer(each.text)
     known = [(0, start)]
     places = [found.start() for found in written if found.start() not in each.spelled]
@@ -63,11 +66,11 @@ def _lead_ins(
 def _measured(
     lead_ins: list[tuple[int, str]], encode: Callable[[list[str]], Encoded], tokenizer: Tokenizer
 ) -> list[int]:
-    """Where they end, once the tokenizer has added, dropped and changed what it does."""
+    """Return where the lead-ins end, once the tokenizer has normalised them."""
     texts = list(dict.fromkeys(text for _, text in lead_ins))
     encoded = encode(texts)
     sizes = dict(
-        zip(texts, np.diff(surfaces_of(tokenizer).starts(encoded.tokens)[encoded.offsets]).tolist(), strict=True)
+        zip(texts, np.diff(token_bytes_of(tokenizer).starts(encoded.tokens)[encoded.offsets]).tolist(), strict=True)
     )
     return [at + sizes[text] for at, text in lead_ins]
 
@@ -81,12 +84,12 @@ def _token_edges(
     tokenizer: Tokenizer,
 ) -> np.ndarray:
     """The edges of every trained stretch, among all the batch's tokens."""
-    starts = surfaces_of(tokenizer).starts(encoded.tokens)
+    starts = token_bytes_of(tokenizer).starts(encoded.tokens)
     bounds = starts[encoded.offsets].tolist()
     counts = [len(each.edges) for each in rendered]
     firsts = [0, *accumulate(counts)]
     edges = np.fromiter(chain.from_iterable(map(_in_bytes, rendered)), np.int64) + np.repeat(bounds[:-1], counts)
-    if changed := surfaces_of(tokenizer).respelled(encoded.tokens, bounds, texts):
+    if changed := token_bytes_of(tokenizer).respelled(encoded.tokens, bounds, texts):
         places, first = _special_places(encoded, tokenizer)
         for group in ([n for n in changed if n not in aliased], [n for n in changed if n in aliased]):
             if group:
@@ -114,7 +117,7 @@ def _token_edges(
 def encode_rendered(
     rendered: Sequence[Rendered], tokenizer: Tokenizer, accelerate: bool, spot_check: bool
 ) -> tuple[EncodedBatch, np.ndarray, str]:
-    """With a bool for each token, and the encoder's name. They are all of one source."""
+    """Return the tokens of one source's conversations, a bool for each token, and the encoder's name."""
     is_templated = not rendered or rendered[0].specials is not None
     encoder = encoder_for(tokenizer, accelerate, is_templated)
     texts = [each.text.encode() for each in rendered]

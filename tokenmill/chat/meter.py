@@ -28,7 +28,7 @@ class TemplateFault(Exception):
     """What the template did, in words that follow "the chat template"."""
 
 
-class Runaway(TemplateFault):
+class TemplateRunaway(TemplateFault):
     pass
 
 
@@ -38,7 +38,7 @@ class Meter:
         self.allow(0, 0)
 
     def allow(self, characters: int, messages: int) -> None:
-        """For all the renderings of one conversation. Some templates scan every message for each message."""
+        """Set the budget for all renderings of one conversation. Some templates scan every message for each message."""
         self._steps = min((1 << 21) + messages * (messages + 16 << 10) + (characters << 7), 1 << 28)
         self._characters = (1 << 25) + characters * (128 + 4 * min(messages, 256))
         self._largest = self._own + 16 * characters + (messages << 10)
@@ -46,22 +46,22 @@ class Meter:
     def spend(self, steps: int) -> bool:
         self._steps -= steps
         if self._steps < 0:
-            raise Runaway("takes too many steps, as if it would never end")
+            raise TemplateRunaway("takes too many steps, as if it would never end")
         return True
 
     def make(self, characters: int) -> None:
         self._characters -= characters
         if characters > self._largest or self._characters < 0:
-            raise Runaway("builds far more text than the conversation holds")
+            raise TemplateRunaway("builds far more text than the conversation holds")
 
     def size(self, value: Any) -> int:
-        """About as many characters as it would print, counting what it holds twice as two."""
+        """Return about how many characters a value would print, counting what it holds twice as two."""
         if isinstance(value, str | bytes):
             self.spend(1 + len(value) // _CHARACTERS_A_STEP)
             return len(value)
         if isinstance(value, int):
             if value.bit_length() > _LARGEST_NUMBER_BITS:
-                raise Runaway("builds a huge number")
+                raise TemplateRunaway("builds a huge number")
             return value.bit_length() // 3
         if isinstance(value, dict):
             value = [*value, *value.values()]
@@ -81,7 +81,7 @@ class Meter:
         return value
 
     def cut(self, value: Any) -> Any:
-        """A slice holds nothing new, and is no larger than what it was cut from."""
+        """Charge for a slice. A slice holds nothing new, and is no larger than what it was cut from."""
         if isinstance(value, str):
             return self.made(value)
         self.spend(len(value))
@@ -116,7 +116,7 @@ class Meter:
 
     def raised(self, base: Any, power: Any) -> Any:
         if isinstance(power, int) and power > _LARGEST_NUMBER_BITS:
-            raise Runaway("builds a huge number")
+            raise TemplateRunaway("builds a huge number")
         return self.read(base**power)
 
     def remainder(self, left: Any, right: Any) -> Any:
@@ -128,7 +128,7 @@ class Meter:
         if name in _MULTIPLYING and arguments:
             widest = max(abs(each) if isinstance(each, int) else n for each, n in zip(arguments, sizes, strict=True))
             if name == "tojson" and widest > _WIDEST_INDENT:
-                raise Runaway("builds far more text than the conversation holds")
+                raise TemplateRunaway("builds far more text than the conversation holds")
             self.make(widest * (1024 if name == "round" else 1))
             self.spend((size + 1) * widest // 8)
         elif name == "replace" and len(arguments) > 1:
@@ -139,6 +139,6 @@ class Meter:
             self.spend(size * size // 256)
         elif name in _FORMATTING:
             if _WIDE_FIELD.search(pattern := str(subject)):
-                raise Runaway("builds far more text than the conversation holds")
+                raise TemplateRunaway("builds far more text than the conversation holds")
             self.make((pattern.count("%") + pattern.count("{")) * max(sizes, default=0) // 4)
         return self.made(call())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.chat.anchors import CONTENT, Anchored, Messages, anchored, first_rendering
 from tokenmill.chat.conversation import Conversation
-from tokenmill.chat.meter import Meter, Runaway, TemplateFault
+from tokenmill.chat.meter import Meter, TemplateFault, TemplateRunaway
 from tokenmill.chat.sandbox import NO_MARKS, Sandbox
 from tokenmill.chat.spans import derived_spans, marked_spans
 from tokenmill.chat.template import ChatTemplate
@@ -61,7 +61,7 @@ def _mapped(value: Any, change: Any) -> Any:
 
 
 class Renderer:
-    """For one thread at a time. Raises TemplateFault."""
+    """Renders conversations and finds their trained spans. For one thread at a time. Raises TemplateFault."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, train_on: str) -> None:
         self._template, self._train_on, self._specials = template, train_on, specials_of(tokenizer)
@@ -78,7 +78,7 @@ class Renderer:
         self._fills_forms = bool(self._turns.prompts) if self._turns else not sandbox.reads_its_marks
 
     def _wants_parts(self) -> bool:
-        """A vision model's template may read a content only as a list of parts."""
+        """Tell whether the template reads a content only as a list of parts, as a vision model's may."""
         faults = []
         for self.sandbox.wants_parts in (False, True):
             try:
@@ -87,7 +87,7 @@ class Renderer:
                     raise TemplateFault(f"does not write what the {lacking[0]} says as it was said")
                 if "'type': 'text'" not in text:
                     return self.sandbox.wants_parts
-            except Runaway:
+            except TemplateRunaway:
                 raise
             except TemplateFault as fault:
                 faults.append(fault)
@@ -106,7 +106,7 @@ class Renderer:
         try:
             text, edges, specials, spelled = self.traced(Conversation(blanks))
             with_marks = self.sandbox.render(blanks, None, marks=self._marks)
-        except Runaway:
+        except TemplateRunaway:
             raise
         except TemplateFault:
             return None
@@ -125,7 +125,7 @@ class Renderer:
         )
 
     def _filled(self, form: _Form, messages: Messages) -> Rendered | None:
-        """One rendering is enough when it is just the form, filled in."""
+        """Return the rendering if it is just the known form, filled in, which spares further renderings."""
         contents = tuple([messages[index]["content"] for index in form.order])
         self._meter.allow(sum(map(len, contents)), len(messages))
         text = self.sandbox.render(messages, None, False, self._marks)
@@ -166,7 +166,7 @@ class Renderer:
         raise TemplateFault("reworks a special token that a message spells, so that it cannot be kept as text")
 
     def _spelled(self, text: str, found: Anchored) -> tuple[int, frozenset[int]]:
-        """Also a special token that one message begins and the next completes."""
+        """Find the special tokens that messages spell, also one that a message begins and the next completes."""
         ends = {anchor.at for anchor in found.anchors if anchor.call == CONTENT}
         specials = list(self._specials.pattern.finditer(text))
         spelled = frozenset(
@@ -195,7 +195,7 @@ class Renderer:
 
 
 def _has_replies(conversation: Conversation) -> bool:
-    """At least one, and none that is empty."""
+    """Tell whether there is at least one reply, and none that is empty."""
     found = False
     for message in conversation.messages:
         if message["role"] == "assistant":
@@ -217,7 +217,7 @@ _renderer = lru_cache(4)(Renderer)
 def render_all(
     conversations: Sequence[Conversation], template: ChatTemplate | None, tokenizer: Tokenizer, train_on: str
 ) -> tuple[list[Rendered | None], dict[int, str], dict[int, str]]:
-    """An entry for each conversation, and by index the reasons to drop some, and why others are bad rows.
+    """Render each conversation. Also return, by index, the reasons to drop some and why others are bad rows.
 
     With no template, each is a prompt and its completion.
     """
@@ -233,7 +233,7 @@ def render_all(
                     dropped[index] = NO_REPLY
             except TemplateFault as fault:
                 bad[index] = f"the chat template {fault}. Change the row, or name another chat_template"
-                runaways += isinstance(fault, Runaway)
+                runaways += isinstance(fault, TemplateRunaway)
                 if template and runaways > MOST_RUNAWAYS:
                     raise TokenmillError(
                         f"on row after row, the chat template {template.name} {fault}. Name another chat_template."
@@ -287,7 +287,7 @@ def _try(renderer: Renderer, conversation: Conversation, train_on: str) -> None:
     try:
         rendered = renderer.traced(conversation)
     except TemplateFault as fault:
-        if isinstance(fault, Runaway) or conversation in _PLAIN:
+        if isinstance(fault, TemplateRunaway) or conversation in _PLAIN:
             raise
         return
     if train_on != "all" and not renderer.sandbox.marked:
@@ -303,7 +303,7 @@ def check_template(template: ChatTemplate, tokenizer: Tokenizer, train_on: str) 
             for conversation in (*_PLAIN, *_OTHERS):
                 _try(renderer, conversation, trained)
         except TemplateFault as fault:
-            advice = _FIX_IT if trained == "all" or isinstance(fault, Runaway) else _MARK_IT
+            advice = _FIX_IT if trained == "all" or isinstance(fault, TemplateRunaway) else _MARK_IT
             raise TokenmillError(
                 f"the chat template {template.name} was tried on a short conversation, and {fault}. {advice}"
             ) from None

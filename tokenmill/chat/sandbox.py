@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from tokenmill.chat.meter import Meter, Runaway, TemplateFault
+from tokenmill.chat.meter import Meter, TemplateFault, TemplateRunaway
 
 TODAY = datetime(2025, 1, 1)
 NO_MARKS = ("", "")
@@ -36,7 +36,7 @@ _INTERNALS = "reaches for Python's internals"
 
 
 def _applied(name: str, first: nodes.Expr, *others: nodes.Expr) -> nodes.Filter:
-    """As a filter, which compiles to a plain call. A template cannot spell a name with a space."""
+    """Call the meter as a filter, which compiles to a plain call. A template cannot spell a name with a space."""
     return nodes.Filter(first, f"meter {name}", list(others), [], None, None, lineno=first.lineno)
 
 
@@ -53,7 +53,7 @@ class _Generation(Extension):
 
 
 def _steps(node: nodes.Node) -> int:
-    """In one pass through it, with none through its inner loops."""
+    """Count the steps of one pass through a node, without those of its inner loops."""
     inner = [node.iter, *node.else_] if isinstance(node, nodes.For) else node.iter_child_nodes()
     return 1 + sum(map(_steps, inner))
 
@@ -163,7 +163,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         return metered
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The usual lookups are spared the general checks, which take most of a rendering's time."""
+        """Look up an attribute. The usual cases skip the general checks, which take most of a rendering's time."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -194,9 +194,9 @@ def _fault(error: Exception) -> TemplateFault:
     if isinstance(error, TemplateFault):
         return error
     if isinstance(error, RecursionError):
-        return Runaway("nests or calls itself too deeply")
+        return TemplateRunaway("nests or calls itself too deeply")
     if isinstance(error, OverflowError):
-        return Runaway(f"builds something too large ({str(error)[:100].removesuffix('.')})")
+        return TemplateRunaway(f"builds something too large ({str(error)[:100].removesuffix('.')})")
     if isinstance(error, TemplateSyntaxError):
         return TemplateFault(f"is not valid Jinja, on line {error.lineno}: {str(error.message).removesuffix('.')}")
     kind = "" if isinstance(error, TemplateError) else f"{type(error).__name__}: "
@@ -205,12 +205,12 @@ def _fault(error: Exception) -> TemplateFault:
 
 
 class Sandbox:
-    """For one thread at a time. Raises only TemplateFault."""
+    """A compiled chat template. For one thread at a time. Raises only TemplateFault."""
 
     def __init__(
         self, text: str, variables: Mapping[str, str], meter: Meter, respell: Callable[[str], str] = str
     ) -> None:
-        """`respell` changes the strings that the template looks for."""
+        """Compile the template. `respell` changes the strings that the template looks for."""
         self.wants_parts = False  # whether a content is handed over as a list of parts
         self._meter, environment = meter, _Environment(meter)
         self._variables = {**variables, "tools": None, "documents": None}
@@ -227,7 +227,7 @@ class Sandbox:
             raise _fault(error) from None
 
     def render(self, messages: list[Any], beside: Any, prompt: bool = False, marks: tuple[str, str] = NO_MARKS) -> str:
-        """`marks` are written where `{% generation %}` opens and closes."""
+        """Render the messages. `marks` are written where `{% generation %}` opens and closes."""
         if self.wants_parts:
             messages = [each | {"content": [{"type": "text", "text": each.get("content", "")}]} for each in messages]
         given = {"messages": messages, **(beside or {}), "add_generation_prompt": prompt, _MARK: marks}

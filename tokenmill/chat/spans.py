@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.chat.anchors import CONTENT, Anchor, Anchored, Anchoring
 from tokenmill.chat.meter import TemplateFault
-from tokenmill.chat.turns import Ending, Turns
+from tokenmill.chat.turns import TurnEnding, Turns
 
 
 class _Stretch(NamedTuple):
@@ -64,7 +64,7 @@ def _end(turns: Turns, messages: list[Any], found: Anchored, stretch: _Stretch, 
     next_role = messages[after]["role"] if after < len(messages) else None
     if not calls and next_role == "tool" and "tool_calls" in message:
         calls = message["tool_calls"]  # its words follow its calls
-    stop = turns.stop(Ending(min(len(calls), 2), not calls or bool(message.get("content")), next_role))
+    stop = turns.stop(TurnEnding(min(len(calls), 2), not calls or bool(message.get("content")), next_role))
     at = max(last.at, start) if last else start
     if last and text.startswith(last.rest.rstrip(), at):
         at += len(last.rest.rstrip())
@@ -107,7 +107,10 @@ def _last_reply(anchoring: Anchoring) -> int:
 
 
 def marked_spans(anchoring: Anchoring, found: Anchored, only_last: bool) -> list[int]:
-    """The last reply's marks are those that end after all the text of the messages before it."""
+    """Return the spans that `{% generation %}` marks.
+
+    The last reply's marks are those that end after all the text of the messages before it.
+    """
     spans = [span for span in list(pairwise(found.marks))[::2] if span[0] < span[1]]
     if only_last:
         last = _last_reply(anchoring)

@@ -44,7 +44,10 @@ def _decoded(data: bytes, name: str) -> str:
 
 
 def _one_of(templates: Any, name: str) -> str | None:
-    """`transformers` takes `tool_use` for a conversation with tools. One text that does the same can be stored."""
+    """Join named templates into one.
+
+    `transformers` takes `tool_use` for a conversation with tools. One text that does the same can be stored.
+    """
     if isinstance(templates, list):
         templates = {each.get("name"): each.get("template") for each in templates if isinstance(each, dict)}
     if not templates or isinstance(templates, str):

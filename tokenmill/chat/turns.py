@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.chat.anchors import TAG, first_rendering
 from tokenmill.chat.conversation import Conversation, NoContent
-from tokenmill.chat.meter import Runaway, TemplateFault
+from tokenmill.chat.meter import TemplateFault, TemplateRunaway
 from tokenmill.chat.sandbox import Sandbox
 
 ASKED, ANSWERED, FOLLOWING, ARGUMENT = "Quorvel asks", "Brindlow answers", "Tessamir follows", "Oslovane"
@@ -47,7 +47,7 @@ def calling(calls: int, content: str = NoContent()) -> dict[str, Any]:
     return said("assistant", content) | {"tool_calls": listed}
 
 
-class Ending(NamedTuple):
+class TurnEnding(NamedTuple):
     """What a reply's end-of-turn token may depend on."""
 
     calls: int  # none, one, or two for more
@@ -57,7 +57,10 @@ class Ending(NamedTuple):
 
 class Turns:
     def __init__(self, sandbox: Sandbox, specials: re.Pattern[str], eos: Collection[str]) -> None:
-        """`eos` are the spellings of tokens that are known to end a turn or a text."""
+        """Learn how the template ends a turn.
+
+        `eos` are the spellings of tokens that are known to end a turn or a text.
+        """
         self._sandbox, self._eos = sandbox, set(eos)
         self._tag = re.compile(f"{specials.pattern}|{TAG}")
         self._atom = re.compile(rf"{self._tag.pattern}|\w+|.", re.DOTALL)
@@ -80,7 +83,7 @@ class Turns:
         for messages in conversations:
             try:
                 _, found, tail = self._text(messages, prompt=True).rpartition(ASKED)
-            except Runaway:
+            except TemplateRunaway:
                 raise
             except TemplateFault:
                 continue
@@ -115,7 +118,7 @@ class Turns:
             raise TemplateFault(f"has no generation prompt to show whether the model writes {header[:80]!r} itself")
 
     def after_prompt(self, prompt: str, text: str, at: int) -> int | None:
-        """Where the model takes over, if the text goes on from `at` as the end of this prompt does."""
+        """Return where the model takes over, if the text goes on from `at` as the end of this prompt does."""
         if text.startswith(prompt, at):
             return at + len(prompt)
         prefill = _PREFILL.search(prompt, max(len(prompt) - _PREFILL_WITHIN, 0))
@@ -129,7 +132,7 @@ class Turns:
             at += len(atom)
         return at
 
-    def _after(self, ending: Ending) -> str:
+    def _after(self, ending: TurnEnding) -> str:
         """What the template writes from the end of such a reply's own text to the next message's."""
         reply = said("assistant", ANSWERED)
         if ending.calls:
@@ -142,19 +145,19 @@ class Turns:
             raise TemplateFault(f"does not show where a reply ends before a message of the role {ending.next_role}")
         return after
 
-    def _stop(self, ending: Ending) -> str:
+    def _stop(self, ending: TurnEnding) -> str:
         """The end-of-turn token. It is empty where the text ends, or the next reply goes on, with none."""
         after, as_last = self._after(ending), self._after(ending._replace(next_role=None)).rstrip()
         own = len(as_last) if after.startswith(as_last) else 0
         tags = list(self._tag.finditer(after))
         if ender := next((tag for tag in tags if tag[0] in self._enders), None):
-            end, closes = ender.end(), self._after(Ending(0, True, "user"))
+            end, closes = ender.end(), self._after(TurnEnding(0, True, "user"))
             for tag in tags[tags.index(ender) + 1 :] if ender[0] not in self._eos else ():
                 fits = tag.start() == end and tag.end() <= own and after[ender.start() : tag.end()] in closes
                 if fits and tag[0] not in self._in_headers | self._eos:
                     end = tag.end()
             return after[ender.start() : end]
-        if not self._after(Ending(0, True, None)).strip():  # only the next role's marker ends a turn
+        if not self._after(TurnEnding(0, True, None)).strip():  # only the next role's marker ends a turn
             marker = next((tag for tag in tags if tag.start() >= own), None)
             if marker and not after[own : marker.start()].strip():
                 return marker[0]
@@ -171,6 +174,9 @@ class Turns:
         raise TemplateFault(f"ends a reply with no end-of-turn token, only with {after[:80]!r}")
 
     def _last_stop(self, closing: list[str]) -> str:
-        """After the last reply's end-of-turn token, a template may close the whole text."""
-        usual = self.stop(Ending(0, True, "user"))
+        """Find the token that ends the last reply.
+
+        After the last reply's end-of-turn token, a template may close the whole text.
+        """
+        usual = self.stop(TurnEnding(0, True, "user"))
         return usual if usual in closing else closing[-1]

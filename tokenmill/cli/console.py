@@ -33,7 +33,7 @@ def busy(doing: str) -> AbstractContextManager[object]:
 
 
 class WarningsToTerminal(logging.Handler):
-    """Through the console, which keeps them clear of the progress bars."""
+    """Prints warnings through the console, which keeps them clear of the progress bars."""
 
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage(), stderr=True)
@@ -45,7 +45,7 @@ GRACE_SECONDS = 4.0
 
 
 def leave() -> NoReturn:
-    """At once: threads in the middle of a request, or of one huge document, would keep the process alive."""
+    """Exit at once: threads in the middle of a request, or of one huge document, would keep the process alive."""
     os.write(2, b"Stopped.\n")
     os._exit(INTERRUPTED)
 

@@ -91,7 +91,7 @@ def verify(build: Build) -> None:
 
 
 def _blend(builds: list[str]) -> str | dict[str, float]:
-    """One build, or several with their weights. A lone path may hold a = of its own."""
+    """Parse one build, or several with their weights. A lone path may hold a = of its own."""
     if len(builds) == 1:
         return builds[0]
     weights = {}

@@ -19,7 +19,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.version import VERSION
 
 if TYPE_CHECKING:
-    from tokenmill.parts.prune import Item
+    from tokenmill.parts.prune import CacheEntry
 
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -91,7 +91,7 @@ def main() -> None:
 Cache = Annotated[str | None, typer.Option(metavar="URL", help="Default: the user's cache folder.")]
 
 
-def _say_totals(heading: str, items: "list[Item]") -> None:
+def _say_totals(heading: str, items: "list[CacheEntry]") -> None:
     from tokenmill.format.text import plural, size
 
     say(f"{heading}: {size(sum(item.bytes for item in items))}")

@@ -10,8 +10,7 @@ from tokenmill.audit.terminal import advance, working
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.exports import llmc, megatron, nanotron, olmo, parquet, tokenstore
 from tokenmill.exports.target import ASIDE_PREFIX, FileSet, Target, portions_by_folder, take_back_stopped_exports
-from tokenmill.format.files import BuildFiles
-from tokenmill.format.integrity import check_file
+from tokenmill.format.files import BuildFiles, check_file
 from tokenmill.format.manifest import FORMAT, LATEST, MANIFEST, MASKED_VERSION
 from tokenmill.format.text import one_line, plural, size
 from tokenmill.storage.location import Location
@@ -30,7 +29,7 @@ FORMATS = {
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportResult:
     folder: str
     files: dict[str, int]  # bytes by name
     notes: list[str]
@@ -43,7 +42,9 @@ class Exported:
             yield f"{'':>9}  and {len(self.files) - LISTED_FILES:,} more"
 
 
-def export(path: str, format_name: str, to: str, *, per_stage: bool = False, allow_unmasked: bool = False) -> Exported:
+def export(
+    path: str, format_name: str, to: str, *, per_stage: bool = False, allow_unmasked: bool = False
+) -> ExportResult:
     if (format_ := FORMATS.get(format_name.lower())) is None:
         raise TokenmillError(f'there is no format "{format_name}". {suggest(format_name, FORMATS)}')
     with open_named(path, own_files_only=False) as build, working("exporting", _bytes_to_read(build)):
@@ -72,7 +73,7 @@ def export(path: str, format_name: str, to: str, *, per_stage: bool = False, all
             raise
     empty = [name for name, split in manifest["splits"].items() if not split["documents"]]
     notes = [*target.notes, *(f"{name} has no documents, so it has no files." for name in empty)]
-    return Exported(str(target.folder), files, notes)
+    return ExportResult(str(target.folder), files, notes)
 
 
 def _bytes_to_read(build: BuildFiles) -> int:

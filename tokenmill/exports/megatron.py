@@ -5,7 +5,8 @@ import struct
 import numpy as np
 
 from tokenmill.exports.target import FileSet, Portion
-from tokenmill.format.splits import INDEX_BLOCK, ranges
+from tokenmill.format.arrays import ranges
+from tokenmill.format.splits import INDEX_BLOCK
 
 NAMES = r"(train|val|test)\.(bin|idx)"
 HOLDS_MASKS = UNPACKS = False

@@ -66,7 +66,7 @@ def _tables(folder: FileSet, portion: Portion, rows: InputRows) -> Iterator[pa.T
 
 
 def _encoded(column: pa.Array) -> pa.DictionaryArray:
-    """With only the names that occur: a stored dictionary can list every input of the build."""
+    """Encode a column with only the names that occur: a stored dictionary can list every input of the build."""
     return column.cast(pa.large_string()).dictionary_encode()
 
 

@@ -59,7 +59,7 @@ def _origins(portion: Portion) -> Iterator[tuple[int, str | None, pa.RecordBatch
 
 
 def _row_groups(portion: Portion) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Each behind the count of the portion's tokens before it."""
+    """Yield each row group, with the count of the portion's tokens before it."""
     base = portion.split.offset(portion.first_document)
     for first, stage, origins in _origins(portion):
         offsets = portion.split.offsets.read(first, first + len(origins) + 1).astype(np.int64) - base

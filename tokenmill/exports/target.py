@@ -13,10 +13,10 @@ import numpy as np
 
 from tokenmill.audit.terminal import advance
 from tokenmill.errors import TokenmillError
-from tokenmill.format.files import BuildFiles
-from tokenmill.format.integrity import check_file, shard_chunks
+from tokenmill.format.arrays import ranges
+from tokenmill.format.files import BuildFiles, check_file
 from tokenmill.format.manifest import MANIFEST
-from tokenmill.format.splits import INDEX_BLOCK, Masks, Pieces, SplitReader, ranges
+from tokenmill.format.splits import INDEX_BLOCK, Masks, Pieces, SplitReader, shard_chunks
 from tokenmill.storage.location import Location
 from tokenmill.storage.pinned.folder import Array
 from tokenmill.storage.s3 import abort_uploads, copy_object, unfinished_uploads

@@ -39,12 +39,12 @@ RULES = (
 )
 
 
-#: What each fate is called in the manifest.
-FATES = (*Destination.__members__, *(rule.reason for rule in RULES))
+#: What each outcome is called in the manifest.
+OUTCOMES = (*Destination.__members__, *(rule.reason for rule in RULES))
 
 
 def columns_for(plan: Plan, source: str, own_validation: bool = False) -> tuple[AnyColumn, ...]:
-    """Those that the rules need beside the source's parts, or beside those of its own validation split."""
+    """Return the columns that the rules need beside the source's parts, or beside its own validation split's."""
     rules = (rule for rule in RULES if not (own_validation and rule.training_only))
     return tuple(
         {each.name: each for rule in rules if (each := rule.column(plan, plan.recipe.sources[source]))}.values()
@@ -52,7 +52,7 @@ def columns_for(plan: Plan, source: str, own_validation: bool = False) -> tuple[
 
 
 @dataclass(frozen=True)
-class Sieve:
+class DocumentFilter:
     source: Source
     specials: int
     val_share: Fraction = Fraction(0)
@@ -60,27 +60,27 @@ class Sieve:
     seed: int = 0
 
     @staticmethod
-    def of(plan: Plan, source: str, *, own_validation: bool = False) -> "Sieve":
-        """No share is taken from a dataset's own validation split."""
+    def of(plan: Plan, source: str, *, own_validation: bool = False) -> "DocumentFilter":
+        """Make the filter for a source. No share is taken from a dataset's own validation split."""
         val, test = (Fraction(0) if own_validation else plan.curriculum.share(split) for split in ("val", "test"))
-        return Sieve(plan.recipe.sources[source], plan.tokenizer.specials, val, test, plan.recipe.seed)
+        return DocumentFilter(plan.recipe.sources[source], plan.tokenizer.specials, val, test, plan.recipe.seed)
 
     def judge(self, columns: NamedColumns, asked: Destination, claims: Claims | None) -> tuple[np.ndarray, np.ndarray]:
-        """Each document's fate, and whether it counts for what was `asked`: one that a share holds out does not."""
-        fates = np.zeros(len(columns["length"]), np.uint8)
+        """Return each document's outcome, and whether it counts for what was `asked`: those held out do not."""
+        outcomes = np.zeros(len(columns["length"]), np.uint8)
         if self.val_share or self.test_share:
             # The shares grow from opposite ends, so that changing one leaves the other's texts alone.
             luck = scramble(columns["origin"], salt("split", self.seed))
-            fates[luck < int(self.val_share * 2**64)] = Destination.val
-            fates[~luck < int(self.test_share * 2**64)] = Destination.test
-        unshared = fates == Destination.train
+            outcomes[luck < int(self.val_share * 2**64)] = Destination.val
+            outcomes[~luck < int(self.test_share * 2**64)] = Destination.test
+        unshared = outcomes == Destination.train
         if asked != Destination.train:
-            fates[unshared] = asked
-        candidates = Candidates(self.source, self.specials, columns, fates, claims)
-        for fate, rule in enumerate(RULES, len(Destination)):
+            outcomes[unshared] = asked
+        candidates = Candidates(self.source, self.specials, columns, outcomes, claims)
+        for outcome, rule in enumerate(RULES, len(Destination)):
             if (dropped := rule.drops(candidates)) is not None:
-                fates[dropped & candidates.kept] = fate
-        return fates, unshared & candidates.kept
+                outcomes[dropped & candidates.kept] = outcome
+        return outcomes, unshared & candidates.kept
 
     def usable(self, columns: NamedColumns) -> int:
         """The training tokens that the rules leave, as far as these columns and this source alone can tell."""

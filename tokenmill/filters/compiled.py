@@ -19,7 +19,7 @@ signed: Callable[[Any], Any] = np.int64
 
 
 def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """It runs without Python's lock. It is kept beside the package, or else in the user's cache folder."""
+    """Compile a function to run without Python's lock. It is kept beside the package, or in the user's cache."""
     options: dict[str, Any] = {"nogil": True, "no_cfunc_wrapper": True}
     try:
         return numba.njit(cache=True, **options)(function)

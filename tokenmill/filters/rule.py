@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.parts.columns import AnyColumn, NamedColumns
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.model import Source
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import HashSet, widened
 from tokenmill.tables.records import Destination, Table
 
@@ -25,16 +25,16 @@ class Candidates:
     source: Source
     specials: int  # the tokens of each length that are not text
     columns: NamedColumns
-    fates: np.ndarray  # after the rules so far
+    outcomes: np.ndarray  # after the rules so far
     claims: "Claims | None"  # None in a source's own tasks, which see no other source
 
     @property
     def kept(self) -> np.ndarray:
-        return self.fates < len(Destination)
+        return self.outcomes < len(Destination)
 
     @property
     def training(self) -> np.ndarray:
-        return self.fates == Destination.train
+        return self.outcomes == Destination.train
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,9 @@ class Claims:
             self.near = index.NearIndex(spill, recipe.similarity)
             self.near_served = index.NearIndex(spill, recipe.similarity) if plan.after else None
         self._spill = spill
-        self._claimed: list[tuple[Stored, Stored]] = []  # hashes and documents, to name what a duplicate matched
+        self._claimed: list[
+            tuple[SpilledArray, SpilledArray]
+        ] = []  # hashes and documents, to name what a duplicate matched
         self._firsts: list[int] = []  # their numbers in `near`
 
     def hold(self, split: Destination, hashes: np.ndarray, origins: np.ndarray) -> None:

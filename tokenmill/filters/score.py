@@ -28,7 +28,10 @@ class ScoreColumn(Column):
 
 
 def _unscored(documents: Candidates) -> np.ndarray | None:
-    """Unless bad rows are skipped, such a document stops the build when it is chosen."""
+    """Find the documents that have no score.
+
+    Unless bad rows are skipped, such a document stops the build when it is chosen.
+    """
     scores = documents.columns.get(ScoreColumn.name)
     return (
         None if scores is None or documents.source.on_bad_row != "skip" else documents.training & has_no_score(scores)

@@ -17,9 +17,9 @@ def _column(plan: Plan, source: Source) -> IdentityColumn | None:
 
 def _after_another_split(documents: Candidates) -> np.ndarray:
     """Find the documents whose text an earlier one of this table has taken to another split."""
-    kept, dropped = np.flatnonzero(documents.kept), np.zeros(len(documents.fates), bool)
+    kept, dropped = np.flatnonzero(documents.kept), np.zeros(len(documents.outcomes), bool)
     _, firsts, inverse = np.unique(documents.columns["hash"]["high"][kept], True, True)
-    dropped[kept] = documents.fates[kept] != documents.fates[kept[firsts[inverse]]]
+    dropped[kept] = documents.outcomes[kept] != documents.outcomes[kept[firsts[inverse]]]
     return dropped
 
 
@@ -28,7 +28,7 @@ def _in_another_split(documents: Candidates) -> np.ndarray | None:
     if (claims := documents.claims) and "origin" in documents.columns:
         hashes, origins = documents.columns["hash"], documents.columns["origin"]
         splits = [split for split, texts in claims.held.items() if texts]
-        found = [(documents.fates != split) & claims.is_held(split, hashes, origins) for split in splits]
+        found = [(documents.outcomes != split) & claims.is_held(split, hashes, origins) for split in splits]
         found += [_after_another_split(documents)] if claims.holds_shares else []
     if CARRIED in documents.columns:
         found.append(documents.columns[CARRIED])

@@ -15,7 +15,7 @@ from tokenmill.flows.dag import run_build
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options, Plan
 from tokenmill.run.runner import STEPS_AT_ONCE
-from tokenmill.run.status import Notices, Result
+from tokenmill.run.status import Result, WarningRelay
 from tokenmill.tasks.dashboard import Dashboard
 from tokenmill.tasks.runner import TaskRunner
 
@@ -27,7 +27,7 @@ _FLOW: dict[str, Any] = {
 
 
 def _as_tasks(planner: Callable[[], Plan], dashboard: Dashboard) -> Result:
-    with Notices(lambda line: get_run_logger().warning("%s", line)), TaskRunner(dashboard) as runner:
+    with WarningRelay(lambda line: get_run_logger().warning("%s", line)), TaskRunner(dashboard) as runner:
         result = run_build(runner, planner)
         dashboard.announce(result)
         return result

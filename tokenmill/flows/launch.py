@@ -55,7 +55,7 @@ def _send_what_is_queued() -> None:
 
 @contextmanager
 def _connected() -> Iterator[None]:
-    """To the server that Prefect is set up for, else this machine's dashboard, else one of our own."""
+    """Connect to the server that Prefect is set up for, else this machine's dashboard, else one of our own."""
     keep_prefect_private()
     with ExitStack() as stack:
         port = None if os.environ.get("PREFECT_API_URL") else dashboard_port()

@@ -114,7 +114,7 @@ def run_dashboard(port: int | None, say: Callable[[str], None]) -> None:
 
 
 def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable[[str], None]) -> None:
-    """Each run reads the recipe afresh, in a process of its own."""
+    """Build a recipe on a schedule. Each run reads the recipe afresh, in a process of its own."""
     for value in (recipe, options.output, options.cache, options.dask, *(options.overrides or {}).values()):
         if value and redact(value) != value:
             raise TokenmillError(f"{value} has credentials in it, which Prefect would store. Use the environment.")

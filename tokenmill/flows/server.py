@@ -48,7 +48,7 @@ def _is_healthy(port: int) -> bool:
 
 
 def dashboard_port() -> int | None:
-    """Of this user's `tokenmill dashboard`, if it is running."""
+    """Return the port of this user's `tokenmill dashboard`, if it is running."""
     with suppress(OSError, ValueError, KeyError):
         note = json.loads((home() / _DASHBOARD).read())
         if not owner_is_dead(note["owner"]) and _is_healthy(note["port"]):
@@ -83,7 +83,7 @@ class LocalServer:
     """Prefect's server in a child process, on the user's own Prefect database. It never outlives this process."""
 
     def __init__(self, port: int | None = 0, dashboard: bool = False) -> None:
-        """A port of 0 is any free one. None is Prefect's usual one if that is free."""
+        """Start the server. A port of 0 is any free one. None is Prefect's usual one if that is free."""
         keep_prefect_private()
         self.port = _claim_port(port)
         self.url = api_url(self.port)

@@ -1,7 +1,7 @@
 """Long one-dimensional arrays, held in files or in memory and read a piece at a time."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -77,7 +77,7 @@ class StoredArray:
         return data.view(self.dtype)
 
     def gather(self, starts: Array, length: int) -> Array:
-        """`length` items from each start, as the rows of a new array."""
+        """Return `length` items from each start, as the rows of a new array."""
         if len(starts) == 0:
             return np.empty((0, length), self.dtype)
         low, high = int(starts.min()), int(starts.max()) + length
@@ -160,12 +160,16 @@ class SortedTable:
         return entries[: len(entries) - overlap], pages
 
     def indices(self, pages: Array, chosen: Array) -> Array:
-        """Where in the whole table these of the entries from `around` lie."""
+        """Return where in the whole table these of the entries from `around` lie."""
         return pages[chosen // self._page] + chosen % self._page
 
 
 def runs(starts: Array, lengths: Array) -> Array:
-    """`arange(start, start + length)` for each pair, end to end."""
+    """Return `arange(start, start + length)` for each pair, end to end."""
     result = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
     result += np.arange(len(result))
     return result
+
+
+def ranges(start: int, end: int, step: int) -> Iterator[tuple[int, int]]:
+    return ((low, min(low + step, end)) for low in range(start, end, step))

@@ -3,17 +3,18 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from tokenmill.errors import TokenmillError, suggest
-from tokenmill.format.arrays import StoredArray, each_file
+from tokenmill.errors import TokenmillError, redact, suggest
+from tokenmill.format.arrays import StoredArray, each_file, ranges
 from tokenmill.format.integrity import CHEAP_BYTES
 from tokenmill.format.manifest import LATEST, MANIFEST, Split, parse_manifest
 from tokenmill.storage.location import SAMPLE_BYTES, sample_spans
-from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder, Witness, replaced
+from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder, VersionCheck, replaced
 from tokenmill.storage.pinned.open import open_folder, resolve
 
 #: As a `spread`, it keeps a sample's ranges out of a remote file's cache.
@@ -110,7 +111,7 @@ def split_name(split: str, known: Sequence[str], url: str) -> str:
 
 def pin_sized(folder: PinnedFolder, sizes: dict[str, int], manifest: bytes, sampled: bool = True) -> list[PinnedFile]:
     """Pin files that `manifest` describes, and check their sizes."""
-    pinned = folder.pin(list(sizes), Witness(MANIFEST, manifest), sampled)
+    pinned = folder.pin(list(sizes), VersionCheck(MANIFEST, manifest), sampled)
     # A publish changes the manifest before any other file, so if it still stands, none has touched these.
     if (now := folder.read(MANIFEST)) != manifest:
         if now is not None and b'"publishing"' in now:
@@ -195,3 +196,34 @@ class BuildFiles:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+READ_BYTES = 16 << 20
+
+
+class DamagedFile(TokenmillError):
+    """A file is not the one that was published."""
+
+    def __init__(self, build: BuildFiles, name: str) -> None:
+        self.problem = f"{name} is damaged: its SHA-256 is not the manifest's."
+        super().__init__(f"{build.url}: {self.problem} In a copy, copy that file again. {how_to_rebuild(build)}")
+
+
+def how_to_rebuild(build: BuildFiles) -> str:
+    return f"Rebuild with: tokenmill build {shlex.quote(redact(f'{build.url}/{MANIFEST}'))}"
+
+
+def checked_chunks(build: BuildFiles, name: str, sha256: str) -> Iterator[Array]:
+    """The file in chunks, with `DamagedFile` raised in place of the last one."""
+    file, digest = build.file(name), hashlib.sha256()
+    for start, end in ranges(0, file.size, READ_BYTES):
+        chunk = file.read(start, end)
+        digest.update(chunk.data)
+        if end == file.size and digest.hexdigest() != sha256:
+            raise DamagedFile(build, name)
+        yield chunk
+
+
+def check_file(build: BuildFiles, name: str, on_bytes: Callable[[int], None] = lambda _: None) -> None:
+    for chunk in checked_chunks(build, name, build.manifest["files"][name]["sha256"]):
+        on_bytes(len(chunk))

@@ -15,8 +15,8 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.format.arrays import StoredArray, runs
-from tokenmill.format.files import BuildFiles
-from tokenmill.format.manifest import PIECE
+from tokenmill.format.files import BuildFiles, checked_chunks
+from tokenmill.format.manifest import PIECE, Shard
 from tokenmill.storage.pinned.folder import Array
 
 MASK_SUFFIX = ".mask.bin"
@@ -37,7 +37,7 @@ class Masks:
             raise IndexError(f"the range {start} to {end} is outside 0 to {self._tokens}")
 
     def read(self, start: int, end: int) -> Array:
-        """For positions `start` to `end`, True where the token is trained."""
+        """Return whether each token from `start` to `end` is trained."""
         start, end = int(start), int(end)
         self._check(start, end)
         bits = np.unpackbits(self._bytes.read(start // 8, -(-end // 8)), bitorder="little")
@@ -48,7 +48,7 @@ class Masks:
         return np.unpackbits(self.gather_bits(starts, length), axis=1, count=length, bitorder="little").view(bool)
 
     def gather_bits(self, starts: Array, length: int) -> Array:
-        """Those rows, still eight to a byte. The bits of a row's last byte past `length` mean nothing."""
+        """Return rows of the mask, still eight to a byte. The bits of a row's last byte past `length` mean nothing."""
         starts, size = np.asarray(starts, np.int64), -(-length // 8)
         if not len(starts) or not length:
             return np.zeros((len(starts), size), np.uint8)
@@ -70,7 +70,7 @@ class Masks:
 
 
 def masks_of(build: BuildFiles, split: str) -> Masks | None:
-    """None where every token but the padding is trained."""
+    """Return a split's masks, or None where every token but the padding is trained."""
     return Masks(build, split) if "trained" in build.split(split) else None
 
 
@@ -79,12 +79,8 @@ INDEX_BLOCK = 1 << 16
 TOKEN_BLOCK = 1 << 20
 
 
-def ranges(start: int, end: int, step: int) -> Iterator[tuple[int, int]]:
-    return ((low, min(low + step, end)) for low in range(start, end, step))
-
-
 def take(array: StoredArray, indices: Array) -> Array:
-    """`array[indices]`, with one read for each block that they touch."""
+    """Return `array[indices]`, with one read for each block that they touch."""
     result = np.empty(len(indices), array.dtype)
     blocks = indices // INDEX_BLOCK
     for block in np.unique(blocks):
@@ -163,7 +159,7 @@ class SplitReader:
         return Pieces(offsets[:-1], np.arange(first, last), np.zeros(last - first, np.int64), np.diff(offsets))
 
     def pieces_of(self, documents: Sequence[int]) -> Pieces:
-        """Where a few documents lie."""
+        """Return where a few documents lie."""
         numbers = np.array(documents, np.int64)
         if not self.packed:
             return Pieces(take(self.offsets, numbers).astype(np.int64), numbers, 0 * numbers, self.lengths(numbers))
@@ -178,7 +174,7 @@ class SplitReader:
         return Pieces.of(take(self.pieces, take(self.piece_order, entries).astype(np.int64)))
 
     def _first_entries(self, documents: Array) -> Array:
-        """Where each document starts in that order, by one binary search for them all."""
+        """Find where each document starts in that order, by one binary search for them all."""
         low, high = documents.copy(), documents + len(self.pieces) - self.record["documents"]
         while (unsettled := np.flatnonzero(low < high)).size:
             middle = (low[unsettled] + high[unsettled]) // 2
@@ -187,7 +183,7 @@ class SplitReader:
         return low
 
     def positions(self, documents: Sequence[int]) -> list[int]:
-        """Where each document's first token lies."""
+        """Return where each document's first token lies."""
         numbers = np.array(documents, np.int64)
         return (
             self._ordered(self._first_entries(numbers)).position if self.packed else take(self.offsets, numbers)
@@ -211,7 +207,7 @@ class SplitReader:
 
 
 class DocumentSources:
-    """Each document's source, as an index into `names`. It is read whole when first needed, at a byte a document."""
+    """The source of each document, as an index into `names`. It is read when first needed, at a byte a document."""
 
     def __init__(self, build: BuildFiles, split: str, names: Sequence[str]) -> None:
         self._names, self._stored = list(names), build.split(split).get("sources")
@@ -257,3 +253,9 @@ class DocumentSources:
     def in_memory(self) -> "DocumentSources":
         self.of(np.empty(0, int))
         return self
+
+
+def shard_chunks(build: BuildFiles, shard: Shard) -> Iterator[Array]:
+    """A shard's tokens. Damage shows only at the last chunk, so read them all before trusting any."""
+    dtype = "<u2" if build.manifest["dtype"] == "uint16" else "<u4"
+    return (chunk.view(dtype) for chunk in checked_chunks(build, shard["file"], shard["sha256"]))

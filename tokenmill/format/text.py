@@ -45,12 +45,12 @@ def _escaped(match: re.Match[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelled out. Line feeds and tabs stay."""
+    """Return `text` with its control characters spelled out. Line feeds and tabs stay."""
     return _UNSAFE_IN_TEXT.sub(_escaped, text)
 
 
 def one_line(text: str) -> str:
-    """`printable` for a name, in which a line feed or a tab is spelled out too."""
+    """Spell out a name's control characters, line feeds and tabs included."""
     return _UNSAFE_IN_LINE.sub(_escaped, text)
 
 
@@ -59,5 +59,5 @@ def clipped(text: str, characters: int) -> str:
 
 
 def place(file: str, row: int | None, byte: int | None) -> str:
-    """Where a document stands in its input."""
+    """Describe where a document stands in its input."""
     return f"{file}, row {row}" if row is not None else f"{file}, byte {byte}"

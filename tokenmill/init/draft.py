@@ -72,7 +72,7 @@ def _lines(keys: dict[str, Any], comments: list[str], indent: str) -> Iterator[s
 
 
 def recipe_text(draft: Draft, folder: str) -> str:
-    """For a file in that folder."""
+    """Return the YAML of a draft, for a file in that folder."""
     keys = dict(draft.keys)
     if os.path.exists(path := keys["tokenizer"]["path"]):
         keys["tokenizer"] = keys["tokenizer"] | {"path": _seen_from(folder, path)}

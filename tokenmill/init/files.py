@@ -15,7 +15,7 @@ from typing import Any
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.format.output import BUILD_FILE
-from tokenmill.init.columns import Guess, guess_of
+from tokenmill.init.columns import GuessedKeys, guess_of
 from tokenmill.init.draft import DraftSource, some
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.folders import TOKENIZER_FILES, is_data, is_note, stray_files
@@ -30,19 +30,19 @@ _ENDING = re.compile(rf"\.\w+(\.({'|'.join(COMPRESSIONS)}))?$", re.IGNORECASE)
 
 
 def ending(name: str) -> str:
-    """`.jsonl.gz`"""
+    """Return all of a name's extensions, such as `.jsonl.gz`."""
     return found[0] if (found := _ENDING.search(name)) else ""
 
 
 def _globs(name: str) -> Iterator[str]:
-    """That match it, the widest first."""
+    """Yield globs that match a name, the widest first."""
     yield f"*{ending(name)}"
     if (stem := re.split(r"\d", name, maxsplit=1)[0]) not in ("", name):
         yield f"{glob.escape(stem)}*{ending(name)}"
 
 
 def _cover(folder: str, wanted: Sequence[str], unwanted: Sequence[str], top: bool = False) -> list[str]:
-    """`wanted` and `unwanted` are paths below the folder."""
+    """Return patterns that match the `wanted` paths below the folder, and none of the `unwanted`."""
     if not unwanted:
         return [folder]
     endings, in_the_way = sorted({ending(name) for name in wanted}), {ending(name) for name in unwanted}
@@ -66,7 +66,7 @@ def _cover(folder: str, wanted: Sequence[str], unwanted: Sequence[str], top: boo
 
 
 def numbered_paths(names: list[str]) -> list[str]:
-    """For local files whose names differ in their numbers alone."""
+    """Return patterns for local files whose names differ in their numbers alone."""
     pattern = re.sub(r"\d+", "*", glob.escape(names[0]))
     return [pattern] if sorted(glob.glob(pattern)) == sorted(names) else names
 
@@ -74,7 +74,10 @@ def numbered_paths(names: list[str]) -> list[str]:
 def paths_for(
     typed: str, root: str, wanted: Sequence[str], every: Collection[str], listed: Callable[[list[str]], set[str]]
 ) -> list[str]:
-    """The files are named by their paths below `root`. `listed` gives those that a source of some paths would read."""
+    """Return the `path` of a source that reads the wanted files.
+
+    The files are named by their paths below `root`. `listed` gives those that a source of some paths would read.
+    """
     unwanted = sorted({*every} - {*wanted})
     for paths in ([typed], _cover(root, wanted, unwanted, top=True)):
         with suppress(TokenmillError):
@@ -97,7 +100,7 @@ def _listed(paths: Sequence[str], forced: Mapping[str, str]) -> Listing:
 
 
 def _format_keys(typed: Sequence[str]) -> dict[str, str]:
-    """Where no file's name tells its format, as with `wiki.train.raw`, the largest one's start does."""
+    """Tell the format by the largest file's start, where no name tells it, as with `wiki.train.raw`."""
     files = _listed(typed, {"format": "parquet"}).files  # any format lists them all, and this one opens none
     largest = max(files, key=lambda file: file.size)
     with blamed_on(as_text := replace(largest, format="text"), Reading()), open_stream(as_text, []) as stream:
@@ -124,7 +127,7 @@ def family(name: str) -> str:
     return re.sub(r"\d+", "#", name)
 
 
-def _guesses(files: Sequence[InputFile]) -> dict[InputFile, Guess]:
+def _guesses(files: Sequence[InputFile]) -> dict[InputFile, GuessedKeys]:
     most = OPENED_LOCAL if Location(files[0].url).is_local else OPENED_REMOTE
     likenesses: list[Callable[[str], Any]] = [str, family, lambda name: (posixpath.dirname(name), ending(name))]
     like = next((each for each in likenesses if len({each(file.name) for file in files}) <= most), ending)
@@ -134,7 +137,7 @@ def _guesses(files: Sequence[InputFile]) -> dict[InputFile, Guess]:
 
 
 def _separator(files: Sequence[InputFile], encoding: str) -> tuple[dict[str, str], list[str]]:
-    """For plain text, where a file seems to hold many documents."""
+    """Guess a separator for plain text, where a file seems to hold many documents."""
     if not all(file.format == "text" for file in files):
         return {}, []
     largest, reading = max(files, key=lambda file: file.size), Reading(encoding=encoding)
@@ -162,7 +165,7 @@ def _is_ours(file: InputFile, names: set[str]) -> bool:
     return bool(BUILD_FILE.fullmatch(leaf) or leaf in (*TOKENIZER_FILES, "vocab.txt"))
 
 
-def _chosen(listing: Listing, keep_notes: bool) -> tuple[dict[InputFile, Guess], list[str]]:
+def _chosen(listing: Listing, keep_notes: bool) -> tuple[dict[InputFile, GuessedKeys], list[str]]:
     """The files to train on, and comments on the rest."""
     names = {*listing.left_out, *(file.name for file in listing.files)}
     if not (files := [file for file in listing.files if not _is_ours(file, names)]):
@@ -185,8 +188,11 @@ def _chosen(listing: Listing, keep_notes: bool) -> tuple[dict[InputFile, Guess],
     return kept, [f"Left out, as {why}: {some(own)}." for why, own in named.items() if own]
 
 
-def _by_keys(guesses: dict[InputFile, Guess]) -> list[list[InputFile]]:
-    """With no `text` key, one source reads plain text and the usual columns together."""
+def _by_keys(guesses: dict[InputFile, GuessedKeys]) -> list[list[InputFile]]:
+    """Group the files by the keys that they need.
+
+    With no `text` key, one source reads plain text and the usual columns together.
+    """
     groups: dict[str, list[InputFile]] = defaultdict(list)
     for file, guess in guesses.items():
         keys = {key: value for key, value in guess.keys.items() if key != "text" or value not in DEFAULT_TEXT}
@@ -216,12 +222,15 @@ def _paths(
 
 
 def file_sources(typed: Sequence[str], name: str, recipe: Location) -> list[DraftSource]:
-    """`typed` is one path, or some numbered files. `recipe` is where the recipe will be, which may be among them."""
+    """Draft the sources for some files.
+
+    `typed` is one path, or some numbered files. `recipe` is where the recipe will be, which may be among them.
+    """
     listing, forced = _with_format(typed)
     guesses, comments = _chosen(listing, keep_notes=not forced)
     sources = []
     for files in (groups := _by_keys(guesses)):
-        guess = next((guesses[file] for file in files if guesses[file].keys), Guess())
+        guess = next((guesses[file] for file in files if guesses[file].keys), GuessedKeys())
         if len({repr(guesses[file].keys).lower() for file in files if guesses[file].keys}) > 1:
             guess = replace(guess, keys={key: value for key, value in guess.keys.items() if key != "text"})
         cut, doubts = _separator(files, guess.keys.get("encoding", "utf-8"))

@@ -47,7 +47,10 @@ def _rounded(number: float) -> int:
 
 
 def _settled(source: DraftSource, record: SourceRecord, warnings: list[BuildWarning], scale: float) -> DraftSource:
-    """`scale` is how many times the trial's rows the whole source has."""
+    """Add the keys that a trial build showed to be needed.
+
+    `scale` is how many times the trial's rows the whole source has.
+    """
     keys, comments = dict(source.keys), list(source.comments)
     if bad := record["dropped"].get("bad_row"):
         keys["on_bad_row"] = "skip"
@@ -76,7 +79,7 @@ def _validations(documents: dict[str, float], tokens: dict[str, int]) -> Iterato
 
 
 def tried(draft: Draft, build: Builder) -> Draft:
-    """Raises what the build raises, where no key can settle it."""
+    """Correct a draft by a trial build. Raise what the build raises, where no key can settle it."""
     lenient = replace(draft, keys=draft.keys | {"validation": 0}).recipe(on_bad_row="skip", max_bad_rows=_ANY_NUMBER)
     plan = make_plan(lenient, TrialOptions(), for_writing=False)
     sizes = [unit.size or WHOLE_BYTES + 1 for inputs in plan.sources.values() for unit in inputs.units]
@@ -163,7 +166,7 @@ def _stem(typed: str) -> str:
 
 
 def _without_strays(inputs: list[str]) -> tuple[list[str], list[str]]:
-    """As `data/*` names them. A held-out file that stands alone was meant."""
+    """Leave out the stray files that `data/*` names. A held-out file that stands alone was meant."""
     has_training = any(TRAINING.search(_stem(each).lower()) for each in inputs)
     local = [each for each in inputs if os.path.lexists(each)]
     held = [each for each in local if (is_held_out if has_training else HELD_OUT.fullmatch)(_stem(each).lower())]
@@ -174,7 +177,7 @@ def _without_strays(inputs: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _sources(typed: Sequence[str], recipe: Location) -> list[DraftSource]:
-    """Of one input, or of numbered files that are read alike."""
+    """Draft the sources of one input, or of numbered files that are read alike."""
     if not (repo := _hub_name(typed[0])):
         name = _stem(typed[0]) if len(typed) == 1 else re.split(r"\d", _stem(typed[0]))[0]
         return file_sources(typed, name, recipe)
@@ -199,7 +202,7 @@ def _free(name: str, is_taken: Callable[[str], bool]) -> str:
 
 
 def _tokenizer(named: str | None, has_chat: bool) -> tuple[dict[str, Any], list[str]]:
-    """With the keys that settle its warnings."""
+    """Draft the tokenizer, with the keys that settle its warnings."""
     path = named or (CHAT_TOKENIZER if has_chat else TEXT_TOKENIZER)
     try:
         tokenizer = resolve_tokenizer(TokenizerChoice(path=path), os.getcwd())
@@ -220,7 +223,7 @@ def _tokenizer(named: str | None, has_chat: bool) -> tuple[dict[str, Any], list[
 def write_recipe(
     inputs: Sequence[str], to: str, tokenizer: str | None, build: Builder, tell: Callable[[str], object]
 ) -> str:
-    """Returns the recipe's text. `tell` hears what is being done."""
+    """Write a recipe for the inputs, and return its text. `tell` hears what is being done."""
     recipe = Location.of(to)
     if not recipe.is_local:
         raise TokenmillError(f"--to takes a local file, not {recipe}. Write the recipe here, and copy it there.")

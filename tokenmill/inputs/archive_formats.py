@@ -30,7 +30,7 @@ class ArchiveEntry:
 
 
 def entry_path(stored_name: str) -> str:
-    """As unpacking would name it, so that `./a` and `../data/a` are not taken for hidden."""
+    """Name an entry as unpacking would, so that `./a` and `../data/a` are not taken for hidden."""
     name = stored_name.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return "/".join(step for step in name.split("/") if step not in ("", ".", ".."))
 
@@ -58,7 +58,10 @@ class _Headers:
 
 
 def tar_content(stored: IO[bytes], head: bytes, size: int) -> ReadAt:
-    """The codec is told by the first bytes, as `tar` tells it: browsers unpack downloads, and keep their names."""
+    """Open a tar's content.
+
+    The codec is told by the first bytes, as `tar` tells it: browsers unpack downloads, and keep their names.
+    """
     read_at = positional(stored)
     if (codec := codec_of(head)) is None:
         return read_at
@@ -66,7 +69,7 @@ def tar_content(stored: IO[bytes], head: bytes, size: int) -> ReadAt:
 
 
 def _after_the_end(read_at: ReadAt, start: int) -> int | None:
-    """Where another tar starts, as `cat` leaves it. Reading to the very end also meets the codec's checksum."""
+    """Return where another tar starts, as `cat` leaves it. Reading to the very end also meets the codec's checksum."""
     position = start
     while block := read_at(position, 256 << 10):
         check_stop()
@@ -82,7 +85,7 @@ def _after_the_end(read_at: ReadAt, start: int) -> int | None:
 
 
 def _header(read_at: ReadAt, position: int) -> tuple[tarfile.TarInfo, int]:
-    """And where the next one is. `TarFile.next` takes any bad header but the first for the archive's end."""
+    """Return a header, and where the next one is. `TarFile.next` takes any later bad header for the archive's end."""
     try:
         tar: Any = tarfile.TarFile(fileobj=cast(Any, _Headers(read_at, position)), encoding="utf-8")
         if (header := tar.firstmember) is None or header.size < 0 or tar.offset <= position:
@@ -152,7 +155,10 @@ def _content(read_at: ReadAt, info: zipfile.ZipInfo, limit: int, name: str) -> R
 
 
 def _name(info: zipfile.ZipInfo) -> str:
-    """The `zip` program and macOS write UTF-8 without saying so, and Windows may write backslashes."""
+    """Decode a member's name.
+
+    The `zip` program and macOS write UTF-8 without saying so, and Windows may write backslashes.
+    """
     name = info.filename
     with suppress(UnicodeError):
         name = name if info.flag_bits & _UTF8_NAME else name.encode("cp437").decode()
@@ -160,7 +166,7 @@ def _name(info: zipfile.ZipInfo) -> str:
 
 
 def zip_entries(stored: IO[bytes], head: bytes, name: str) -> list[ArchiveEntry]:
-    """In their stored order, which a remote file can be fetched in."""
+    """List the entries in their stored order, which a remote file can be fetched in."""
     try:
         with zipfile.ZipFile(stored) as archive:
             infos, directory = sorted(archive.infolist(), key=lambda info: info.header_offset), archive.start_dir

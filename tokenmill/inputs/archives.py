@@ -29,7 +29,7 @@ from tokenmill.inputs.units import ARCHIVES, InputFile, member_file
 
 #: This much of a member stays in memory, for a reader that looks at it twice.
 HELD_BYTES = 4 << 20
-#: A tar has no directory. Where a member's fate depends on the others, this much of it is looked through.
+#: A tar has no directory. Where a member's outcome depends on the others, this much of it is looked through.
 SURVEY_BYTES = 64 << 20
 #: A name that comes twice is noticed among this many members.
 NAMES_REMEMBERED = 1 << 20
@@ -52,7 +52,10 @@ def _opener(entry: ArchiveEntry) -> Callable[[], IO[bytes]]:
 
 
 def _formats(archive: InputFile, entries: Iterable[ArchiveEntry]) -> dict[str, str | None]:
-    """Of members that are all known. The notes are read in their stored order, which costs one pass."""
+    """Return the format of each member.
+
+    Of members that are all known. The notes are read in their stored order, which costs one pass.
+    """
     paths: dict[str, int] = {}
     notes = {}
     for entry in entries:
@@ -73,7 +76,10 @@ def _formats(archive: InputFile, entries: Iterable[ArchiveEntry]) -> dict[str, s
 
 
 class _TarChoice:
-    """Most members are judged by their names alone, so most tars are read once."""
+    """Chooses a tar's members as they come.
+
+    Most members are judged by their names alone, so most tars are read once.
+    """
 
     def __init__(self, archive: InputFile, entries: Callable[[], Iterator[ArchiveEntry]]) -> None:
         self._archive, self._entries = archive, entries
@@ -134,7 +140,7 @@ def _name_order(entry: ArchiveEntry) -> tuple[list[str], str]:
 
 
 def _is_read_forwards(archive: InputFile) -> bool:
-    """Or nearly so. A remote file is then fetched in large blocks, which each step back would fetch again."""
+    """Tell whether an archive is read front to back, so that a remote one can be fetched in large blocks."""
     if archive.format != "zip" or not archive.option("sorted") or archive.size <= BLOCK_BYTES * (BLOCKS_HELD - 1):
         return True
     with open_stored(archive) as stored:
@@ -163,7 +169,10 @@ def _opened(archive: InputFile, entry: ArchiveEntry) -> OpenMember:
 
 
 def members(archive: InputFile, head_only: bool) -> Generator[tuple[str, OpenMember | None], None, None]:
-    """Each member's path, and the member unless it is left out. It can be read until the next one is asked for."""
+    """Yield each member's path, and the member unless it is left out.
+
+    It can be read until the next one is asked for.
+    """
     seen: set[int] = set()
     left_out = None
     with open_stored(archive, [(0, archive.size)] if not head_only and _is_read_forwards(archive) else []) as stored:

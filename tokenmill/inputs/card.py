@@ -128,7 +128,10 @@ def _classes(features: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _named_for_split(repo: str, commit: str, builder: Any, split: str) -> list[str]:
-    """Where no card lists the files, `datasets` goes by their names, and then keeps only the commonest format."""
+    """Find a split's files by their names.
+
+    Where no card lists the files, `datasets` goes by their names, and then keeps only the commonest format.
+    """
     from datasets.data_files import DataFilesList, get_data_patterns
     from datasets.load import dataset_module_factory
 

@@ -81,7 +81,7 @@ def _after_padding(stored: IO[bytes], data: bytes, codec: str) -> bytes:
 
 
 def content_pieces(stored: IO[bytes], codec: str, most: int = OUTPUT_BYTES) -> Iterator[bytes]:
-    """Raises EOFError or ValueError unless the whole file is streams and padding."""
+    """Yield the decompressed bytes. Raises EOFError or ValueError unless the whole file is streams and padding."""
     if not (data := stored.read(INPUT_BYTES)):
         raise EOFError("it is empty")
     while data:

@@ -32,7 +32,7 @@ _BINARY = {b"PK\x03\x04": "zip", b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow"}
 _CONTAINER_NAME = re.compile(r"\.(warc|wet|wat|tar)\b", re.IGNORECASE)
 
 
-class Misnamed(TokenmillError):
+class MisnamedFile(TokenmillError):
     """The file is sound, and is something else than its name or the recipe says."""
 
 
@@ -41,21 +41,21 @@ def codec_of(head: bytes) -> str | None:
 
 
 def _is_tar(head: bytes) -> bool:
-    """By the checksum of its first header, since the oldest tars have no magic."""
+    """Recognise a tar by the checksum of its first header, since the oldest tars have no magic."""
     stated = re.fullmatch(rb" *([0-7]+)[ \0]+", head[148:156])
     return bool(stated and b"\0" in head and int(stated[1], 8) == sum(head[:148] + b" " * 8 + head[156:HEAD_BYTES]))
 
 
 def check_not_a_pointer(file: InputFile, stored_head: bytes) -> None:
     if _POINTER.fullmatch(stored_head):
-        raise Misnamed(f"{file.name} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
+        raise MisnamedFile(f"{file.name} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
 
 
 def check_content(file: InputFile, head: bytes) -> None:
-    """`head` is what the file's reader would meet first."""
+    """Refuse a file whose first bytes, `head`, contradict its name."""
     check_not_a_pointer(file, head)
     if _WARC.match(head):
-        raise Misnamed(
+        raise MisnamedFile(
             f"{file.name} is a WARC or WET file, which no format reads: its headers would become tokens. "
             "Write its records' texts as JSONL, as warcio or datatrove can, and read that with format: jsonl."
         )
@@ -63,14 +63,16 @@ def check_content(file: InputFile, head: bytes) -> None:
     if kind_of(file.order_name)[0] == file.format:  # else a binary file is one bad row, as in a folder of code
         kind = kind or next((name for magic, name in _BINARY.items() if head.startswith(magic)), None)
         if codec := codec_of(head):
-            raise Misnamed(f"{file.name} holds {codec} data. Unpack it, or end its name with the codec's extension.")
+            raise MisnamedFile(
+                f"{file.name} holds {codec} data. Unpack it, or end its name with the codec's extension."
+            )
     if kind and kind != file.format:
         what = f"a {kind} archive" if kind in ARCHIVES else kind.title()
-        raise Misnamed(f"{file.name} is {what}, and not {file.format}. Rename it, or set format: {kind}.")
+        raise MisnamedFile(f"{file.name} is {what}, and not {file.format}. Rename it, or set format: {kind}.")
 
 
 def may_be_misnamed(file: InputFile) -> bool:
-    """From the listing alone, for where opening every file would cost too much."""
+    """Tell from the listing alone whether a file's name may be wrong."""
     if file.format != "text":
         return file.format in ("jsonl", "json") and not file.compression and file.size in POINTER_SIZES
     sized = file.size in POINTER_SIZES or file.size >= LARGE_TEXT_BYTES
@@ -93,7 +95,10 @@ def check_local_file(file: InputFile) -> None:
 
 
 def scratch_file() -> IO[bytes]:
-    """It has no name, so nothing is left when the process dies. `/tmp` is often memory, so it is not used."""
+    """Open a file with no name, so that nothing is left when the process dies.
+
+    `/tmp` is often memory, and is not used.
+    """
     home().make_folder()
     return TemporaryFile(dir=home().url)
 
@@ -148,7 +153,7 @@ def open_stream(file: InputFile, wanted: Ranges | None = None) -> Iterator[io.Bu
 
 @contextmanager
 def unpacked_copy(stream: io.BufferedReader, magic: bytes) -> Iterator[IO[bytes]]:
-    """For a format that is read from its end, inside a codec that cannot seek."""
+    """Unpack a stream to disk, for a format that is read from its end, inside a codec that cannot seek."""
     head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
     if not head.startswith(magic) or not head[len(magic) :].strip(b"\0"):
         raise ValueError("what it unpacks to does not begin as that format does")

@@ -21,7 +21,7 @@ def listed_rows(state: bytes) -> set[str]:
 
 
 def left_by_map(names: Collection[str]) -> set[str]:
-    """Of one folder of the library's own cache, which has no list of its rows."""
+    """Return what `datasets.map` left in one folder of that library's cache, which has no list of its rows."""
     left = set(filter(_LEFT_BY_MAP.fullmatch, names))
     return left if any(name.endswith(".arrow") and name not in left for name in names) else set()
 
@@ -79,7 +79,10 @@ def tokenizer_files_among(paths: Collection[str]) -> set[str]:
 
 
 def format_of(path: str, forced: str | None) -> str | None:
-    """The recipe's `format` is that of an archive's members, unless it is an archive's format itself."""
+    """Return a file's format.
+
+    The recipe's `format` is that of an archive's members, unless it is an archive's format itself.
+    """
     kind = kind_of(path)[0]
     return kind if kind in ARCHIVES and forced not in ARCHIVES else forced or kind
 
@@ -89,7 +92,10 @@ def is_table(kind: str | None) -> bool:
 
 
 def formats_of(paths: Collection[str], extras: Collection[str], forced: str | None) -> dict[str, str | None]:
-    """None for a file that is left out and reported. One that is passed over has no entry."""
+    """Return each file's format.
+
+    None for a file that is left out and reported. One that is passed over has no entry.
+    """
     kinds = {path: format_of(path, forced) for path in paths if not is_hidden(path)}
     # An archive alone does not make a folder of code one of data.
     beside = {kind for path, kind in kinds.items() if not is_note(path)}
@@ -113,7 +119,7 @@ def is_held_out(name: str) -> bool:
 
 
 def is_data(file: InputFile) -> bool:
-    """Or else code. `wiki.test.raw` is data by its name."""
+    """Tell data from code. `wiki.test.raw` is data by its name."""
     leaf = leaf_of(file.order_name)
     names_a_split = not kind_of(leaf)[0] and (TRAINING.search(leaf) or HELD_OUT.search(leaf))
     return file.format != "text" or bool(_PROSE.search(leaf) or names_a_split)
@@ -124,7 +130,7 @@ def may_be_stray(name: str) -> bool:
 
 
 def stray_files(files: Sequence[InputFile]) -> dict[str, list[InputFile]]:
-    """By what they are. In a folder of code, scripts and tests are the data."""
+    """Find scripts and held-out files beside data, by kind. In a folder of code, scripts and tests are the data."""
     data = list(filter(is_data, files))
     held = [file for file in data if is_held_out(file.order_name)]
     tables = [file for file in data if file.format != "text"]
@@ -141,7 +147,7 @@ _NO_VALUE = ("__HIVE_DEFAULT_PARTITION__", "")
 
 
 def folder_values(file: InputFile, columns: Iterable[str]) -> dict[str, str | None]:
-    """For those of `columns` that a folder in the file's path, as the recipe spells it, is named for."""
+    """Return the values that folders such as `lang=en` in the file's path give to `columns`."""
     if "=" not in file.name:
         return {}
     steps = (step.partition("=") for step in file.name.split("/")[:-1])
@@ -206,7 +212,7 @@ def _possible_tables(root: Location, paths: Collection[str]) -> Iterator[Locatio
 
 
 def check_not_a_table(root: Location, paths: Collection[str]) -> None:
-    """`paths` are the files that would be read."""
+    """Refuse to read `paths` if they belong to a table format."""
 
     def check(table: Location) -> None:
         for folder, names, kind, way in _TABLES:

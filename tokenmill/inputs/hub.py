@@ -32,7 +32,7 @@ def parse_pinned(url: str) -> tuple[str, str, str]:
 
 
 def fetch(url: str, start: int, end: int) -> bytes:
-    """One request, where the Hub's own file system would first ask about the repository and the file."""
+    """Read a range in one request. The Hub's own file system would first ask about the repository and the file."""
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -76,7 +76,7 @@ def files_of(repo: str, commit: str, split: HubSplit) -> Iterator[InputFile]:
 
 
 def _classes_named(given: Input, split: HubSplit) -> dict[str, list[str]]:
-    """Only where `where` uses a name, so that a recipe of numbers keeps its keys."""
+    """Return the class names of the columns that `where` compares with a name."""
     classes = {column.casefold(): names for column, names in split.classes.items()} | split.classes
     return {
         each.column: names
@@ -134,7 +134,10 @@ def _split(repo: str, commit: str, config: str | None, split: str, cache: Locati
 
 
 def list_hub(given: Input, splits: list[str], cache: Location) -> Listing:
-    """A commit's listing never changes, so it is cached: later builds skip `datasets`, and pinned ones the Hub."""
+    """List a Hub dataset's files.
+
+    A commit's listing never changes, so it is cached: later builds skip `datasets`, and pinned ones the Hub.
+    """
     repo, commit = str(given.hub), given.revision or ""
     configs: list[str | None] = [*given.config] or [None]
     wanted = [(config, split) for config in configs for split in splits]

@@ -37,7 +37,7 @@ Found = dict[str, tuple[int, str]]  # size and identity, by path below a folder
 
 
 class UnknownFormat(TokenmillError):
-    """There are files, and no name tells its format."""
+    """No name among the files tells its format."""
 
 
 @dataclass
@@ -128,7 +128,7 @@ def _unlisted_arrow_files(root: Location, found: Found) -> set[str]:
 
 
 def _unpacked_archives(kinds: dict[str, str | None]) -> set[str]:
-    """`a.zip` beside `a/` or `a.jsonl`: reading both would double every document."""
+    """Find archives such as `a.zip` beside `a/` or `a.jsonl`: reading both would double every document."""
     if not (archives := [path for path, kind in kinds.items() if kind in ARCHIVES]):
         return set()
     others = [path for path, kind in kinds.items() if kind and kind not in ARCHIVES]

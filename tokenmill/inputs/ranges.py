@@ -54,7 +54,7 @@ def merged_blocks(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 class RangeReader(SeekableBytes):
-    """`wanted` names the ranges that will be read. Other reads work too, a request each."""
+    """Reads a remote file ahead. `wanted` names the ranges that will be read. Other reads work too, a request each."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, wanted: Iterable[tuple[int, int]]) -> None:
         super().__init__(size)
@@ -160,7 +160,7 @@ def positional(stored: IO[bytes]) -> ReadAt:
 
 
 class ByteRange(SeekableBytes):
-    """`size` bytes from `start`, as a file."""
+    """A view of `size` bytes from `start`, as a file."""
 
     def __init__(self, read_at: ReadAt, start: int, size: int) -> None:
         super().__init__(size)

@@ -55,7 +55,7 @@ def has_copy(file: InputFile) -> bool:
 
 
 def open_copy(file: InputFile, download: Callable[[IO[bytes]], None]) -> IO[bytes]:
-    """`download` fills the copy, for the first who asks. The others wait."""
+    """Open a local copy of a remote file. `download` fills the copy, for the first who asks. The others wait."""
     while True:
         with _lock:
             if (copy := _copies.get(key := (file.url, file.identity))) is None:

@@ -74,7 +74,10 @@ class WebFile:
 
 
 def _as_typed(url: str) -> Any:
-    """The client would rewrite `%2F`, and a signature covers the spelling. Only what cannot be sent is escaped."""
+    """Keep a URL as it was typed.
+
+    The client would rewrite `%2F`, and a signature covers the spelling. Only what cannot be sent is escaped.
+    """
     from yarl import URL
 
     parts = urlsplit(url)
@@ -99,7 +102,10 @@ def _wait(work: Coroutine[Any, Any, T]) -> T:
 
 
 def _refuse_web_page(url: str, reply: Any, head: bytes) -> None:
-    """Some servers call every file HTML, so the type alone does not tell."""
+    """Refuse a web page that stands in for a data file.
+
+    Some servers call every file HTML, so the type alone does not tell.
+    """
     if reply.content_type not in ("text/html", "application/xhtml+xml"):
         return
     name = Location(url).name
@@ -136,7 +142,7 @@ def _facts(reply: Any) -> WebFile:
 
 @contextmanager
 def request(url: str, headers: dict[str, str]) -> Iterator[tuple[WebFile, Iterator[bytes]]]:
-    """One GET: what it says of the file, and its body as sent. Raises FileNotFoundError."""
+    """Send one GET, and give what it says of the file and its body as sent. Raises FileNotFoundError."""
     from aiohttp import ClientTimeout
 
     client = _client()
@@ -185,7 +191,7 @@ def _first_byte(url: str) -> WebFile:
 
 
 def serves_ranges(url: str) -> bool:
-    """As the last look found. A server that has none starts to send the whole file at each."""
+    """Tell whether a server honoured ranges when last asked. One that does not sends the whole file each time."""
     return _serves_ranges[url] if url in _serves_ranges else _first_byte(url).start == 0
 
 

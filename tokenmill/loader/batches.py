@@ -14,7 +14,7 @@ from tokenmill.storage.pinned.folder import Array
 
 @dataclass(frozen=True)
 class RowSegments:
-    """Where a document or a row begins, by row and then by column."""
+    """The places where a document or a row begins, by row and then by column."""
 
     rows: Array
     columns: Array
@@ -42,12 +42,12 @@ def _segments(keys: Array, firsts: Array, length: int) -> tuple[Array, Array, Ar
 
 
 def painted(values: Array, begins: Array, shape: tuple[int, int]) -> Array:
-    """Each value from where it begins to where the next does, in a flattened array. The first begins at 0."""
+    """Repeat each value from where it begins to where the next does, in a flattened array. The first begins at 0."""
     return np.repeat(values, np.diff(begins, append=shape[0] * shape[1])).reshape(shape)
 
 
 class WindowReader:
-    """`sources` are the names that the loader's batches index, if they tell sources."""
+    """Reads windows of one stream. `sources` are the names that the loader's batches index, if they tell sources."""
 
     def __init__(
         self, stream: ServedTokens, *, seq_len: int, segments: bool, isolate: bool, sources: Sequence[str], int32: bool
@@ -148,7 +148,7 @@ def finish(arrays: dict[str, Any], max_seqlen: int, widen: Callable[[Any], Any],
 
 
 class BatchReader:
-    """`widths` tells, for each reader, how many tokens the windows at some starts have."""
+    """Reads whole batches. `widths` tells, for each reader, how many tokens the windows at some starts have."""
 
     def __init__(
         self,
@@ -222,7 +222,7 @@ class BatchReader:
         return np.unpackbits(bits, axis=1, count=self._seq_len, bitorder="little").view(bool)
 
     def _segments(self, shares: _Shares, filled: Array) -> tuple[Array, Array]:
-        """Where in the flattened group each row and each document begins, and its source."""
+        """Return where in the flattened group each row and each document begins, and its source."""
         begins = [np.flatnonzero(filled == 0) * self._seq_len]
         sources = [np.zeros(len(begins[0]), np.uint8)]
         for rows, windows in shares:

@@ -55,7 +55,7 @@ class ChosenDevice:
         self.note()
 
     def _current(self) -> int | None:
-        """None when there is no choice to make."""
+        """Return the current GPU, or None when there is no choice to make."""
         if self._device is None or self._device.type != "cuda" or self._device.index is not None:
             return None
         cuda = sys.modules["torch"].cuda
@@ -167,7 +167,7 @@ def _receive(copy: _Copy, side: SideStream, wide: torch.dtype) -> Batch:
 
 
 def through_ring(batches: Iterable[HostBatch], side: SideStream, int32: bool) -> Iterator[Batch]:
-    """Only the pinned buffers are reused. Every yielded tensor is new memory."""
+    """Copy batches to the GPU. Only the pinned buffers are reused. Every yielded tensor is new memory."""
     wide = torch.int32 if int32 else torch.int64
     under_way: deque[_Copy] = deque()
     for batch, buffer in zip(batches, cycle([_Buffer() for _ in range(RING_BUFFERS)]), strict=False):

@@ -25,8 +25,8 @@ from tokenmill.loader.processes import DataWorker, Ranks, WorkerBoard, data_work
 from tokenmill.loader.ranges import listed, merged
 from tokenmill.loader.raw import token_dtype
 from tokenmill.loader.schedule import Schedule, ServedWindow
-from tokenmill.loader.sequence import Weave, WindowSequence
-from tokenmill.loader.state import RunPlace, build_states, position_in, position_of, read_state, state_of
+from tokenmill.loader.sequence import BlendSchedule, WindowSequence
+from tokenmill.loader.state import RunPosition, build_states, position_in, position_of, read_state, state_of
 from tokenmill.loader.stream import ServedTokens, StreamRequest
 from tokenmill.storage.pinned.folder import Array
 
@@ -156,7 +156,7 @@ class Loader:
             "seed": seed,
             "tails": not drop_last,
         }
-        self._sequence = self._sequence_for(self._settings, Weave([each.turns for each in members]))
+        self._sequence = self._sequence_for(self._settings, BlendSchedule([each.turns for each in members]))
         self._yielded = 0  # batches since the start or the resumption
         self._ended = False  # the next iteration starts again
         self._begun: Schedule | None = None
@@ -174,10 +174,10 @@ class Loader:
             WindowReader(each, seq_len=seq_len, sources=self._sources, **options) for each in self._streams
         ]
 
-    def _sequence_for(self, settings: Mapping[str, Any], weave: Weave) -> WindowSequence:
+    def _sequence_for(self, settings: Mapping[str, Any], blend_schedule: BlendSchedule) -> WindowSequence:
         orders = [_window_order(stream, settings, self._drop_last) for stream in self._streams]
         epochs = None if settings["order"] == "random" else self._epochs
-        return WindowSequence(orders, weave, epochs, RunPlace.start(len(orders)))
+        return WindowSequence(orders, blend_schedule, epochs, RunPosition.start(len(orders)))
 
     @property
     def vocab_size(self) -> int | None:
@@ -312,7 +312,7 @@ class Loader:
 
     def _position_after(self, batches: int) -> dict[str, Any]:
         place = self._schedule().place_after(batches)
-        return position_of(place, self._streams, self._sequence.weave.turns, self._settings)
+        return position_of(place, self._streams, self._sequence.blend_schedule.turns, self._settings)
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_new_build: bool = False) -> None:
         """Go on from a state, at any batch size and world size, and with any weights and members in a blend.
@@ -321,8 +321,12 @@ class Loader:
         """
         saved = next(iter(build_states(position := position_in(state)).values()))
         settings = self._settings | {"order": self._order or saved["order"], "tails": saved.get("tails", False)}
-        sequence = self._sequence if settings == self._settings else self._sequence_for(settings, self._sequence.weave)
-        place = read_state(position, self._streams, sequence.weave.turns, settings, allow_new_build)
+        sequence = (
+            self._sequence
+            if settings == self._settings
+            else self._sequence_for(settings, self._sequence.blend_schedule)
+        )
+        place = read_state(position, self._streams, sequence.blend_schedule.turns, settings, allow_new_build)
         for member in sequence.ends:
             assert sequence.epochs is not None
             if (count := place.counts[member]) > (total := sequence.epochs * sequence.orders[member].windows):
@@ -380,11 +384,14 @@ class Loader:
 
     def _require_a_batch(self) -> None:
         schedule, sequence, seq_len = self._schedule(), self._sequence, self._settings["seq_len"]
-        empty = [m for m, order in enumerate(sequence.orders) if sequence.weave.turns[m] and not order.windows]
+        empty = [m for m, order in enumerate(sequence.orders) if sequence.blend_schedule.turns[m] and not order.windows]
         if not empty and (schedule.steps != 0 or schedule.resumed_at):
             return
         member = empty[0] if empty else min(sequence.ends, key=sequence.ends.__getitem__)
-        stream, share = self._streams[member], sequence.weave.turns[member] / sum(sequence.weave.turns)
+        stream, share = (
+            self._streams[member],
+            sequence.blend_schedule.turns[member] / sum(sequence.blend_schedule.turns),
+        )
         tokens = sum(end - start for start, end in stream.stretches)
         windows = max(int(sequence.count(member, np.array(schedule.resumed_at + schedule.global_batch))), 1)
         needed = f"{windows * seq_len + (stream.row_tokens is None):,}{' of them' * (share < 1)}"
@@ -398,9 +405,9 @@ class Loader:
         )
 
     def _start_again(self) -> None:
-        self._seek(replace(RunPlace.start(len(self._streams)), skip_steps=self._sequence.resumed.skip_steps))
+        self._seek(replace(RunPosition.start(len(self._streams)), skip_steps=self._sequence.resumed.skip_steps))
 
-    def _seek(self, place: RunPlace) -> None:
+    def _seek(self, place: RunPosition) -> None:
         self._sequence, self._yielded, self._ended = replace(self._sequence, resumed=place), 0, False
         self._begun = self._feed = self._dealt = None
         self._dealt_before = 0
@@ -408,7 +415,10 @@ class Loader:
             self._board = WorkerBoard()
 
     def _follow_the_group(self) -> None:
-        """The process group may have started after a batch. The steps to skip were meant for its batch size."""
+        """Take the rank from the process group.
+
+        The process group may have started after a batch. The steps to skip were meant for its batch size.
+        """
         if self._begun and self._ranks().world_size > self._begun.world_size:
             self._seek(replace(self._begun.place_after(self._yielded), skip_steps=self._sequence.resumed.skip_steps))
 

@@ -36,7 +36,7 @@ def hashed(seed: int, *words: Any) -> Array:
 
 
 def permuted(indices: Array, sizes: Any, keys: Array, *, inverse: bool = False) -> Array:
-    """Each index's image under the permutation of `range(size)` that its key picks.
+    """Return each index's image under the permutation of `range(size)` that its key picks.
 
     A Feistel network permutes the next power of two, and is applied again until the result is in range.
     """
@@ -145,7 +145,7 @@ class WindowOrder:
         return epochs * self.windows + self._shuffle(long, epochs, inverse=True) * self._pieces + pieces
 
     def touching(self, starts: Array, ends: Array) -> tuple[Array, Array]:
-        """For each token range, the range of windows that read any of it. There must be one stretch."""
+        """Return, for each token range, the range of windows that read any of it. There must be one stretch."""
         starts, ends = starts - self._firsts[0], ends - self._firsts[0]
         lows = np.clip((starts - self.width) // self._seq_len + 1, 0, self.windows)
         return lows, np.clip(-(-ends // self._seq_len), lows, self.windows)

@@ -74,7 +74,7 @@ def _stream(name: str, tokens: StoredArray, folder: PinnedFolder | None) -> Serv
 
 
 def array_stream(data: Any, dtype: str | None) -> ServedTokens:
-    """One array of ids, or a list of arrays as shards."""
+    """Serve one array of ids, or a list of arrays as shards."""
     several = isinstance(data, list | tuple) and len(data) > 0 and np.ndim(data[0]) > 0
     arrays = [_narrow(array, dtype) for array in (data if several else [data])]
     widest = np.result_type(*arrays)

@@ -11,7 +11,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.loader.batches import NO_MEMBER
 from tokenmill.loader.ranges import FAR, holds, merged
 from tokenmill.loader.sequence import WindowSequence
-from tokenmill.loader.state import RunPlace
+from tokenmill.loader.state import RunPosition
 from tokenmill.storage.pinned.folder import Array
 
 #: The order is computed this many windows of each build ahead, to spread NumPy's overhead.
@@ -44,12 +44,12 @@ class Schedule:
 
     @cached_property
     def resumed_at(self) -> int:
-        """In windows. Under another batch size, this need not be a whole number of steps."""
+        """The windows served before the resumption. Under another batch size, they need not make whole steps."""
         return self.sequence.resumed.windows
 
     @cached_property
     def windows(self) -> int | None:
-        """In the whole run."""
+        """The windows in the whole run."""
         return min(self.sequence.ends.values(), default=None)
 
     @cached_property
@@ -100,7 +100,7 @@ class Schedule:
 
     @cached_property
     def batches(self) -> int | None:
-        """Those left to serve at the resumption."""
+        """The batches left to serve at the resumption."""
         return None if self.steps is None else self.steps - self.first_step - int(self._jumps[1][-1])
 
     def _steps_of(self, batches: Array) -> Array:
@@ -108,7 +108,7 @@ class Schedule:
         return self.first_step + batches + skipped[np.searchsorted(served, batches, side="right")]
 
     def step_after(self, batches: int) -> int:
-        """One more than the step of the last of these."""
+        """Return the step that follows this many batches."""
         if not batches or not len(self._skipped):
             return self.first_step + batches
         return int(self._steps_of(np.array(batches - 1))) + 1
@@ -123,13 +123,13 @@ class Schedule:
             return self.resumed_at - 1
         return self._windows_before(self.step_after(batches or 1)) - 1
 
-    def place_after(self, batches: int) -> RunPlace:
+    def place_after(self, batches: int) -> RunPosition:
         windows = self._windows_before(self.step_after(batches))
         skipped = np.minimum(self._skipped * self.global_batch + self._offset, windows)
         return replace(self.sequence.advanced(windows, merged(skipped)), skip_steps=self._pinned_skips)
 
     def rows(self, steps: Array) -> tuple[Array, Array]:
-        """This rank's windows at each step, as [steps, batch_size] members and first tokens."""
+        """Return this rank's windows at each step, as [steps, batch_size] members and first tokens."""
         if self.rank is None:
             raise TokenmillError(
                 f"the world size is {self.world_size}, and nothing tells this process's rank. "
@@ -161,7 +161,7 @@ class Schedule:
                 members, starts, size = members[size:], starts[size:], min(2 * size, most)
 
     def serving(self, member: int, windows: Array) -> list[ServedWindow]:
-        """Where any rank is served these windows of a member, which are numbered as they are stored."""
+        """Return where any rank is served these windows of a member, which are numbered as they are stored."""
         order, passes = self.sequence.orders[member], self.sequence.epochs
         if passes is None or self.steps is None:
             raise TokenmillError('an endless run (epochs=None or order="random") has no list of steps. Give epochs.')

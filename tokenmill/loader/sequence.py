@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenmill.loader.order import WindowOrder
 from tokenmill.loader.ranges import holds, merged
-from tokenmill.loader.state import RunPlace
+from tokenmill.loader.state import RunPosition
 from tokenmill.storage.pinned.folder import Array
 
 #: The turns repeat after at most this many windows, so a weight counts to one part in as many.
@@ -54,7 +54,7 @@ def _deal(turns: Sequence[int]) -> Array:
     return dealt
 
 
-class Weave:
+class BlendSchedule:
     """An endless sequence of members, each with so many `turns` in a round.
 
     In any stretch of it, each is less than two windows from its share.
@@ -74,7 +74,7 @@ class Weave:
         return rounds * self.turns[member] + np.searchsorted(self._places[member], inside.astype(np.int32))
 
     def place(self, member: int, turn: Any) -> Any:
-        """Where the member's turn of this number comes. A Python integer gives one, which cannot overflow."""
+        """Return where the member's turn of this number comes. A Python integer gives one, which cannot overflow."""
         rounds, inside = divmod(turn, self.turns[member])
         places = self._places[member][inside]
         return rounds * len(self._members) + (int(places) if isinstance(turn, int) else places)
@@ -85,9 +85,9 @@ class WindowSequence:
     """A window's place counts the windows of all builds before it. Its count is of those of its own build."""
 
     orders: list[WindowOrder]
-    weave: Weave
+    blend_schedule: BlendSchedule
     epochs: int | None
-    resumed: RunPlace
+    resumed: RunPosition
 
     @cached_property
     def origin(self) -> int:
@@ -97,29 +97,31 @@ class WindowSequence:
     @cached_property
     def _counts_at_origin(self) -> list[int]:
         since = np.array(self.resumed.since)
-        return [count - int(self.weave.before(member, since)) for member, count in enumerate(self.resumed.counts)]
+        return [
+            count - int(self.blend_schedule.before(member, since)) for member, count in enumerate(self.resumed.counts)
+        ]
 
     @cached_property
     def ends(self) -> dict[int, int]:
-        """By member, the place at which it is asked for a window that it does not have. The first ends the run."""
+        """Return, by member, the position at which it runs out of windows. The first ends the run."""
         if self.epochs is None:
             return {}
-        members = [member for member, turns in enumerate(self.weave.turns) if turns]
+        members = [member for member, turns in enumerate(self.blend_schedule.turns) if turns]
         return {member: self.place(member, self.epochs * self.orders[member].windows) for member in members}
 
     def count(self, member: int, places: Array) -> Array:
-        return self._counts_at_origin[member] + self.weave.before(member, places - self.origin)
+        return self._counts_at_origin[member] + self.blend_schedule.before(member, places - self.origin)
 
     def place(self, member: int, count: int) -> int:
-        return self.origin + self.weave.place(member, count - self._counts_at_origin[member])
+        return self.origin + self.blend_schedule.place(member, count - self._counts_at_origin[member])
 
     def places(self, member: int, counts: Array) -> Array:
         """The place of each of the member's windows, or -1 if it was skipped or came under other weights."""
         turns = counts - self._counts_at_origin[member]
-        known = (turns >= 0) & ~holds(self.resumed.skipped[member], counts) & (self.weave.turns[member] > 0)
+        known = (turns >= 0) & ~holds(self.resumed.skipped[member], counts) & (self.blend_schedule.turns[member] > 0)
         places = np.full(len(counts), -1)
         if known.any():
-            places[known] = self.origin + self.weave.place(member, turns[known])
+            places[known] = self.origin + self.blend_schedule.place(member, turns[known])
         return places
 
     def _begun(self, member: int, counts: Array) -> Array:
@@ -127,15 +129,15 @@ class WindowSequence:
 
     def windows(self, places: Array) -> tuple[Array, Array]:
         """The member and the first token of the window at each place."""
-        members, starts = self.weave.members(places - self.origin), np.empty(len(places), np.int64)
+        members, starts = self.blend_schedule.members(places - self.origin), np.empty(len(places), np.int64)
         for member, order in enumerate(self.orders):
             if len(own := np.flatnonzero(members == member)):
                 counts = self.count(member, places[own])
                 starts[own] = order.starts(counts) + self._begun(member, counts)
         return members, starts
 
-    def advanced(self, place: int, skipped: Array) -> RunPlace:
-        """Where the run stands at `place`, having passed over the `skipped` ranges of places since it resumed."""
+    def advanced(self, place: int, skipped: Array) -> RunPosition:
+        """Return the position at `place`, having passed over the `skipped` ranges of places since it resumed."""
         resumed, counts = self.resumed, [self.count(member, np.array(place)) for member in range(len(self.orders))]
         return replace(
             resumed,

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.format.arrays import ranges
 from tokenmill.format.files import BuildFiles
-from tokenmill.format.splits import INDEX_BLOCK, SplitReader, ranges
+from tokenmill.format.splits import INDEX_BLOCK, SplitReader
 from tokenmill.loader.checkpoint import MOST_HEADER_BYTES, read_outline
 from tokenmill.loader.order import WindowOrder
 from tokenmill.loader.state import build_states, damaged_state
@@ -128,7 +129,7 @@ def _order(build: BuildFiles, state: Mapping[str, Any]) -> WindowOrder:
 
 
 def passes(build: BuildFiles, state: Mapping[str, Any] | None) -> Iterator[Array]:
-    """For train's documents in order, a block at a time: the epochs in which a served window touched each.
+    """Yield, for a block of train's documents at a time, the epochs in which a served window touched each.
 
     `state` is from `run_state`. With None, the whole build was served once.
     """

@@ -64,8 +64,8 @@ class SavedSkips(TypedDict):
 
 
 @dataclass(frozen=True)
-class RunPlace:
-    """Where a run stands. `counts` and `skipped` go by the loader's members."""
+class RunPosition:
+    """The position of a run. `counts` and `skipped` go by the loader's members."""
 
     counts: list[int]
     skipped: list[Array]
@@ -98,7 +98,7 @@ def _turns(ids: Sequence[str], turns: Sequence[int]) -> dict[str, int]:
 
 
 def position_of(
-    place: RunPlace, streams: Sequence[ServedTokens], turns: Sequence[int], settings: Mapping[str, Any]
+    place: RunPosition, streams: Sequence[ServedTokens], turns: Sequence[int], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     states = [
         {"version": POSITION_VERSION, "windows": count, "begun": begun, "build": stream.id}
@@ -202,7 +202,7 @@ def read_state(
     turns: Sequence[int],
     settings: Mapping[str, Any],
     allow_new_build: bool,
-) -> RunPlace:
+) -> RunPosition:
     """The place at which to go on, if each build would have given this loader the same windows so far."""
     state, seq_len = position_in(state), settings["seq_len"]
     saved_length = next(iter((absent := build_states(state)).values()))["seq_len"]
@@ -234,7 +234,7 @@ def read_state(
             " and ".join(map(redact, joined)),
         )
     ids = [saved["build"] if saved else stream.id for stream, saved in zip(streams, found, strict=True)]
-    return RunPlace(
+    return RunPosition(
         counts=[saved["windows"] if saved else 0 for saved in found],
         skipped=[merged(saved.get("skipped", []) if saved else []) for saved in found],
         begun=[saved.get("begun", 0) if saved else 0 for saved in found],

@@ -161,7 +161,7 @@ class TokenStore:
         return ids
 
     def mask(self, index: int) -> Array:
-        """For each of a document's ids, whether it is trained as a target. With no masks in the build, all are."""
+        """Return whether each of a document's ids is trained as a target. With no masks in the build, all are."""
         masks, (_, places) = self._documents.masks, self._places(index)
         return _joined([masks.read(start, end) if masks else np.ones(end - start, bool) for start, end in places])
 

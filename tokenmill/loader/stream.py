@@ -65,7 +65,7 @@ class ServedTokens:
 
 
 def build_stream(build: BuildFiles, request: StreamRequest) -> ServedTokens:
-    """One split of a build, or one source's range of it."""
+    """Open one split of a build, or one source's range of it."""
     split, source, manifest = build.split_name(request.split), request.source, build.manifest
     if request.dtype not in (None, manifest["dtype"]):
         raise TokenmillError(f"{build.url} holds {manifest['dtype']}, not {request.dtype}. Leave dtype out.")
@@ -106,7 +106,7 @@ def build_stream(build: BuildFiles, request: StreamRequest) -> ServedTokens:
 
 
 def _token_ranges(build: BuildFiles, split: str, documents: Array) -> Array:
-    """Where the tokens of these ranges of documents lie."""
+    """Return where the tokens of these ranges of documents lie."""
     if not len(documents):
         return documents
     reader = SplitReader(build, split)

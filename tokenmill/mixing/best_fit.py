@@ -21,7 +21,10 @@ class Packed(NamedTuple):
 
 
 def windows(tables: Iterable[np.ndarray], row_tokens: int) -> Iterator[np.ndarray]:
-    """A short last window would pack badly, so it joins the one before."""
+    """Cut the documents into windows that are packed one by one.
+
+    A short last window would pack badly, so it joins the one before.
+    """
     size = WINDOW_ROWS * row_tokens
     held: list[np.ndarray] = []
     tokens = documents = 0
@@ -38,7 +41,7 @@ def windows(tables: Iterable[np.ndarray], row_tokens: int) -> Iterator[np.ndarra
 
 
 def _best_fit_decreasing(lengths: np.ndarray, row_tokens: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each piece's row, and each row's first piece. Equal pieces are placed a row's worth at a time."""
+    """Return each piece's row, and each row's first piece. Equal pieces are placed a row's worth at a time."""
     order = np.argsort(-lengths, kind="stable")
     sizes, counts = np.unique(-lengths, return_counts=True)
     open_rows: dict[int, list[int]] = {}  # by the room left

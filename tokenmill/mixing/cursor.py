@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.concurrency import check_stop
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
-from tokenmill.filters import FATES, Sieve, columns_for
+from tokenmill.filters import OUTCOMES, DocumentFilter, columns_for
 from tokenmill.filters.decontaminate import CONTAMINATED, OverlapColumn, OverlapTally
 from tokenmill.filters.dedup import SignatureColumn
 from tokenmill.filters.rule import Claims
@@ -19,19 +19,19 @@ from tokenmill.inputs.units import ARCHIVES, Unit
 from tokenmill.mixing.history import History
 from tokenmill.mixing.layout import ChosenDocuments, InputTable, allowed_tokens, later_epochs, tokens_of
 from tokenmill.mixing.ledger import Ledger
-from tokenmill.mixing.order import document_stream
 from tokenmill.mixing.passes import DocumentKeys, addresses
+from tokenmill.mixing.stream import document_stream
 from tokenmill.mixing.supply import SourceParts, parts_of
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.columns import IdentityColumn, NamedColumns
 from tokenmill.parts.job import Part, columns_in_turn
 from tokenmill.parts.notes import PartNotes
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.curriculum import Ask
+from tokenmill.recipe.curriculum import SourceBudget
 from tokenmill.sources.faults import describe_places
 from tokenmill.sources.scores import has_no_score
 from tokenmill.storage.spill import Spill
-from tokenmill.tables.records import DOCUMENT, Destination, Table, Untaken, reaching, rows_of
+from tokenmill.tables.records import DOCUMENT, Destination, Table, UntakenDocuments, reaching, rows_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class SourceCursor:
     def __init__(self, selection: Selection, supply: SourceParts, ledger: Ledger, own_validation: bool = False) -> None:
         plan, self._name = selection.plan, supply.source
         self._selection, self._ledger, self._own_validation = selection, ledger, own_validation
-        self._sieve = Sieve.of(plan, self._name, own_validation=own_validation)
+        self._filter = DocumentFilter.of(plan, self._name, own_validation=own_validation)
         self._seed = salt("sample", plan.recipe.seed) if plan.recipe.shuffle else None
         inputs = plan.sources[self._name]
         self._units = inputs.validation_units if own_validation else inputs.units
@@ -65,7 +65,7 @@ class SourceCursor:
         self._needed = columns = columns_for(plan, self._name, own_validation)
         self._columns = columns_in_turn(PartCache(plan.cache), self._parts, columns, selection.lookups)
         self._stream = document_stream(waves, map(self._open, self._parts), self._seed, selection.spill)
-        self._untaken = Untaken({}, selection.spill)
+        self._untaken = UntakenDocuments({}, selection.spill)
         self._first_epoch: list[ChosenDocuments] = []  # and the served documents that have passes left
         self._later = later_epochs(self._first_epoch, selection.spill, self._seed)
         self._epoch, self._unmet = 0, False  # of the untaken
@@ -96,7 +96,7 @@ class SourceCursor:
                 documents=int(served.sum()),
                 tokens=int(lengths.sum(where=served, dtype=np.int64)),
                 passes=int((lengths * passes).sum()),
-                left=self._sieve.usable({**columns, **added}),
+                left=self._filter.usable({**columns, **added}),
             )
         return {name: each for name, each in columns.items() if name != IdentityColumn.name} | added
 
@@ -109,13 +109,13 @@ class SourceCursor:
         for name in ("length", "place", "origin"):
             documents[name] = columns[name]
         documents["start"] = np.cumsum(columns["length"], dtype=np.uint32) - columns["length"]
-        self._ledger.open(unit, part, self._sieve.specials, self._own_validation)
+        self._ledger.open(unit, part, self._filter.specials, self._own_validation)
         return {name: each for name, each in columns.items() if name not in (DOCUMENT.names or ())} | {
             "document": documents
         }
 
     def _refill(self) -> bool:
-        self._untaken = Untaken(next(self._stream, {}), self._selection.spill)
+        self._untaken = UntakenDocuments(next(self._stream, {}), self._selection.spill)
         return bool(self._untaken)
 
     def _choose(self, table: Table, split: Destination, epoch: int = 0) -> ChosenDocuments:
@@ -127,36 +127,36 @@ class SourceCursor:
         return ChosenDocuments.of(table["document"], scores, epoch, self._selection.spill)
 
     def _judge(self, split: Destination, need: int | None) -> tuple[Table, np.ndarray, np.ndarray]:
-        """The documents up to the one that reaches `need`, or all. A fate depends only on those before it."""
+        """The documents up to the one that reaches `need`, or all. An outcome depends only on those before it."""
         rows = self._untaken.likely_rows(need)
         while True:
             table = self._untaken.head(rows)
             lengths = np.ascontiguousarray(table["document"]["length"])
             columns = table | {"length": lengths, "origin": table["document"]["origin"]}
-            fates, counted = self._sieve.judge(columns, split, self._selection.claims)
+            outcomes, counted = self._filter.judge(columns, split, self._selection.claims)
             count = len(lengths) if need is None else reaching(np.where(counted, lengths, 0), need)
             if count < len(lengths) or rows >= len(self._untaken):
                 self._untaken.advance(count)
-                return rows_of(table, slice(count)), fates[:count], counted[:count]
+                return rows_of(table, slice(count)), outcomes[:count], counted[:count]
             rows *= 4
 
     def _take_fresh(self, split: Destination, need: int | None) -> list[ChosenDocuments]:
-        taken, fates, counted = self._judge(split, need)
+        taken, outcomes, counted = self._judge(split, need)
         claims = self._selection.claims
-        self._ledger.settle(taken, fates)
+        self._ledger.settle(taken, outcomes)
         if OverlapColumn.name in taken:
-            dropped = np.flatnonzero(fates == FATES.index(CONTAMINATED.reason))
+            dropped = np.flatnonzero(outcomes == OUTCOMES.index(CONTAMINATED.reason))
             self._selection.overlaps.add(taken["document"]["file"][dropped], taken[OverlapColumn.name][dropped])
-        served = fates == FATES.index(SERVED.reason)
+        served = outcomes == OUTCOMES.index(SERVED.reason)
         if claims.chosen is not None:
-            claims.claim(rows_of(taken, np.flatnonzero((fates < len(Destination)) | served)))
+            claims.claim(rows_of(taken, np.flatnonzero((outcomes < len(Destination)) | served)))
         for held in claims.held.keys() & (set(Destination) if claims.holds_shares else {split}):
-            own = np.flatnonzero(fates == held if claims.holds_shares else counted)
+            own = np.flatnonzero(outcomes == held if claims.holds_shares else counted)
             claims.hold(held, taken["hash"].take(own), taken["document"]["origin"].take(own))
         if served.any():
             self._keep_for_later(rows_of(taken, np.flatnonzero(served)))
         for held, chosen in self.by_share.items():
-            if len(which := np.flatnonzero((fates == held) & ~counted)):
+            if len(which := np.flatnonzero((outcomes == held) & ~counted)):
                 chosen.append(self._choose(rows_of(taken, which), held))
         if not counted.any():
             return []
@@ -172,7 +172,7 @@ class SourceCursor:
 
     def _keep_for_later(self, served: Table) -> None:
         for passes in np.unique(served[PASSES_MADE]).tolist():
-            if passes < self._sieve.source.max_epochs:
+            if passes < self._filter.source.max_epochs:
                 self._refuse_missing_scores(table := rows_of(served, np.flatnonzero(served[PASSES_MADE] == passes)))
                 self._first_epoch.append(self._stored(table, Destination.train, passes))
 
@@ -184,20 +184,20 @@ class SourceCursor:
         _, file = self._selection.files[int(lacking["file"][0])]
         raise TokenmillError(
             f'source "{self._name}": {describe_places([(file, int(lacking["place"][0]))])[0]}: it has no number '
-            f"for order_by: {self._sieve.source.order_by}. Fill it in, or set on_bad_row: skip to drop such rows."
+            f"for order_by: {self._filter.source.order_by}. Fill it in, or set on_bad_row: skip to drop such rows."
         )
 
     def _take_repeat(self, need: int) -> ChosenDocuments:
         if not self._untaken:
             self._epoch, self._unmet, table = next(self._later)
-            self._untaken = Untaken(table, self._selection.spill)
+            self._untaken = UntakenDocuments(table, self._selection.spill)
         table = self._untaken.head(min(need, len(self._untaken)))  # a document has more than one token
         self._untaken.advance(count := reaching(table["document"]["length"], need))
         if self._unmet:
             self._ledger.take_back(SERVED.reason, table["document"]["length"][:count])
         return self._choose(rows_of(table, slice(count)), Destination.train, self._epoch)
 
-    def take(self, split: Destination, ask: Ask, *, last: bool = False) -> list[ChosenDocuments]:
+    def take(self, split: Destination, ask: SourceBudget, *, last: bool = False) -> list[ChosenDocuments]:
         """Whole documents, up to the first that reaches the ask. Fewer when the source runs dry, or `lacks` parts."""
         chosen: list[ChosenDocuments] = []
         need = ask.tokens
@@ -215,18 +215,18 @@ class SourceCursor:
             chosen += new
             need = None if need is None else need - tokens_of(new)
         if last:
-            self._untaken = Untaken({}, self._selection.spill)
+            self._untaken = UntakenDocuments({}, self._selection.spill)
         self._untaken.set_aside()
         return chosen
 
     def repeats_left(self) -> int:
-        """In tokens, once the first epoch is over."""
+        """Return how many tokens later epochs can still give."""
         if not self._epoch:
-            self._allowed = allowed_tokens(self._first_epoch, self._sieve.source.max_epochs)
+            self._allowed = allowed_tokens(self._first_epoch, self._filter.source.max_epochs)
         return max(self._allowed - self._ledger.delivered["train"], 0)
 
     def hold_out_everything(self) -> None:
-        """For a dataset's own validation split: also the texts that `val` has no room for."""
+        """Hold out all of a dataset's own validation split, also the texts that `val` has no room for."""
         claims, cache = self._selection.claims, PartCache(self._selection.plan.cache)
         deque(self._stream, 0)  # which enters every part in the ledger
         for columns in columns_in_turn(cache, self._parts, self._needed, self._selection.lookups):

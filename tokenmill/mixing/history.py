@@ -18,12 +18,12 @@ from tokenmill.chat.template import stored_template
 from tokenmill.concurrency import Threads, check_stop, result_of
 from tokenmill.errors import TokenmillError
 from tokenmill.filters.dedup.signatures import SIGNATURE
+from tokenmill.format.arrays import ranges
 from tokenmill.format.codec import TextCodec
-from tokenmill.format.files import BuildFiles
-from tokenmill.format.integrity import check_file
+from tokenmill.format.files import BuildFiles, check_file
 from tokenmill.format.manifest import CHAT_TEMPLATE, SERVED, SERVED_SIGNATURES, sources_of
 from tokenmill.format.provenance import Provenance
-from tokenmill.format.splits import INDEX_BLOCK, SplitReader, ranges
+from tokenmill.format.splits import INDEX_BLOCK, SplitReader
 from tokenmill.format.text import percent
 from tokenmill.loader.served import passes
 from tokenmill.mixing.passes import ADDRESS, ORIGIN, PASSES, PassCounts, addresses, file_address, pass_records
@@ -32,7 +32,7 @@ from tokenmill.plan.earlier import EarlierBuild
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.arrays import stored_numbers
 from tokenmill.storage.location import Location
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import widened
 from tokenmill.tables.records import reaching
 from tokenmill.tokenizer.utf8 import binary_array
@@ -142,8 +142,8 @@ LEAST_LOSS = 0.01
 class History:
     held_out: PassCounts  # the documents of val and test
     served: PassCounts | None
-    signatures: list[Stored]  # of the held-out documents, with `dedup: near`
-    served_signatures: list[Stored]
+    signatures: list[SpilledArray]  # of the held-out documents, with `dedup: near`
+    served_signatures: list[SpilledArray]
     spill: Spill
     by_source: dict[str, dict[str, int]]  # as in the manifest
     has_addresses: bool  # some documents are known by file and row
@@ -165,7 +165,7 @@ class _Reader:
 
     def __init__(self, plan: Plan, spill: Spill, lock: Lock) -> None:
         self._plan, self._spill, self._lock = plan, spill, lock
-        self.signatures: list[Stored] = []
+        self.signatures: list[SpilledArray] = []
 
     def _keep(self, signatures: np.ndarray) -> None:
         with self._lock:
@@ -231,7 +231,7 @@ def _stored_table(build: BuildFiles, name: str, dtype: np.dtype[Any]) -> Iterato
 
 
 def served_by_source(earlier: EarlierBuild) -> dict[str, dict[str, int]]:
-    """Of the earlier build's own train split. It reads no token."""
+    """Count what was served of each source in an earlier build's own train split. It reads no token."""
     tallies: dict[str, Counter[str]] = {name: Counter() for name in earlier.manifest["sources"]}
     with earlier.open() as build:
         split, origins, first = SplitReader(build, "train"), Provenance(build, "train", ["source"]), 0

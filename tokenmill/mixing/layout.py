@@ -14,11 +14,11 @@ from tokenmill.filters.score import ScoreColumn
 from tokenmill.inputs.units import InputFile, member_file
 from tokenmill.mixing.history import History
 from tokenmill.mixing.ledger import Ledger
-from tokenmill.mixing.order import shuffled_order
 from tokenmill.mixing.passes import file_address
+from tokenmill.mixing.stream import shuffled_order
 from tokenmill.mixing.supply import SourceParts
 from tokenmill.parts.job import Part
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import permutation
 from tokenmill.tables.records import Table, rows_of, source_order
 
@@ -26,8 +26,8 @@ from tokenmill.tables.records import Table, rows_of, source_order
 class _Numbered(NamedTuple):
     source: str
     file: InputFile
-    names: Stored | None = None  # of an archive's members, end to end
-    edges: Stored | None = None
+    names: SpilledArray | None = None  # of an archive's members, end to end
+    edges: SpilledArray | None = None
 
 
 class InputTable:
@@ -72,10 +72,10 @@ class InputTable:
 
 
 class ChosenDocuments(NamedTuple):
-    """Some documents of one source, sorted by part and by their order in it."""
+    """Documents of one source, sorted by part and by their order in it."""
 
-    documents: Stored
-    scores: Stored | None
+    documents: SpilledArray
+    scores: SpilledArray | None
     epoch: int
     parts: np.ndarray
     part_edges: np.ndarray  # the row at which each of those parts starts, with the end last
@@ -129,7 +129,7 @@ def allowed_tokens(documents: list[ChosenDocuments], max_epochs: float) -> int:
 
 
 def later_epochs(documents: list[ChosenDocuments], spill: Spill, seed: int | None) -> Iterator[tuple[int, bool, Table]]:
-    """Endless. Each table comes with its epoch, and with whether this build meets it for the first time."""
+    """Yield the documents again and again, reshuffled, each table with its epoch and whether it is new here."""
     for epoch in count(1):
         due = [each for each in documents if each.epoch <= epoch]
         for number, index in enumerate(range(len(due)) if seed is None else permutation(len(due), salt(seed, epoch))):

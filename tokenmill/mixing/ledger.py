@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.filters import FATES
+from tokenmill.filters import OUTCOMES
 from tokenmill.filters.dedup import DUPLICATE, NEAR_DUPLICATE, SignatureColumn
 from tokenmill.filters.language import LANGUAGE, LanguageColumn
 from tokenmill.filters.quality import SignalsColumn
@@ -67,9 +67,9 @@ class Losses:
             return example._replace(high=int(table["hash"]["high"][row]), signature=signature)
         return example
 
-    def _cut(self, table: Table, fates: np.ndarray) -> None:
+    def _cut(self, table: Table, outcomes: np.ndarray) -> None:
         """A histogram holds the documents that came as far as the first rule set."""
-        reached = np.flatnonzero((fates < len(Destination)) | (fates >= FATES.index(RULE_SETS[0])))
+        reached = np.flatnonzero((outcomes < len(Destination)) | (outcomes >= OUTCOMES.index(RULE_SETS[0])))
         signals, documents = table[SignalsColumn.name].take(reached), table["document"].take(reached)
         left = np.ones(len(reached), bool)
         for threshold in self.thresholds:
@@ -84,13 +84,13 @@ class Losses:
                 example = DroppedDocument(documents[row].copy(), round(float(measured[row]), 6))
                 self.examples.setdefault(key, []).append(example)
 
-    def add(self, table: Table, fates: np.ndarray) -> None:
-        for fate in np.flatnonzero(np.bincount(fates)).tolist():
-            if fate >= len(Destination) and (reason := FATES[fate]) not in RULE_SETS:
-                for row in self._first(reason, fates == fate):
+    def add(self, table: Table, outcomes: np.ndarray) -> None:
+        for outcome in np.flatnonzero(np.bincount(outcomes)).tolist():
+            if outcome >= len(Destination) and (reason := OUTCOMES[outcome]) not in RULE_SETS:
+                for row in self._first(reason, outcomes == outcome):
                     self.examples.setdefault(reason, []).append(self._example(table, row, reason))
         if SignalsColumn.name in table:
-            self._cut(table, fates)
+            self._cut(table, outcomes)
         if LanguageColumn.name in table:
             codes, counts = np.unique(table[LanguageColumn.name], return_counts=True)
             self.languages.update(dict(zip(map(_code, codes.tolist()), counts.tolist(), strict=True)))
@@ -120,7 +120,7 @@ class Ledger:
     distinct: DistinctCounter = field(default_factory=DistinctCounter)
 
     def open(self, unit: Unit, part: Part, specials: int, own_validation: bool) -> None:
-        """The part's documents count as unused until they meet a fate."""
+        """The part's documents count as unused until they meet an outcome."""
         (self.opened_for_validation if own_validation else self.opened).append((unit, part))
         receipt = part.receipt
         self.rows_read += receipt.documents + sum(receipt.dropped.values())
@@ -149,17 +149,17 @@ class Ledger:
             for (kind, (count, _, _, detail)), example in zip(self.notes.items(), examples, strict=True)
         }
 
-    def settle(self, table: Table, fates: np.ndarray) -> None:
-        self.losses.add(table, fates)
-        tokens = np.bincount(fates, table["document"]["length"]).astype(np.int64).tolist()
+    def settle(self, table: Table, outcomes: np.ndarray) -> None:
+        self.losses.add(table, outcomes)
+        tokens = np.bincount(outcomes, table["document"]["length"]).astype(np.int64).tolist()
         self.dropped_tokens["unused"] -= sum(tokens)
-        self.dropped_tokens.update(dict(list(zip(FATES, tokens, strict=False))[len(Destination) :]))
-        self.dropped["unused"] -= len(fates)
-        for fate, count in enumerate(np.bincount(fates).tolist()):
-            (self.kept if fate < len(Destination) else self.dropped)[FATES[fate]] += count
+        self.dropped_tokens.update(dict(list(zip(OUTCOMES, tokens, strict=False))[len(Destination) :]))
+        self.dropped["unused"] -= len(outcomes)
+        for outcome, count in enumerate(np.bincount(outcomes).tolist()):
+            (self.kept if outcome < len(Destination) else self.dropped)[OUTCOMES[outcome]] += count
 
     def take_back(self, reason: str, lengths: np.ndarray) -> None:
-        """Of documents that were dropped from the first epoch, and come in a later one."""
+        """Undo the count of documents that were dropped from the first epoch, and come in a later one."""
         self.dropped[reason] -= len(lengths)
         self.dropped_tokens[reason] -= (tokens := int(lengths.sum(dtype=np.int64)))
         self.kept[Destination.train.name] += len(lengths)

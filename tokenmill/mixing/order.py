@@ -1,4 +1,4 @@
-"""Put a source's documents in the order in which they are taken, and deal them into a stage's windows.
+"""Order a stage's documents: deal each source's into windows, and merge the sources by their shares.
 
 A plain shuffle misses by many points where documents are long. Here neighbours in the source form
 strata, and the strata are merged so that each advances evenly through its tokens.
@@ -7,10 +7,10 @@ A window takes about a hundred runs of neighbouring documents, spread evenly ove
 So it has the source's make-up, and packing still reads the cache in large runs.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from heapq import heapreplace
-from itertools import groupby, pairwise
+from itertools import groupby
 from math import ceil
 from typing import NamedTuple
 
@@ -19,15 +19,14 @@ import numpy as np
 from tokenmill.concurrency import read_ahead
 from tokenmill.digest import salt
 from tokenmill.mixing.layout import ChosenDocuments, SpanDocuments, tokens_of
-from tokenmill.parts.waves import TimedPart, Wave
+from tokenmill.mixing.stream import shuffled_order
 from tokenmill.recipe.model import Recipe
 from tokenmill.sources.scores import sort_keys
-from tokenmill.storage.spill import Spill, Stored
-from tokenmill.tables.hashing import permutation, scramble
+from tokenmill.storage.spill import Spill, SpilledArray
+from tokenmill.tables.hashing import permutation
 from tokenmill.tables.records import (
     DOCUMENT,
     Table,
-    Untaken,
     ends,
     joined,
     joined_tables,
@@ -35,94 +34,6 @@ from tokenmill.tables.records import (
     sorted_by_key,
     source_order,
 )
-
-#: With more documents than this, a plain shuffle is even enough.
-MOST_DOCUMENTS = 1 << 17
-#: Strata are merged this many at a time. A small sample then takes a fair amount from each group of
-#: them, even where one stratum's next document is too long to fit.
-FAN_IN = 8
-LEAST_STRATUM = 16
-
-
-def _merged(order: np.ndarray, lengths: np.ndarray, strata: np.ndarray) -> np.ndarray:
-    """Sort by how far each document's middle lies through its stratum, taken in this order."""
-    sizes, own = lengths[order].astype(np.int64), strata[order]
-    grouped, totals = np.argsort(own, kind="stable"), np.bincount(own, sizes)
-    middles = np.empty(len(order))
-    middles[grouped] = np.cumsum(sizes[grouped]) - sizes[grouped] / 2
-    return order[np.argsort((middles - (np.cumsum(totals) - totals)[own]) / totals[own], kind="stable")]
-
-
-def stratified_order(lengths: np.ndarray, luck: np.ndarray) -> np.ndarray:
-    """Return a permutation of documents that are given in the source's order, each with a random number."""
-    order, count = np.argsort(luck, kind="stable"), len(luck)
-    strata = next((each for each in (FAN_IN**2, FAN_IN) if count >= each * LEAST_STRATUM), 1)
-    if strata == 1:
-        return order
-    # A stratum ends at a document that its luck picks, so that removing another moves no border.
-    blocks = pairwise((np.arange(strata) * count // (strata - 1)).tolist())
-    borders = [start + int(luck[start:end].argmax()) for start, end in blocks]
-    numbers = np.searchsorted(borders, np.arange(count), "right").astype(np.uint8)
-    order = _merged(order, lengths, numbers)
-    return _merged(order, lengths, numbers // FAN_IN) if strata > FAN_IN else order
-
-
-def shuffled_order(lengths: np.ndarray, seed: int) -> np.ndarray:
-    """Return a seeded permutation of documents that are given in the source's order."""
-    if len(lengths) > MOST_DOCUMENTS:
-        return permutation(len(lengths), seed)
-    return stratified_order(lengths, scramble(np.arange(len(lengths), dtype=np.uint64), seed))
-
-
-_TIME, _LUCK = "time", "luck"
-
-
-def _by_luck(origins: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the order of the documents' luck, and that luck. Each copy of a text draws its own."""
-    order = np.argsort(luck := scramble(origins, seed))
-    ranked = luck[order]
-    if (repeated := np.append(False, ranked[1:] == ranked[:-1])).any():
-        order, rows = np.argsort(luck, kind="stable"), np.arange(len(luck))
-        copies = rows - np.maximum.accumulate(np.where(repeated, 0, rows))
-        luck[order[repeated]] = scramble(ranked[repeated] + copies[repeated].astype(np.uint64), seed)
-        order = np.argsort(luck)
-    return order, luck[order]
-
-
-def _started(table: Table, part: TimedPart, seed: int | None, spill: Spill) -> Untaken:
-    """Spread a part's documents over its time, so that its tokens come at an even pace."""
-    if seed is not None:
-        order, luck = _by_luck(table["document"]["origin"], seed)
-        table = rows_of(table, order) | {_LUCK: luck}
-    middles = ends(table["document"]) - table["document"]["length"] / 2
-    pace = (part.end - part.start) / max(part.part.receipt.tokens, 1)
-    untaken = Untaken(table | {_TIME: part.start + middles * pace}, spill)
-    untaken.set_aside()
-    return untaken
-
-
-def _ordered(table: Table, stratify: bool) -> Table:
-    times, luck = table.pop(_TIME), table.pop(_LUCK, None)
-    if luck is None or not stratify:
-        return rows_of(table, np.argsort(times, kind="stable"))
-    stored = source_order(table["document"])
-    return rows_of(table, stored[stratified_order(table["document"]["length"][stored], luck[stored])])
-
-
-def document_stream(waves: Sequence[Wave], tables: Iterable[Table], seed: int | None, spill: Spill) -> Iterator[Table]:
-    """Merge the waves' parts, whose `tables` come in the same order. Without a seed, rows keep their order."""
-    start, opened, started = 0.0, iter(tables), list[Untaken]()
-    for wave in waves:
-        started += [_started(next(opened), part, seed, spill) for part in wave.parts]
-        slabs = -(-sum(each.count_below(_TIME, wave.end) for each in started) // MOST_DOCUMENTS)
-        for end in np.linspace(start, wave.end, slabs + 1)[1:].tolist():
-            counts = [each.count_below(_TIME, end) for each in started]
-            heads = [each.take(count) for each, count in zip(started, counts, strict=True) if count]
-            if heads:
-                slab, heads = [_ordered(joined_tables(heads), stratify=slabs == 1)], []
-                yield slab.pop()  # so that a source which waits for its turn holds no table here
-        start, started = wave.end, [each for each in started if each]
-
 
 #: The size of a stage's window, which its sources divide by their shares.
 WINDOW_TOKENS = 64 << 20
@@ -170,7 +81,7 @@ def _of_round(parts: list[list[_Rows]], dealer: _Dealer, spill: Spill) -> Iterat
         yield joined_tables([_table(rows, spill) for rows in parts])
         return
     with closing(Spill()) as scratch:
-        dealt = list[tuple[dict[str, Stored], list[int]]]()
+        dealt = list[tuple[dict[str, SpilledArray], list[int]]]()
         for rows in parts:
             table = _table(rows, spill)
             windows = dealer.deal(table["document"]["length"])
@@ -210,8 +121,8 @@ TABLE_TOKENS = 1 << 22
 TABLE_DOCUMENTS = 1 << 17
 
 
-class Strand(NamedTuple):
-    """One source's documents for the stage, in their final order."""
+class StageSource(NamedTuple):
+    """The documents that one source gives a stage, in their final order."""
 
     tables: Iterator[np.ndarray]
     tokens: int
@@ -220,15 +131,15 @@ class Strand(NamedTuple):
 
 
 def _along_ramp(passed: np.ndarray, first: float, last: float) -> np.ndarray:
-    """When a share that moves evenly from `first` to `last` has given this much of its tokens."""
+    """Return when a share that moves evenly from `first` to `last` has given this much of its tokens."""
     return passed * (first + last) / (first + np.sqrt(first * first + (last * last - first * first) * passed))
 
 
 class _Timed:
     """A document's time is how far its middle lies through its own source, from 0 to 1, unless it has a ramp."""
 
-    def __init__(self, strand: Strand) -> None:
-        self._strand, self._passed = strand, 0
+    def __init__(self, stage_source: StageSource) -> None:
+        self._strand, self._passed = stage_source, 0
         self._documents, self._times = np.empty(0, DOCUMENT), np.empty(0)
 
     def before(self, time: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -245,15 +156,15 @@ class _Timed:
             self._passed = int(stops[-1]) if len(table) else self._passed
 
 
-def interleave(strands: Sequence[Strand]) -> Iterator[np.ndarray]:
-    tokens, documents = sum(s.tokens for s in strands), sum(s.documents for s in strands)
+def interleave(stage_sources: Sequence[StageSource]) -> Iterator[np.ndarray]:
+    tokens, documents = sum(s.tokens for s in stage_sources), sum(s.documents for s in stage_sources)
     steps = max(-(-tokens // TABLE_TOKENS), -(-documents // TABLE_DOCUMENTS))
-    timed = [_Timed(strand) for strand in strands]
+    timed = [_Timed(stage_source) for stage_source in stage_sources]
     for step in range(1, steps + 1):
         tables, times = zip(*(due for each in timed for due in each.before(step / steps)), strict=True)
         table = joined(list(tables))
         if len(table):
-            yield table if len(strands) == 1 else table.take(np.argsort(np.concatenate(times), kind="stable"))
+            yield table if len(stage_sources) == 1 else table.take(np.argsort(np.concatenate(times), kind="stable"))
 
 
 #: With more sources than this, their windows wait on disk.
@@ -297,7 +208,7 @@ def in_order(span: SpanDocuments, split: str, number: int, recipe: Recipe, spill
     """The `number`-th span of a split. It depends on no other span."""
     total = sum(map(tokens_of, span.chosen.values()))
     seed = salt("layout", recipe.seed, split, number) if recipe.shuffle else None
-    strands = []
+    stage_sources = []
     with closing(Spill()) as scratch:
         for name, chosen in span.chosen.items():
             if tokens := tokens_of(chosen):
@@ -309,5 +220,5 @@ def in_order(span: SpanDocuments, split: str, number: int, recipe: Recipe, spill
                 documents, rows = sum(each.documents.count for each in chosen), WINDOW_DOCUMENTS // len(span.chosen)
                 if len(span.chosen) > SOURCES_IN_MEMORY and documents > rows:
                     tables = _from_disk(tables, scratch, max(rows, 1))
-                strands.append(Strand(tables, tokens, documents, span.ramp.get(name)))
-        yield from interleave(strands)
+                stage_sources.append(StageSource(tables, tokens, documents, span.ramp.get(name)))
+        yield from interleave(stage_sources)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.digest import salt
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import found_at, scramble, widened
 from tokenmill.tables.records import sorted_by_key
 
@@ -43,7 +43,7 @@ def pass_records(hashes: np.ndarray, passes: np.ndarray | int) -> np.ndarray:
 
 
 def _summed(records: np.ndarray) -> np.ndarray:
-    """Of records sorted by their high halves: one for each hash."""
+    """Sum records that are sorted by their high halves into one for each hash."""
     if (records["high"][1:] != records["high"][:-1]).all():
         return records
     records = records.take(np.lexsort((records["low"], records["high"])))
@@ -57,7 +57,7 @@ def _summed(records: np.ndarray) -> np.ndarray:
 class PassCounts:
     def __init__(self, records: Iterable[np.ndarray]) -> None:
         self._spill, scratch = Spill(), Spill()
-        self._runs: list[tuple[np.uint64, np.uint64, list[Stored]]] = []  # by their lowest and highest hashes
+        self._runs: list[tuple[np.uint64, np.uint64, list[SpilledArray]]] = []  # by their lowest and highest hashes
         for table in sorted_by_key(((each["high"], each) for each in records if len(each)), scratch):
             table = _summed(table)
             columns = [self._spill.put(table[name]) for name in PASSES.names or ()]
@@ -65,14 +65,20 @@ class PassCounts:
         scratch.close()
 
     def of(self, keys: DocumentKeys) -> np.ndarray:
-        """Each build has counted a document under its tokens, and under either its origin or its address."""
+        """Return each document's passes.
+
+        Each build has counted a document under its tokens, and under either its origin or its address.
+        """
         as_read = self._of(widened(keys.origins, ORIGIN))
         if keys.addresses is not None:
             as_read += self._of(widened(keys.addresses, ADDRESS))
         return np.maximum(self._of(keys.identities), as_read)
 
     def _of(self, hashes: np.ndarray) -> np.ndarray:
-        """They are looked up in nearly sorted order. With its index in its low bits, a key needs no `argsort`."""
+        """Look up hashes.
+
+        They are looked up in nearly sorted order. With its index in its low bits, a key needs no `argsort`.
+        """
         counts, mask = np.zeros(len(hashes), np.int64), np.uint64((1 << len(hashes).bit_length()) - 1)
         keys = np.sort(hashes["high"] & ~mask | np.arange(len(hashes), dtype=np.uint64))
         order = (keys & mask).view(np.int64)

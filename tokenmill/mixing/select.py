@@ -18,7 +18,7 @@ from tokenmill.mixing.layout import ChosenDocuments, InputTable, Layout, SpanDoc
 from tokenmill.mixing.ledger import Ledger, Losses
 from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.curriculum import Ask
+from tokenmill.recipe.curriculum import SourceBudget
 from tokenmill.recipe.quality import RULE_SETS, thresholds
 from tokenmill.storage.spill import Spill
 from tokenmill.tables.records import Destination
@@ -90,26 +90,26 @@ class _Chooser:
         self.lacking: dict[str, None] = {}  # in the order in which they fell short
         self.dry: dict[str, str] = {}
 
-    def _take(self, name: str, split: Destination, ask: Ask, last: bool = False) -> list[ChosenDocuments]:
+    def _take(self, name: str, split: Destination, ask: SourceBudget, last: bool = False) -> list[ChosenDocuments]:
         chosen = self.cursors[name].take(split, ask, last=last)
         if self.cursors[name].lacks:
             self.lacking[name] = None
         return chosen
 
     def held_out(self) -> dict[Destination, list[SpanDocuments]]:
-        """Those that a share holds out are added as training takes its own."""
+        """Choose the held-out documents. Those that a share holds out are added as training takes its own."""
         weights = _weights(self._selection.plan, self._sources)
         counts = {split: self._curriculum.counts(split.name, weights) for split in _HELD}
         held: dict[Destination, dict[str, list[ChosenDocuments]]] = {split: {} for split in _HELD}
         for name, supply in self._sources.items():
             if supply.validation_waves:
                 own = SourceCursor(self._selection, supply, self.ledgers[name], own_validation=True)
-                ask = Ask(counts[Destination.val].get(name), at_most=True)
+                ask = SourceBudget(counts[Destination.val].get(name), at_most=True)
                 held[Destination.val][name] = own.take(Destination.val, ask, last=True)
                 own.hold_out_everything()
         for split, chosen in held.items():
             for name in (name for name in self._sources if name not in chosen):
-                chosen[name] = self._take(name, split, Ask(asked := counts[split].get(name, 0)))
+                chosen[name] = self._take(name, split, SourceBudget(asked := counts[split].get(name, 0)))
                 if (has := tokens_of(chosen[name])) < asked and not self.lacking:
                     raise TokenmillError(_too_few_to_hold(name, split, asked, has, self.ledgers[name]))
         return {
@@ -138,7 +138,7 @@ class _Chooser:
         return spans
 
     def shortfall(self) -> Shortfall:
-        """Only the first source that fell short is certain to need its next wave."""
+        """Say which sources need more parts. Only the first source that fell short is certain to need its next wave."""
         lacks = {name: self.cursors[name].lacks for name in self.lacking}
         sources = {
             name: _asking_more(self._sources[name], tokens, self.ledgers[name], certain=not number)
@@ -161,7 +161,10 @@ def _name_matches(ledgers: Iterable[Ledger], claims: Claims) -> None:
 def choose(
     plan: Plan, sources: Mapping[str, SourceParts], history: History | None, lookups: Executor
 ) -> Layout | Shortfall:
-    """It reads indexes and columns, and makes no part. Raises DamagedPart."""
+    """Choose the documents of each split and stage.
+
+    It reads indexes and columns, and makes no part. Raises DamagedPart.
+    """
     spill = Spill()
     claims = Claims(plan, spill)
     if history:

@@ -35,7 +35,7 @@ def cached_tokens(plan: Plan, layout: Layout, part: int, start: int, end: int) -
 
 
 def excerpts(plan: Plan, layout: Layout, documents: Sequence[Any], characters: int | None = None) -> list[Excerpt]:
-    """`documents` are of `DOCUMENT`. A text that is cut ends in an ellipsis."""
+    """Decode the start of each `DOCUMENT` record. A text that is cut ends in an ellipsis."""
     rows, skipped = [each.item() for each in documents], plan.tokenizer.specials - 1
 
     def head(row: tuple[int, ...]) -> list[int]:
@@ -53,7 +53,10 @@ def excerpts(plan: Plan, layout: Layout, documents: Sequence[Any], characters: i
 
 
 def _unencoded(plan: Plan, source: str, ledger: Ledger) -> dict[str, list[DroppedExample]]:
-    """These rows were dropped before `redact` saw them, and a manifest is passed on with its build."""
+    """Return examples of the rows that were dropped before encoding.
+
+    These rows were dropped before `redact` saw them, and a manifest is passed on with its build.
+    """
     found = {}
     for reason, rows in ledger.examples.items():
         texts = binary_array([text.encode() for _, _, text in rows])
@@ -67,7 +70,7 @@ def _unencoded(plan: Plan, source: str, ledger: Ledger) -> dict[str, list[Droppe
 
 
 def dropped_examples(plan: Plan, layout: Layout) -> dict[str, dict[str, list[DroppedExample]]]:
-    """By source, and then by reason."""
+    """Return examples of dropped documents by source, and then by reason."""
     dropped = [
         (name, reason, each)
         for name, ledger in layout.ledgers.items()

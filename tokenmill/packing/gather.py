@@ -34,7 +34,10 @@ def _checked_for(staging: Location) -> dict[int, tuple[int, ...]]:
 
 
 class PartPool:
-    """`wanted` is how many tokens will be copied from each part. A downloaded part goes once they all have been."""
+    """Keeps parts open while they are packed.
+
+    `wanted` is how many tokens will be copied from each part. A downloaded part goes once they all have been.
+    """
 
     def __init__(
         self,

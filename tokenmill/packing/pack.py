@@ -10,10 +10,9 @@ import numpy as np
 import xxhash
 
 from tokenmill.concurrency import Submissions, Workers, check_stop
-from tokenmill.format.files import BuildFiles
-from tokenmill.format.integrity import READ_BYTES, Damaged
+from tokenmill.format.arrays import ranges
+from tokenmill.format.files import READ_BYTES, BuildFiles, DamagedFile
 from tokenmill.format.manifest import SERVED, SERVED_SIGNATURES, Packing, Shard, Span, Split
-from tokenmill.format.splits import ranges
 from tokenmill.mixing.best_fit import pack_rows, windows
 from tokenmill.mixing.layout import Layout, SpanDocuments, tokens_of
 from tokenmill.mixing.order import in_order
@@ -25,7 +24,7 @@ from tokenmill.plan.earlier import EarlierBuild
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
 from tokenmill.storage.pinned.folder import Array
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.storage.writer import StoredFile, staged
 from tokenmill.tables.records import PADDING, blocks, copies_of, ends, token_count, tokens_by_part
 
@@ -119,7 +118,7 @@ class _SpilledBlocks:
     """A job's blocks wait on disk. Sent to another process, they become a list."""
 
     spill: Spill
-    stored: list[tuple[int, int, Stored]] = field(default_factory=list)
+    stored: list[tuple[int, int, SpilledArray]] = field(default_factory=list)
     wanted: Counter[int] = field(default_factory=Counter)  # tokens by part
 
     @property
@@ -177,7 +176,7 @@ def _write(jobs: Iterable[_Work], layout: Layout, workers: Workers) -> WrittenSh
 
 
 def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, workers: Workers, cut: bool) -> PackedSplit:
-    """With `cut`, runs of whole shards are jobs of their own. Raises DamagedPart."""
+    """Write one split's files. With `cut`, runs of whole shards are jobs of their own. Raises DamagedPart."""
     recipe, tokenizer = plan.recipe, plan.tokenizer
     row, shard_tokens = recipe.row_tokens, recipe.shard_tokens
     if row and shard_tokens:
@@ -240,5 +239,5 @@ def carry_split(earlier: EarlierBuild, split: str, staging: Location) -> PackedS
             expected = earlier.manifest["files"][name]
             files[name] = staged(staging / name, _chunks(build, name), expected["bytes"])
             if files[name][1]["sha256"] != expected["sha256"]:
-                raise Damaged(build, name)
+                raise DamagedFile(build, name)
     return PackedSplit(earlier.manifest["splits"][split], files, None)

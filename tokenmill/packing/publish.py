@@ -102,7 +102,7 @@ def tidy(output: Output) -> None:
 
 
 def _swap(output: Output, staging: Location, journal: Journal, check_lock: Callable[[], None]) -> Location | None:
-    """Under the lock. None, with nothing changed, if a file is neither staged nor in place."""
+    """Swap the staged files in, under the lock. Return None, with nothing changed, if a file is missing."""
     root, place, manifest = output.root, journal["place"], journal["manifest"]
     folder = root / place if place else root
     held = _sizes_in(staging, journal["staged"].values())
@@ -167,7 +167,7 @@ def _swap(output: Output, staging: Location, journal: Journal, check_lock: Calla
 
 
 def _sizes_in(staging: Location, paths: Iterable[str]) -> dict[str, int]:
-    """Of the files at the top of the folder and beside these paths."""
+    """Return the sizes of the files at the top of the folder and beside these paths."""
     folders = {"", *(path[: path.rfind("/") + 1] for path in paths)}
     return {at + name: size for at in folders for name, size in (staging / at).children().items()}
 
@@ -198,7 +198,10 @@ def _fence(staging: Location, earlier_attempts: list[str], check_lock: Callable[
 
 
 def _all_or_stop(action: Callable[[str], None], names: Iterable[str]) -> None:
-    """After a failure or Ctrl-C, no move outlives the call, and so the lock: copies under way abort first."""
+    """Move files side by side.
+
+    After a failure or Ctrl-C, no move outlives the call, and so the lock: copies under way abort first.
+    """
     stop = Event()
 
     def run(name: str) -> None:

@@ -165,14 +165,14 @@ def _lineage(plan: Plan, layout: Layout) -> dict[str, Any]:
 
 
 def _evaluations(layout: Layout, sets: EvaluationSets) -> Iterator[EvaluationRecord]:
-    needles, files = needles_of(sets), layout.files
+    ngram_index, files = needles_of(sets), layout.files
     for number, record in enumerate(sets.records):
         examples = [
-            Contamination(source=files[file][0], file=files[file][1].name, words=needles.words(needle).decode())
-            for file, needle in layout.overlaps.examples.get(number, [])
+            Contamination(source=files[file][0], file=files[file][1].name, words=ngram_index.words(entry).decode())
+            for file, entry in layout.overlaps.examples.get(number, [])
         ]
         dropped = layout.overlaps.dropped[number]
-        yield record | {"too_short": needles.too_short[number], "dropped": dropped, "examples": examples}
+        yield record | {"too_short": ngram_index.too_short[number], "dropped": dropped, "examples": examples}
 
 
 def _uses(plan: Plan, layout: Layout) -> Uses:

@@ -85,7 +85,10 @@ def write_shards(
     receipts: Mapping[int, Receipt],
     wanted: Mapping[int, int],
 ) -> WrittenShards:
-    """It tells its listener of each run of tokens written. Raises DamagedPart."""
+    """Write shards from blocks of documents.
+
+    It tells its listener of each run of tokens written. Raises DamagedPart.
+    """
     eos, written = np.array([job.eos], job.part_dtype), WrittenShards()
 
     def fill(block: Block) -> tuple[Block, np.ndarray, bytes]:

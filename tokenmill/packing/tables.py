@@ -14,7 +14,7 @@ from tokenmill.mixing.layout import InputTable, Layout, SpanDocuments
 from tokenmill.parts.cache import PartCache
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.storage.writer import FileWriter, StoredFile
 from tokenmill.tables.records import PADDING, ends, joined
 
@@ -24,7 +24,7 @@ _SCHEMA = pa.schema([("source", _NAME), ("file", _NAME), ("row", pa.int64()), ("
 
 
 def _numbers(values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
-    """From buffers, here and below: `pa.array` imports pandas, which takes longer than a small build."""
+    """Make an array from buffers, here and below: `pa.array` imports pandas, which takes longer than a small build."""
     bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [bitmap, pa.py_buffer(values)])
 
@@ -115,7 +115,7 @@ class MaskWriter:
         spans = layout.splits[split]
         chosen = ((name, each) for span in spans for name, own in span.chosen.items() for each in own)
         self._sources = {part: name for name, each in chosen for part in each.parts.tolist()}
-        self._fetched: dict[int, Stored] = {}
+        self._fetched: dict[int, SpilledArray] = {}
         self._odd = np.empty(0, bool)  # the bits that do not fill a byte yet
 
     def has_masked(self, span: SpanDocuments) -> bool:

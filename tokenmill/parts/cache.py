@@ -125,7 +125,7 @@ class PartCache:
         )
 
     def token_bytes(self, receipt: Receipt, start: int) -> bytes:
-        """`READ_BYTES` of the part's tokens, not yet checked."""
+        """Read `READ_BYTES` of the part's tokens, not yet checked."""
         with reading_part(receipt):
             return self.data(receipt.key).read(start, min(start + READ_BYTES, receipt.token_bytes))
 

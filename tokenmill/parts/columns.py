@@ -22,7 +22,7 @@ _COPIED_BYTES = 512
 
 
 def identities(tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Of documents that lie end to end, BOS and EOS included, in the tokenizer's own dtype."""
+    """Hash the tokens of documents that lie end to end, BOS and EOS included, in the tokenizer's own dtype."""
     offsets = np.append(0, np.cumsum(lengths, dtype=np.int64)) * tokens.itemsize
     if tokens.nbytes > _COPIED_BYTES * len(lengths):
         edges = offsets.tolist()

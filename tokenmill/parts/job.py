@@ -24,7 +24,10 @@ from tokenmill.tokenizer.resolve import Tokenizer
 
 @dataclass(frozen=True)
 class UnitJob:
-    """Every field is in the key of its parts, unless `compare=False` says that it cannot change them."""
+    """The work on one unit.
+
+    Every field is in the key of its parts, unless `compare=False` says that it cannot change them.
+    """
 
     number: int = field(compare=False)  # in the order of its source's units
     unit: Unit = field(compare=False)  # `unit_key` stands for it
@@ -90,7 +93,7 @@ class UnitParts:
     disagreed: bool = False  # the accelerator failed a spot check
 
 
-class Advance(NamedTuple):
+class JobProgress(NamedTuple):
     """What a running job tells its listener."""
 
     tokens: int
@@ -105,7 +108,7 @@ AHEAD_PARTS = 16
 def columns_in_turn(
     cache: PartCache, parts: Sequence[Part], columns: Sequence[AnyColumn], lookups: Executor
 ) -> Iterator[NamedColumns]:
-    """Raises DamagedPart when an index or a column has gone."""
+    """Yield each part's columns, reading ahead. Raises DamagedPart when an index or a column has gone."""
 
     def read(part: Part) -> NamedColumns:
         found = cached_columns(cache, part.receipt, columns)

@@ -46,7 +46,7 @@ class PartNotes:
         return PartNotes({kind: RowNote(*note) for kind, note in rows.items()}, left_out, dict(members), *dropped)
 
     def brief(self, also_files: Iterable[int]) -> "PartNotes":
-        """With only the members that its examples, and those files, name."""
+        """Return the notes with only the members that its examples, and those files, name."""
         named = {*also_files, *(note.file for note in self.rows.values())}
         named |= {file for rows in self.examples.values() for file, _, _ in rows}
         return replace(self, members={number: self.members[number] for number in named & self.members.keys()})
@@ -58,7 +58,7 @@ def _note(documents: Documents, count: int, first: int, detail: str) -> RowNote:
 
 @cache
 def _searches(spellings: tuple[str, ...]) -> tuple[list[int], np.ndarray, str]:
-    """Their first bytes, a table of the pairs of bytes that they start with, and a pattern for them all."""
+    """Return the spellings' first bytes, a table of their first pairs of bytes, and a pattern for them all."""
     pairs = np.zeros((256, 256), bool)
     for spelling in map(str.encode, spellings):
         pairs[spelling[0], spelling[1] if len(spelling) > 1 else slice(None)] = True

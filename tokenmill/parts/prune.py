@@ -30,7 +30,7 @@ _BYTES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True)
-class Item:
+class CacheEntry:
     kind: str  # part, sidecar, listing or leftover
     files: list[Location]
     bytes: int
@@ -56,7 +56,7 @@ def parse_size(text: str) -> int:
 
 
 def _is_leftover(name: str, info: dict[str, Any]) -> bool:
-    """Of a temporary file. Another machine's goes by age."""
+    """Tell whether a temporary file was abandoned. Another machine's goes by age."""
     return is_abandoned(name) or time.time() - modified_at(info) > UNFINISHED_SECONDS
 
 
@@ -98,22 +98,22 @@ def _clear_folder(folder: Location) -> bool:
     return cleared
 
 
-def _scratch_leftovers() -> list[Item]:
+def _scratch_leftovers() -> list[CacheEntry]:
     items = []
     for name, size in scratch_folder().children().items():
         entry = scratch_folder() / name
         if is_abandoned(name):
-            items.append(Item("leftover", [entry], size, 0))
+            items.append(CacheEntry("leftover", [entry], size, 0))
         if not owner_is_dead(name):
             continue
         folder = Location(entry.read().decode()) if name.startswith(staging.PREFIX) else entry
         if folder.name == name:
             size = sum(info["size"] for info in folder.files_below().values())
-            items.append(Item("leftover", [folder, entry], size, 0))
+            items.append(CacheEntry("leftover", [folder, entry], size, 0))
     return items
 
 
-def list_cache(cache: Location) -> list[Item]:
+def list_cache(cache: Location) -> list[CacheEntry]:
     """Least recently used first."""
     items = _scratch_leftovers()
     groups: dict[Location, dict[str, tuple[Location, dict[str, Any]]]] = defaultdict(dict)
@@ -124,7 +124,7 @@ def list_cache(cache: Location) -> list[Item]:
             if not match["unfinished"]:
                 groups[folder / match["key"]][match["kind"]] = folder / path, info
             elif _is_leftover(path, info):
-                items.append(Item("leftover", [folder / path], info["size"], 0))
+                items.append(CacheEntry("leftover", [folder / path], info["size"], 0))
     kinds = {
         ("part", "receipt"): "part",
         ("notes", "part", "receipt"): "part",
@@ -134,11 +134,11 @@ def list_cache(cache: Location) -> list[Item]:
     for group in groups.values():
         files, infos = zip(*(group[kind] for kind in sorted(group, reverse=True)), strict=True)  # the receipt first
         kind = kinds.get(tuple(sorted(group)), "leftover")
-        items.append(Item(kind, list(files), sum(info["size"] for info in infos), max(map(modified_at, infos))))
+        items.append(CacheEntry(kind, list(files), sum(info["size"] for info in infos), max(map(modified_at, infos))))
     return sorted(items, key=lambda item: item.used)
 
 
-def to_prune(items: list[Item], older_than: float | None, max_bytes: int | None) -> list[Item]:
+def to_prune(items: list[CacheEntry], older_than: float | None, max_bytes: int | None) -> list[CacheEntry]:
     """Leftovers always; then the least recently used, until both limits hold."""
     chosen = [item for item in items if item.kind == "leftover"]
     rest = [item for item in items if item.kind != "leftover"]
@@ -152,8 +152,8 @@ def to_prune(items: list[Item], older_than: float | None, max_bytes: int | None)
     return chosen
 
 
-def remove(items: list[Item]) -> None:
-    def remove_one(item: Item) -> None:
+def remove(items: list[CacheEntry]) -> None:
+    def remove_one(item: CacheEntry) -> None:
         for file in item.files:
             if owner_is_dead(file.name) and file.parent == scratch_folder():
                 file.remove_folder()

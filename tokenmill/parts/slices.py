@@ -18,7 +18,7 @@ from tokenmill.inputs.units import ARCHIVES, Unit
 from tokenmill.parts.transforms import Transform, transformed
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.faults import blamed_on
-from tokenmill.sources.formats.parquet import Extent, row_count, row_groups_extent
+from tokenmill.sources.formats.parquet import RowGroupExtent, row_count, row_groups_extent
 from tokenmill.sources.rows import Reading
 
 #: A part ends with the document that reaches either limit.
@@ -75,7 +75,7 @@ def unit_slices(unit: Unit, reading: Reading, transforms: Sequence[Transform]) -
 
 
 def stored_bytes_read(unit: Unit, newest: Documents, rows: int, opened: list[IO[bytes]]) -> int:
-    """About how far into the unit's stored bytes a reader is after `rows`, having opened these files. 0 if unknown."""
+    """Estimate how far into the unit's stored bytes a reader is after `rows`, or return 0 if that is unknown."""
     file = unit.files[0]
     if len(unit.files) > 1:
         return sum(each.size for each in unit.files[: newest.files[-1]]) if len(newest) else 0
@@ -103,7 +103,7 @@ class Positions:
         self._unit, self._file, self._reading = unit, unit.files[0], reading
 
     @cached_property
-    def _row_groups(self) -> Extent | None:
+    def _row_groups(self) -> RowGroupExtent | None:
         unit, file = self._unit, self._file
         if len(unit.files) > 1 or file.format != "parquet":
             return None
@@ -137,7 +137,7 @@ class Positions:
             return np.cumsum([0, *(file.size for file in unit.files)])[documents.files]
         if self._file.format == "jsonl":
             return ~places - unit.start if unit.start else places * (self._probe.stored_bytes / self._probe.lines)
-        groups = self._row_groups or Extent(0, self._probe.stored_bytes, self._probe.content_bytes)
+        groups = self._row_groups or RowGroupExtent(0, self._probe.stored_bytes, self._probe.content_bytes)
         # Rows that gave no document are taken to be as long as those that did.
         kept = texts_before + np.arange(1, len(documents) + 1)
         rows = np.maximum(np.maximum(places - groups.first_row, documents.files) + 1, kept)

@@ -15,7 +15,7 @@ from tokenmill.inputs.ranges import NEEDED_BYTES
 from tokenmill.parts.cache import DamagedPart, Index, Receipt
 from tokenmill.parts.columns import IdentityColumn, NamedColumns, cached_columns, identities, named
 from tokenmill.parts.encoders import Tokens
-from tokenmill.parts.job import Advance, Goal, Part, UnitJob, UnitParts
+from tokenmill.parts.job import Goal, JobProgress, Part, UnitJob, UnitParts
 from tokenmill.parts.notes import PartNotes, unknown_tokens
 from tokenmill.parts.slices import Slice, stored_bytes_read, unit_slices
 from tokenmill.parts.transforms import used_by
@@ -23,7 +23,7 @@ from tokenmill.plan.uses import changed
 from tokenmill.sources.documents import Tally
 from tokenmill.storage.retry import advice
 from tokenmill.tables.hashing import HASH
-from tokenmill.tokenizer.encoder import Disagreement
+from tokenmill.tokenizer.encoder import SpotCheckFailed
 from tokenmill.tokenizer.resolve import is_accelerated
 
 REPAIRS = 64  # how many parts of one unit may be found damaged before the cache is given up on
@@ -38,7 +38,7 @@ def _part(job: UnitJob, number: int, receipt: Receipt, notes: PartNotes, columns
     return Part(receipt, brief, job.number, number, usable, trainable, extra <= columns.keys(), fresh)
 
 
-class _Known(NamedTuple):
+class _CachedPart(NamedTuple):
     """A cached part. It may lack a column."""
 
     receipt: Receipt
@@ -46,7 +46,7 @@ class _Known(NamedTuple):
     columns: dict[str, np.ndarray]
 
 
-def _encoded_before(job: UnitJob, number: int) -> _Known | None:
+def _encoded_before(job: UnitJob, number: int) -> _CachedPart | None:
     """Return the part from the cache, if it is whole and nothing that it was made with has changed."""
     receipt = job.cache.receipt(job.part_key(number))
     if receipt is None or changed(receipt.uses) or (is_accelerated(receipt.encoder) and not job.accelerate):
@@ -55,7 +55,7 @@ def _encoded_before(job: UnitJob, number: int) -> _Known | None:
         if job.encoder.writes_masks:
             job.cache.mask(receipt)
         if notes := job.cache.notes(receipt):
-            return _Known(receipt, PartNotes.of(notes), cached_columns(job.cache, receipt, job.columns))
+            return _CachedPart(receipt, PartNotes.of(notes), cached_columns(job.cache, receipt, job.columns))
     return None
 
 
@@ -75,7 +75,7 @@ def _cached_part(job: UnitJob, number: int, measured: bool) -> Part | None:
 
 
 def cached_parts(job: UnitJob, goal: Goal) -> list[Part]:
-    """As far towards the goal as the cache goes."""
+    """Return the unit's parts, as far towards the goal as the cache goes."""
     parts: list[Part] = []
     while not goal.is_met_by(parts):
         part = _cached_part(job, goal.first + len(parts), goal.measured)
@@ -85,9 +85,9 @@ def cached_parts(job: UnitJob, goal: Goal) -> list[Part]:
     return parts
 
 
-class _Worked(NamedTuple):
+class _EncodedSlice(NamedTuple):
     piece: Slice
-    known: _Known | None
+    known: _CachedPart | None
     stored_bytes: int
     encoded: Tokens | None  # None where the part is cached
     values: dict[str, np.ndarray]  # of each column that the part lacks
@@ -95,7 +95,7 @@ class _Worked(NamedTuple):
 
 
 @dataclass
-class _Growing:
+class _PartBuilder:
     """A part, as its slices arrive."""
 
     tokens: list[np.ndarray] = field(default_factory=list)
@@ -108,7 +108,7 @@ class _Growing:
     documents: int = 0
     text_bytes: int = 0
 
-    def add(self, worked: _Worked) -> None:
+    def add(self, worked: _EncodedSlice) -> None:
         documents = worked.piece.documents
         if worked.encoded:
             batch, mask, self.encoder = worked.encoded
@@ -124,7 +124,7 @@ class _Growing:
         self.documents += len(documents)
         self.text_bytes += documents.text_bytes
 
-    def _write(self, job: UnitJob, last: Slice) -> _Known:
+    def _write(self, job: UnitJob, last: Slice) -> _CachedPart:
         assert last.end
         key, tally = job.part_key(last.part), self.tally
         index = Index(*map(np.concatenate, zip(*self.indexes, strict=True)))
@@ -147,9 +147,9 @@ class _Growing:
         )
         if self.masks:
             job.cache.write_mask(receipt, np.concatenate(self.masks))
-        return _Known(receipt, notes, named(index))
+        return _CachedPart(receipt, notes, named(index))
 
-    def store(self, job: UnitJob, last: Slice, known: _Known | None) -> Part:
+    def store(self, job: UnitJob, last: Slice, known: _CachedPart | None) -> Part:
         receipt, notes, cached = known or self._write(job, last)
         if (receipt.documents, receipt.text_bytes) != (self.documents, self.text_bytes):
             job.cache.forget(receipt.key)
@@ -163,14 +163,17 @@ class _Growing:
 
 
 def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
-    """A stream cannot be entered in the middle, so its cached parts are read again, but not encoded."""
+    """Read the unit, and yield its parts.
+
+    A stream cannot be entered in the middle, so its cached parts are read again, but not encoded.
+    """
     reading = job.reading
     cached = lru_cache(4)(partial(_encoded_before, job))
     of_rows = [column for column in job.columns if not isinstance(column, IdentityColumn)]
     for column in of_rows:
         reading = column.reading(reading)
 
-    def pieces() -> Iterator[tuple[Slice, _Known | None, int]]:
+    def pieces() -> Iterator[tuple[Slice, _CachedPart | None, int]]:
         opened: list[IO[bytes]] = []
         OPENED.set(opened)
         rows = 0
@@ -181,18 +184,18 @@ def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
                 if piece.end and goal.is_met(piece.end):
                     return
 
-    def work(item: tuple[Slice, _Known | None, int]) -> _Worked:
+    def work(item: tuple[Slice, _CachedPart | None, int]) -> _EncodedSlice:
         piece, known, stored_bytes = item
         documents = piece.documents
         lacking = [each for each in of_rows if not known or each.name not in known.columns]
         values = {each.name: each.values(documents).astype(each.dtype, copy=False) for each in lacking}
         if known:
-            return _Worked(piece, known, stored_bytes, None, values, Tally())
+            return _EncodedSlice(piece, known, stored_bytes, None, values, Tally())
         noted = job.encoder.notes(documents, job.unit, job.tokenizer, job.accelerate)
         encoded = job.encoder.encode(documents, job.tokenizer, job.accelerate, piece.order % SPOT_CHECK_EVERY == 0)
-        return _Worked(piece, None, stored_bytes, encoded, values, noted)
+        return _EncodedSlice(piece, None, stored_bytes, encoded, values, noted)
 
-    growing, tokens = _Growing(), 0
+    growing, tokens = _PartBuilder(), 0
     with setting(NEEDED_BYTES, goal.until), closing(with_spare_cores(work, pieces())) as results:
         for worked in results:
             growing.add(worked)
@@ -201,10 +204,10 @@ def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
                 tokens += len(worked.encoded.batch.tokens)
             elif known and piece.end:
                 tokens += known.receipt.tokens
-            tell(Advance(tokens, worked.stored_bytes))
+            tell(JobProgress(tokens, worked.stored_bytes))
             if piece.end:
                 yield growing.store(job, piece, known)
-                growing = _Growing()
+                growing = _PartBuilder()
 
 
 def make_parts(job: UnitJob, goal: Goal, repairs: int = REPAIRS) -> UnitParts:
@@ -218,7 +221,7 @@ def make_parts(job: UnitJob, goal: Goal, repairs: int = REPAIRS) -> UnitParts:
                     parts.append(part)
                     if goal.is_met_by(parts):
                         break
-    except Disagreement:
+    except SpotCheckFailed:
         # The mark is left at once, so that the lesson outlives a build that fails later.
         job.cache.distrust_mark(job.tokenizer.sha256).write(b"")
         return replace(make_parts(replace(job, accelerate=False), goal), disagreed=True)

@@ -90,7 +90,7 @@ class Redaction:
     kinds: tuple[str, ...]
 
     def _in_messages(self, conversations: Sequence[Conversation]) -> list[Conversation]:
-        """One walk gathers the texts for the kernel, and a second puts them back."""
+        """Redact conversations. One walk gathers the texts for the kernel, and a second puts them back."""
         said: list[bytes] = []
 
         def gather(text: str) -> str:
@@ -138,7 +138,7 @@ class Transform(Protocol):
 
 
 def transforms_for(plan: Plan, source: str, render: bool = True) -> tuple[Transform, ...]:
-    """`redact` follows `map`, so that it sees what a function has added."""
+    """Return a source's transforms. `redact` follows `map`, so that it sees what a function has added."""
     given = plan.recipe.sources[source]
     transforms: list[Transform] = [UserFunction(plan.code[source])] if given.map else []
     if given.redact:

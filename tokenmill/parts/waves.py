@@ -37,7 +37,7 @@ class Wave(NamedTuple):
 
 @dataclass
 class _Position:
-    """Where a lane has come to."""
+    """The point that a lane has reached."""
 
     lane: Lane
     unit: int
@@ -49,7 +49,7 @@ class _Position:
 
 @dataclass
 class Timeline:
-    """With `in_order`, there is one lane, and each part is a wave."""
+    """Groups a source's parts into waves. With `in_order`, there is one lane, and each part is a wave."""
 
     units: Sequence[Unit]
     in_order: bool

@@ -14,9 +14,9 @@ from tokenmill.format.manifest import LATEST, MANIFEST, SERVED, Manifest, parse_
 from tokenmill.format.output import BUILD_FILE, Output
 from tokenmill.inputs.units import InputFile
 from tokenmill.loader.served import run_state
-from tokenmill.plan.pinned import Moved
+from tokenmill.plan.pinned import MovedInputs
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.load import Loaded, stored_recipe
+from tokenmill.recipe.load import LoadedRecipe, stored_recipe
 from tokenmill.recipe.model import Recipe, Source
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import FILE, Tokenizer
@@ -81,7 +81,7 @@ class EarlierBuild:
                 )
 
     def open(self) -> BuildFiles:
-        """Its reader checks each file's SHA-256."""
+        """Open the build. Its reader checks each file's SHA-256."""
         build = open_build(self.url, own_files_only=False)
         if build.manifest["files"] != self.manifest["files"]:
             build.close()
@@ -122,8 +122,8 @@ def _refuse_other_tokens(build: BuildFiles, tokenizer: Tokenizer) -> None:
         )
 
 
-def _refuse_other_shape(earlier: EarlierBuild, loaded: Loaded, tokenizer: Tokenizer) -> None:
-    """One manifest describes all the splits."""
+def _refuse_other_shape(earlier: EarlierBuild, loaded: LoadedRecipe, tokenizer: Tokenizer) -> None:
+    """Refuse an earlier build of another shape, since one manifest describes all the splits."""
     recipe, theirs = loaded.recipe, earlier.manifest
     row = theirs["packing"]["row_tokens"] if theirs["packing"] else None
     carried = f"val and test come from {Location(earlier.url)} byte for byte, so"
@@ -134,8 +134,10 @@ def _refuse_other_shape(earlier: EarlierBuild, loaded: Loaded, tokenizer: Tokeni
         raise TokenmillError(f"{carried} the packing must be the same. {fix}")
 
 
-def find_earlier(key: str, loaded: Loaded, tokenizer: Tokenizer, output: Output, moved: Moved) -> EarlierBuild:
-    """`key` is "after" or "splits_from"."""
+def find_earlier(
+    key: str, loaded: LoadedRecipe, tokenizer: Tokenizer, output: Output, moved: MovedInputs
+) -> EarlierBuild:
+    """Find the build that `key` names, which is "after" or "splits_from"."""
     recipe, after = loaded.recipe, loaded.recipe.after if key == "after" else None
     pinned: Any = loaded.pinned and loaded.pinned.get(key)
     typed = after.build if after else recipe.splits_from or ""

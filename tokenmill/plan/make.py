@@ -17,13 +17,13 @@ from tokenmill.inputs.units import ARCHIVES, LANES, InputFile, Unit, cut_units, 
 from tokenmill.plan import pinned
 from tokenmill.plan.earlier import refuse_another_recipes
 from tokenmill.plan.modules import UserCode, find_code
-from tokenmill.plan.pinned import Moved
+from tokenmill.plan.pinned import MovedInputs
 from tokenmill.plan.plan import Inputs, Options, Plan, fingerprint
 from tokenmill.plan.preflight import attempt
 from tokenmill.plan.uses import changed
 from tokenmill.plan.warnings import CODES, plan_warnings, refuse_if_strict, stops_among
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
-from tokenmill.recipe.load import Loaded, RecipeLike, load_recipe
+from tokenmill.recipe.load import LoadedRecipe, RecipeLike, load_recipe
 from tokenmill.recipe.model import Input, Recipe, Source, TokenizerChoice
 from tokenmill.storage.location import Location, home
 from tokenmill.tokenizer.resolve import BYTES, TextUses, Tokenizer, is_accelerated, resolve_tokenizer
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 def _list(
     given: Input,
-    loaded: Loaded,
+    loaded: LoadedRecipe,
     cache: Location,
     output: Output | None,
     units: Callable[[list[InputFile], str], list[Unit]],
@@ -59,7 +59,7 @@ def _list(
     )
 
 
-def _output(loaded: Loaded, options: Options) -> Output:
+def _output(loaded: LoadedRecipe, options: Options) -> Output:
     smoke = options.smoke and not loaded.pinned
     if options.output:
         return Output.of(options.output, os.getcwd(), options.overwrite, smoke)
@@ -72,7 +72,7 @@ def _uses(recipe: Recipe) -> TextUses:
     return TextUses(recipe.has_plain_text, not all(source.messages for source in recipe.sources.values()))
 
 
-def _tokenizer(loaded: Loaded) -> Tokenizer:
+def _tokenizer(loaded: LoadedRecipe) -> Tokenizer:
     recipe = loaded.recipe
     tokenizer = (
         pinned.tokenizer(loaded)
@@ -90,13 +90,13 @@ def _stand_in() -> Tokenizer:
     return resolve_tokenizer(TokenizerChoice(path=BYTES), "")
 
 
-def _template(loaded: Loaded, tokenizer: Tokenizer) -> ChatTemplate:
+def _template(loaded: LoadedRecipe, tokenizer: Tokenizer) -> ChatTemplate:
     if loaded.pinned:
         return pinned.template(loaded, tokenizer)
     return resolve_template(loaded.recipe.tokenizer, loaded.folder, tokenizer)
 
 
-def _code(loaded: Loaded, source: str, options: Options, moved: Moved) -> UserCode:
+def _code(loaded: LoadedRecipe, source: str, options: Options, moved: MovedInputs) -> UserCode:
     code = find_code(loaded.recipe.sources[source].map or "", loaded, options.allow_code, moved)
     if loaded.pinned and code.sha256 != loaded.pinned["sources"][source].get("code"):
         raise TokenmillError(f"map: {code.name} has changed since the build. Put it back, or build from the recipe.")
@@ -104,7 +104,7 @@ def _code(loaded: Loaded, source: str, options: Options, moved: Moved) -> UserCo
 
 
 def _earlier(
-    loaded: Loaded, tokenizer: Tokenizer, output: Output, moved: Moved, problems: list[str]
+    loaded: LoadedRecipe, tokenizer: Tokenizer, output: Output, moved: MovedInputs, problems: list[str]
 ) -> "list[EarlierBuild | None]":
     """The builds that give the splits, and that the run has read."""
     from tokenmill.plan.earlier import find_earlier
@@ -118,7 +118,7 @@ def _earlier(
     return [splits_from or after, after]
 
 
-def _with_secrets_in_storage_urls(loaded: Loaded, options: Options) -> list[str]:
+def _with_secrets_in_storage_urls(loaded: LoadedRecipe, options: Options) -> list[str]:
     recipe = loaded.recipe
     paths = [path for given in (*recipe.sources.values(), *recipe.decontaminate) for path in given.path]
     urls = [*paths, recipe.output, recipe.cache, options.output, options.cache, options.dask, *(options.inputs or ())]
@@ -151,7 +151,10 @@ def _unknown_codes(recipe: Recipe) -> list[str]:
 
 
 def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, text_only: bool = False) -> Plan:
-    """Raises all the recipe's problems together. With `text_only`, bytes stand in for the tokenizer."""
+    """Check a recipe and pin its inputs.
+
+    Raises all the recipe's problems together. With `text_only`, bytes stand in for the tokenizer.
+    """
     if options.workers is not None and options.workers < 1:
         raise TokenmillError(f"workers is {options.workers}. Give 1 or more.")
     loaded = load_recipe(given, options.overrides)
@@ -166,7 +169,7 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
         raise_together(problems + secrets, loaded.label)
     if options.inputs and not loaded.pinned:
         problems.append("--inputs says where a manifest's files are now. In a recipe, change the paths.")
-    moved = Moved([Location.of(folder) for folder in options.inputs or ()])
+    moved = MovedInputs([Location.of(folder) for folder in options.inputs or ()])
     smoke = loaded.pinned["smoke"] if loaded.pinned else options.smoke
     curriculum = curriculum_of(recipe if not problems else recipe.model_copy(update={"stages": []}))
     curriculum = scaled_for_smoke(curriculum) if smoke else curriculum
@@ -225,10 +228,10 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
             refuse_if_strict(plan, current[1]["warnings"])
             return replace(plan, current=current)
 
-    from tokenmill.plan.preflight import column_problems, missing_packages, storage_problems, stranger_problems
+    from tokenmill.plan.preflight import column_problems, missing_packages, storage_problems, user_code_problems
 
     problems += column_problems([(label, given, inputs) for (label, _, given), inputs in listed])
-    problems += missing_packages(recipe, used) + stranger_problems(used, code, template, tokenizer)
+    problems += missing_packages(recipe, used) + user_code_problems(used, code, template, tokenizer)
     problems += storage_problems(output, cache) if for_writing else []
     warnings = plan_warnings(plan) if plan else []
     if plan:

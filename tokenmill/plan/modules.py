@@ -24,7 +24,7 @@ from tokenmill.concurrency import setting
 from tokenmill.digest import library_version
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.plan.uses import ABSENT, Uses, changed, state_of
-from tokenmill.recipe.load import Loaded
+from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.storage.location import Location, is_url
 from tokenmill.storage.retry import describe
 
@@ -43,7 +43,10 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 @cache
 def _listen() -> None:
-    """Only an audit hook sees every file that Python opens. It does nothing outside `recording`."""
+    """Start to note the files that a function opens.
+
+    Only an audit hook sees every file that Python opens. It does nothing outside `recording`.
+    """
     sys.addaudithook(_on_event)
 
 
@@ -142,7 +145,10 @@ class UserModules:
             return self._modules[name]
 
     def _note_library(self, package: str) -> None:
-        """An installed library is known by its version, and one that is worked on by its files."""
+        """Note a library that a function imports.
+
+        An installed library is known by its version, and one that is worked on by its files.
+        """
         if package in sys.stdlib_module_names or f"library {package}" in self._uses:
             return
         with setting(_RECORDING, None):
@@ -198,7 +204,7 @@ class UserCode:
 
     @property
     def key_values(self) -> tuple[Any, ...]:
-        """Two copies of one text may import different modules from beside them."""
+        """The values that make the cache key. Two copies of one text may import different modules from beside them."""
         return self.sha256, self.function, self.url
 
     def used(self) -> Uses:
@@ -246,7 +252,7 @@ class UserCode:
         return function, modules
 
 
-def find_code(typed: str, loaded: Loaded, allowed: bool, where_now: Callable[[Location], Location]) -> UserCode:
+def find_code(typed: str, loaded: LoadedRecipe, allowed: bool, where_now: Callable[[Location], Location]) -> UserCode:
     """Reads the file, and runs none of it."""
     name, _, function = typed.rpartition(":")
     location = where_now(Location.of(name, loaded.folder))

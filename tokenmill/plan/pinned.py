@@ -14,14 +14,14 @@ from tokenmill.format.manifest import CHAT_TEMPLATE, InputRecord, SourceRecord, 
 from tokenmill.inputs.hub import PINNED
 from tokenmill.inputs.units import InputFile, Lane, Unit
 from tokenmill.inputs.web import look_up
-from tokenmill.recipe.load import Loaded
+from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import FILE, Tokenizer, resolve_tokenizer
 
 
 def _is_there(location: Location, size: int | None) -> bool:
-    """A pattern is there when its fixed folders are."""
+    """Tell whether an input is still there. A pattern is there when its fixed folders are."""
     found = location.size()
     if found is None and size is None:
         steps = location.url.split("/")
@@ -31,7 +31,7 @@ def _is_there(location: Location, size: int | None) -> bool:
 
 
 @dataclass(frozen=True)
-class Moved:
+class MovedInputs:
     """The folders of `--inputs`."""
 
     folders: Sequence[Location]
@@ -46,7 +46,7 @@ class Moved:
         return location
 
 
-def tokenizer(loaded: Loaded) -> Tokenizer:
+def tokenizer(loaded: LoadedRecipe) -> Tokenizer:
     """The build's own copy if it is there and whole, or else the one that the recipe names."""
     assert loaded.pinned and loaded.pinned_at
     record, special = loaded.pinned["tokenizer"], loaded.pinned["special_ids"]
@@ -62,7 +62,7 @@ def tokenizer(loaded: Loaded) -> Tokenizer:
     return resolved
 
 
-def template(loaded: Loaded, tokenizer: Tokenizer) -> ChatTemplate:
+def template(loaded: LoadedRecipe, tokenizer: Tokenizer) -> ChatTemplate:
     """The build's own copy if it is there and whole, or else the one that the recipe names."""
     assert loaded.pinned and loaded.pinned_at
     record, copy = loaded.pinned["chat_template"], (loaded.pinned_at / CHAT_TEMPLATE).read_if_present() or b""
@@ -76,8 +76,11 @@ def template(loaded: Loaded, tokenizer: Tokenizer) -> ChatTemplate:
     return found
 
 
-def _as_it_is_now(record: InputRecord, moved: Moved) -> InputFile:
-    """A copy of a file has a new identity and the same texts, so only the texts can tell: see `check_part`."""
+def _as_it_is_now(record: InputRecord, moved: MovedInputs) -> InputFile:
+    """Find an input again.
+
+    A copy of a file has a new identity and the same texts, so only the texts can tell: see `check_part`.
+    """
     file = InputFile(**record)
     if file.url.startswith(PINNED):
         return file
@@ -94,7 +97,9 @@ def _as_it_is_now(record: InputRecord, moved: Moved) -> InputFile:
     return replace(file, identity=identity)
 
 
-def inputs(loaded: Loaded, source: str, moved: Moved) -> tuple[list[Unit], list[Unit], list[str], str | None]:
+def inputs(
+    loaded: LoadedRecipe, source: str, moved: MovedInputs
+) -> tuple[list[Unit], list[Unit], list[str], str | None]:
     """A source's units, its validation units, the files left out and its revision."""
     assert loaded.pinned
     record = loaded.pinned["sources"][source]

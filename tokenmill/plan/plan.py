@@ -10,7 +10,7 @@ from tokenmill.format.output import Output
 from tokenmill.inputs.units import Unit
 from tokenmill.plan.modules import UserCode
 from tokenmill.recipe.curriculum import Curriculum
-from tokenmill.recipe.load import Loaded
+from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.reading import Reading, unit_key
 from tokenmill.storage.location import Location
@@ -46,7 +46,7 @@ class Options:
 
 
 class TrialOptions(Options):
-    """For `init`, which tries a recipe to learn what would stop it."""
+    """The options of `init`, which tries a recipe to learn what would stop it."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Plan:
-    loaded: Loaded
+    loaded: LoadedRecipe
     options: Options
     curriculum: Curriculum
     tokenizer: Tokenizer

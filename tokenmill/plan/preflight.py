@@ -43,7 +43,7 @@ def attempt(label: str, action: Callable[[], T], problems: list[str]) -> T | Non
 
 
 def column_problems(listed: Sequence[tuple[str, Input, Inputs]]) -> list[str]:
-    """Only the first file is opened: the build may never need the others."""
+    """Check a source's columns. Only the first file is opened: the build may never need the others."""
 
     def check(entry: tuple[str, Input, Inputs]) -> list[str]:
         label, given, inputs = entry
@@ -70,13 +70,13 @@ def missing_packages(recipe: Recipe, sources: Mapping[str, Source]) -> list[str]
     ]
 
 
-def stranger_problems(
+def user_code_problems(
     sources: Mapping[str, Source],
     code: Mapping[str, UserCode],
     template: ChatTemplate | None,
     tokenizer: Tokenizer | None,
 ) -> list[str]:
-    """Of the code that is not ours: the user's functions, and the chat template."""
+    """Try the code that is not ours: the user's functions, and the chat template."""
     problems: list[str] = []
     for name, each in code.items():
         attempt(f'source "{name}"', each.load, problems)

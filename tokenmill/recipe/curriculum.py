@@ -13,7 +13,7 @@ SMOKE_HELD_TOKENS = 10_000
 
 
 @dataclass(frozen=True)
-class Ask:
+class SourceBudget:
     tokens: int | None  # None: all that is left
     at_most: bool = False  # fewer will do
 
@@ -21,7 +21,7 @@ class Ask:
 @dataclass(frozen=True)
 class StagePlan:
     name: str
-    asks: dict[str, Ask]  # in the order of the recipe's sources
+    asks: dict[str, SourceBudget]  # in the order of the recipe's sources
     ramp: dict[str, tuple[float, float]] = field(default_factory=dict)  # first and last shares, if any moves
 
 
@@ -64,7 +64,7 @@ def _stage(stage: Stage, index: int, sources: list[str]) -> StagePlan:
     moves = any(first != last for first, last in ends.values())
     if any(map(is_share, mix.values())):
         mix = apportion(stage.tokens or 0, {name: share_of(share) for name, share in mix.items()})
-    asks = {name: Ask(None if amount == ALL else int(amount)) for name, amount in mix.items() if amount}
+    asks = {name: SourceBudget(None if amount == ALL else int(amount)) for name, amount in mix.items() if amount}
     ramp = {name: (float(ends[name][0]), float(ends[name][1])) for name in asks if moves}
     return StagePlan(stage_name(stage, index), asks, ramp)
 
@@ -72,7 +72,7 @@ def _stage(stage: Stage, index: int, sources: list[str]) -> StagePlan:
 def _stages(recipe: Recipe) -> list[StagePlan]:
     if recipe.listed_stages:
         return [_stage(stage, index, list(recipe.sources)) for index, stage in enumerate(recipe.listed_stages)]
-    asks = {name: Ask(source.tokens) for name, source in recipe.sources.items()}
+    asks = {name: SourceBudget(source.tokens) for name, source in recipe.sources.items()}
     if recipe.stages == "mixed":
         return [StagePlan("mixed", asks)]
     return [StagePlan(name, {name: ask}) for name, ask in asks.items()]
@@ -90,12 +90,12 @@ def curriculum_of(recipe: Recipe) -> Curriculum:
 
 
 def scaled_for_smoke(full: Curriculum) -> Curriculum:
-    """About `SMOKE_TOKENS` of each source, divided among its stages as its budget is."""
+    """Scale to about `SMOKE_TOKENS` of each source, divided among its stages as its budget is."""
 
-    def scaled(source: str, ask: Ask) -> Ask:
+    def scaled(source: str, ask: SourceBudget) -> SourceBudget:
         asked = sum(stage.asks[source].tokens or SMOKE_TOKENS for stage in full.stages if source in stage.asks)
         tokens = (ask.tokens or SMOKE_TOKENS) * min(SMOKE_TOKENS, asked) // asked
-        return Ask(max(tokens, 1), at_most=ask.tokens is None)
+        return SourceBudget(max(tokens, 1), at_most=ask.tokens is None)
 
     held = dict(full.held)
     for split, amount in full.held.items():

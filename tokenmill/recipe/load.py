@@ -142,8 +142,11 @@ _SECTIONS: dict[str | int, type[BaseModel]] = {
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """With `problems`, `recipe` is what remains without the faulty keys: enough to look for more problems."""
+class LoadedRecipe:
+    """A recipe and where it came from.
+
+    With `problems`, `recipe` is what remains without the faulty keys: enough to look for more problems.
+    """
 
     recipe: Recipe
     name: str
@@ -154,11 +157,11 @@ class Loaded:
     pinned_at: Location | None = None
 
 
-def load_recipe(given: RecipeLike, overrides: Mapping[str, Any] | None = None) -> Loaded:
+def load_recipe(given: RecipeLike, overrides: Mapping[str, Any] | None = None) -> LoadedRecipe:
     if isinstance(given, Recipe) and overrides:
         given = given.model_dump(exclude_defaults=True)
     if isinstance(given, Recipe):
-        return Loaded(given, "recipe", "the recipe", os.getcwd(), conflicts(given))
+        return LoadedRecipe(given, "recipe", "the recipe", os.getcwd(), conflicts(given))
     if isinstance(given, Mapping):
         return _validated(Document("the recipe", given), "recipe", os.getcwd(), overrides)
     location = Location.of(given)
@@ -178,7 +181,7 @@ def load_recipe(given: RecipeLike, overrides: Mapping[str, Any] | None = None) -
         manifest = parse_manifest(data, str(location.parent))
         recipe = Recipe.model_validate(manifest["recipe"])
         folder = manifest["recipe_folder"]
-        return Loaded(recipe, manifest["name"], str(location), folder, [], manifest, location.parent)
+        return LoadedRecipe(recipe, manifest["name"], str(location), folder, [], manifest, location.parent)
     name = location.name.rpartition(".")[0] or location.name
     return _validated(parse_yaml(data, os.fspath(given)), name, location.parent.url, overrides)
 
@@ -194,7 +197,7 @@ def _needs_value(key: object) -> bool:
     return key not in Recipe.model_fields and not any(key in model.model_fields for model in _SECTIONS.values())
 
 
-def _validated(document: Document, name: str, folder: str, overrides: Mapping[str, Any] | None) -> Loaded:
+def _validated(document: Document, name: str, folder: str, overrides: Mapping[str, Any] | None) -> LoadedRecipe:
     data, problems = _plain(document.data), list(document.problems)
     if not isinstance(data, dict):
         raise TokenmillError(
@@ -206,7 +209,7 @@ def _validated(document: Document, name: str, folder: str, overrides: Mapping[st
         data = _plain(data)
     try:
         recipe = Recipe.model_validate(data)
-        return Loaded(recipe, name, document.name, folder, problems + conflicts(recipe))
+        return LoadedRecipe(recipe, name, document.name, folder, problems + conflicts(recipe))
     except ValidationError as error:
         faults = error.errors()
     problems += dict.fromkeys(_message(fault, document) for fault in faults)
@@ -217,7 +220,7 @@ def _validated(document: Document, name: str, folder: str, overrides: Mapping[st
         recipe = Recipe.model_validate({"tokenizer": "bytes", "sources": {}} | data)
     except ValidationError:
         raise_together(problems, document.name)
-    return Loaded(recipe, name, document.name, folder, problems)
+    return LoadedRecipe(recipe, name, document.name, folder, problems)
 
 
 def _prune(data: dict[str, Any], place: Place) -> None:

@@ -34,7 +34,7 @@ def _lower(value: Any) -> Any:
 
 
 def _switch(value: Any) -> Any:
-    """These words are tokens of most vocabularies, and nobody means those. An id still names one."""
+    """Read words such as "no" as switches. They are tokens of most vocabularies, and nobody means those."""
     return _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
 
 
@@ -74,7 +74,10 @@ def _function(text: str) -> str:
 
 
 def _typed(key: str, value: Any) -> Any:
-    """A recipe's scalars are read as text, and a loader's state has numbers and switches."""
+    """Give a value the type that a loader's state has.
+
+    A recipe's scalars are read as text, and a loader's state has numbers and switches.
+    """
     if isinstance(value, dict):
         return {name: _typed(name, item) for name, item in value.items()}
     if isinstance(value, list):
@@ -135,7 +138,7 @@ class TokenizerChoice(_Keys):
 
 
 class Input(_Keys):
-    """Where rows come from and how to read them."""
+    """The keys that say where rows come from and how to read them."""
 
     hub: Text | None = None
     config: Texts = []
@@ -256,7 +259,7 @@ class Recipe(_Keys):
 
     @property
     def similarity(self) -> float | None:
-        """At which two documents are near-duplicates."""
+        """The similarity at which two documents are near-duplicates."""
         return self.dedup["near"] if isinstance(self.dedup, dict) else None
 
     @property

@@ -159,7 +159,7 @@ def parse_quality(value: Any) -> Overrides:
 
 
 def thresholds(quality: Mapping[str, Mapping[str, float | None]]) -> list[Threshold]:
-    """Those in force, in the order in which they are tried."""
+    """Return the thresholds in force, in the order in which they are tried."""
     return [
         replace(default, limit=limit)
         for rule_set in RULE_SETS
@@ -182,7 +182,7 @@ def _named(value: Any) -> list[tuple[str, Any]]:
 
 
 def _placed(name: str) -> str:
-    """Where a threshold goes, if it is one."""
+    """Say where a threshold goes, if it is one."""
     for rule_set, defaults in _DEFAULTS.items():
         if name in defaults:
             return f"It is a threshold of {rule_set}: write {{{rule_set}: {{{name}: {defaults[name].limit}}}}}."

@@ -28,7 +28,10 @@ _JOINED = re.compile(r"\s(and|or|&&|\|\|)\s", re.IGNORECASE)
 
 
 class SpelledNumber(str):
-    """`10k`, `10_000`, or more digits than a float holds. It stays a word too: `size == 7b` may well mean one."""
+    """A number that is spelled as a word might be.
+
+    `10k`, `10_000`, or more digits than a float holds. It stays a word too: `size == 7b` may well mean one.
+    """
 
     @property
     def number(self) -> Number:

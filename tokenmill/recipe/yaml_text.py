@@ -123,7 +123,7 @@ _SHORT_FORMS = {("tokenizer",): "path", ("after",): "build"}
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, str]:
-    """As typed on a command line. A later setting of a key replaces an earlier one."""
+    """Parse settings as typed on a command line. A later setting of a key replaces an earlier one."""
     overrides: dict[str, str] = {}
     for setting in settings:
         key, equals, value = setting.partition("=")

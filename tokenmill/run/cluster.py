@@ -48,7 +48,7 @@ def _no_worker(address: str) -> str:
 
 @cache
 def version() -> str:
-    """The release and a hash of its code, since two checkouts can share a version number."""
+    """Return the release and a hash of its code, since two checkouts can share a version number."""
     import tokenizers
 
     package, root = sys.modules["tokenmill"], Path(__file__).parents[2]
@@ -187,7 +187,10 @@ class Cluster(Workers):
             job[0].set_result(result) if error is None else job[0].set_exception(error)
 
     def _watch(self) -> None:
-        """Dask itself would wait for a lost scheduler, or for a worker, for ever and without a word."""
+        """Notice a lost cluster.
+
+        Dask itself would wait for a lost scheduler, or for a worker, for ever and without a word.
+        """
         try:
             workers = self._client.status == "running" and self._client.nthreads()
         except Exception:  # its connections fail in many ways

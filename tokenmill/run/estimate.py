@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.filters import FATES, Sieve
+from tokenmill.filters import OUTCOMES, DocumentFilter
 from tokenmill.filters.lengths import EMPTY, TOO_LONG, TOO_SHORT
 from tokenmill.filters.rule import Claims
 from tokenmill.inputs.units import InputFile
@@ -18,7 +18,7 @@ from tokenmill.plan.plan import Plan
 from tokenmill.plan.warnings import plan_warnings
 from tokenmill.run.reading import CachedHead, cached_head
 from tokenmill.run.resources import Resources
-from tokenmill.run.sampling import Drawn, Sampler
+from tokenmill.run.sampling import DocumentSample, Sampler
 from tokenmill.run.warnings import MANY_EPOCHS, MOST_ROWS
 from tokenmill.storage.location import Location
 from tokenmill.storage.spill import Spill
@@ -38,15 +38,17 @@ class SourceYield(NamedTuple):
     conversation: str | None
 
 
-def _fates(sieve: Sieve, sample: Sequence[Drawn], claims: Claims) -> tuple[Counter[str], Counter[str]]:
-    """The whole source's tokens by fate, and those of the rows that are never encoded."""
+def _fates(
+    document_filter: DocumentFilter, sample: Sequence[DocumentSample], claims: Claims
+) -> tuple[Counter[str], Counter[str]]:
+    """The whole source's tokens by outcome, and those of the rows that are never encoded."""
     encoded, unencoded = Counter[str](), Counter[str]()
     for columns, before, weight in sample:
-        fates, kept = sieve.judge(columns, Destination.train, claims)
+        outcomes, kept = document_filter.judge(columns, Destination.train, claims)
         if claims.chosen is not None:
             claims.claim(rows_of({**columns, "document": np.zeros(len(kept), DOCUMENT)}, np.flatnonzero(kept)))
-        tokens = np.bincount(fates, columns["length"]) * weight
-        encoded += Counter(dict(zip(FATES, map(round, tokens.tolist()), strict=False)))
+        tokens = np.bincount(outcomes, columns["length"]) * weight
+        encoded += Counter(dict(zip(OUTCOMES, map(round, tokens.tolist()), strict=False)))
         unencoded += Counter({reason: round(each * weight) for reason, each in before.items()})
     return encoded, unencoded
 
@@ -59,7 +61,7 @@ def _yield(sampler: Sampler, head: CachedHead, claims: Claims, seen: int) -> Sou
     sized = any(file.size for file in files)
     sample = sampler.of_parts(head.parts) if head.exhausted else None
     sample = sampler.of_files(files) if sample is None and sized else sample
-    tokens, unencoded = _fates(Sieve(given, plan.tokenizer.specials), sample or (), claims)
+    tokens, unencoded = _fates(DocumentFilter(given, plan.tokenizer.specials), sample or (), claims)
     encoded, kept = tokens.total(), tokens.pop(Destination.train.name, 0)
     judged = kept + sum(each for reason, each in tokens.items() if reason not in _BY_LENGTH)
     cached = round(sum(part.usable for part in head.parts) * (kept / judged if judged else 1))
@@ -76,7 +78,10 @@ def _yield(sampler: Sampler, head: CachedHead, claims: Claims, seen: int) -> Sou
 
 
 def yields(plan: Plan, heads: dict[str, CachedHead]) -> dict[str, SourceYield]:
-    """The samples claim their texts in the recipe's order, so only duplicates within them are foreseen."""
+    """Estimate what each source yields.
+
+    The samples claim their texts in the recipe's order, so only duplicates within them are foreseen.
+    """
     reference, claims = Reference(plan.tokenizer, plain_definition(plan.tokenizer)), Claims(plan, Spill())
     earlier, served = plan.after or plan.splits_from, served_by_source(plan.after) if plan.after else {}
     found = {}
@@ -120,7 +125,7 @@ class Estimate:
 
 
 def _source(plan: Plan, name: str, head: CachedHead, found: SourceYield, counts: Mapping[str, int]) -> SourceEstimate:
-    """`counts` are the tokens that each held-out split takes from it."""
+    """Estimate one source. `counts` are the tokens that each held-out split takes from it."""
     curriculum, usable, counted = plan.curriculum, found.usable, sum(counts.values())
     available = None if usable is None else max(usable - counted - found.seen, 0)
     train = available if (budget := curriculum.budget(name)) is None else budget

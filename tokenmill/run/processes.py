@@ -131,7 +131,10 @@ class ProcessWorkers(Workers):
         return self._threads.submit(self._run, packed_job(self._residents, fn, args))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """A process may be killed at any moment without harm, and that is far quicker than its own exit."""
+        """Kill the processes.
+
+        A process may be killed at any moment without harm, and that is far quicker than its own exit.
+        """
         with self._lock:
             self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=cancel_futures)

@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 
 from tokenmill.concurrency import LISTENER, Submissions, in_parallel, ordered_map, setting
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.filters import Sieve, columns_for
+from tokenmill.filters import DocumentFilter, columns_for
 from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.encoders import encoder_of
-from tokenmill.parts.job import Advance, Goal, Part, PartNumber, UnitJob, UnitParts
+from tokenmill.parts.job import Goal, JobProgress, Part, PartNumber, UnitJob, UnitParts
 from tokenmill.parts.tokenize import cached_parts, make_parts
 from tokenmill.parts.transforms import transforms_for
 from tokenmill.parts.waves import TimedPart, Timeline, Wave
@@ -34,29 +34,32 @@ FIRST_GUESS = 2.0
 def unit_jobs(plan: Plan, source: str, own_validation: bool, accelerate: bool) -> list[UnitJob]:
     inputs, cache = plan.sources[source], PartCache(plan.cache)
     accelerate &= plan.options.accelerator and cache.distrust_mark(plan.tokenizer.sha256).size() is None
-    sieve, columns = Sieve.of(plan, source, own_validation=own_validation), columns_for(plan, source, own_validation)
+    document_filter, columns = (
+        DocumentFilter.of(plan, source, own_validation=own_validation),
+        columns_for(plan, source, own_validation),
+    )
     settings = (
-        Reading.of(sieve.source),
+        Reading.of(document_filter.source),
         plan.tokenizer,
         cache,
         accelerate,
-        encoder_of(sieve.source),
+        encoder_of(document_filter.source),
         transforms_for(plan, source),
         columns,
     )
     units = inputs.validation_units if own_validation else inputs.units
-    return [UnitJob(number, unit, *settings, sieve.usable) for number, unit in enumerate(units)]
+    return [UnitJob(number, unit, *settings, document_filter.usable) for number, unit in enumerate(units)]
 
 
 class _PartMaker:
     """Gets the parts that a wave lacks, and keeps the workers busy with those that later waves will."""
 
     def __init__(self, jobs: Sequence[UnitJob], timeline: Timeline, measured: bool, tokens: float = inf) -> None:
-        """No job makes more than `tokens`, since a small file may unpack to any size."""
+        """Prepare to run the jobs. No job makes more than `tokens`, since a small file may unpack to any size."""
         self._jobs, self._timeline, self._measured, self._tokens = jobs, timeline, measured, tokens
         self.made: dict[PartNumber, Part] = {}
-        self.running: dict[int, Advance] = {}  # by unit, in the order of their results
-        self.done = Advance(0, 0)  # of the parts that are made
+        self.running: dict[int, JobProgress] = {}  # by unit, in the order of their results
+        self.done = JobProgress(0, 0)  # of the parts that are made
         self.disagreed = False
         self.damaged: list[Part] = []  # those of the unit that failed
         self._errors: dict[PartNumber, TokenmillError] = {}  # by the part that each one stopped
@@ -77,7 +80,7 @@ class _PartMaker:
         for part in parts:
             before = self.made.get((part.unit, part.number - 1))
             stored = part.receipt.stored_end - (before.receipt.stored_end if before else 0)
-            self.done = Advance(self.done.tokens + part.usable, self.done.stored_bytes + stored)
+            self.done = JobProgress(self.done.tokens + part.usable, self.done.stored_bytes + stored)
             self.made[part.order] = part
 
     def from_cache(self, time: float, lookups: Executor) -> None:
@@ -123,13 +126,13 @@ class _PartMaker:
     def _submit(self, unit: int, goal: Goal, jobs: Submissions[UnitParts]) -> None:
         listener = LISTENER.get()
 
-        def advance(news: Advance) -> None:
+        def advance(news: JobProgress) -> None:
             if unit in self.running and listener:
                 self.running[unit] = news
                 listener(None)
 
         if unit not in self.running and (rest := self._rest(unit, goal)):
-            self.running[unit] = Advance(0, 0)
+            self.running[unit] = JobProgress(0, 0)
             with setting(LISTENER, advance):
                 jobs.submit(make_parts, self._jobs[unit], rest)
 
@@ -144,7 +147,10 @@ class _PartMaker:
 
 @dataclass
 class SourceReader:
-    """`waves` holds only what the demand reaches, so that reading ahead adds no error and no count."""
+    """Reads a source wave by wave.
+
+    `waves` holds only what the demand reaches, so that reading ahead adds no error and no count.
+    """
 
     plan: Plan
     source: str
@@ -253,7 +259,10 @@ class SourceReader:
 
 
 def read_source(plan: Plan, resources: Resources, wanted: SourceParts, measured: bool) -> SourceParts:
-    """`wanted` brings the demand, and what earlier rounds have learnt. With `measured`, every part has its columns."""
+    """Tokenize as much of a source as is wanted.
+
+    `wanted` brings the demand, and what earlier rounds have learnt. With `measured`, every part has its columns.
+    """
 
     def read(own_validation: bool, demand: Demand) -> SourceReader:
         jobs = unit_jobs(plan, wanted.source, own_validation, not wanted.disagreed)
@@ -305,7 +314,10 @@ MAX_REPAIRS = 8
 
 
 def after_disagreement(sources: Mapping[str, SourceParts]) -> Shortfall | None:
-    """A spot check is a sample: one failure puts all the accelerator's parts in doubt."""
+    """Send back the accelerator's parts after a failed spot check.
+
+    A spot check is a sample: one failure puts all the accelerator's parts in doubt.
+    """
     if not any(source.disagreed for source in sources.values()):
         return None
     again = {

@@ -31,7 +31,7 @@ BUILDER_BYTES = 300 * 10**6
 
 
 def _folders(controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, in version 2 and in version 1. A limit on any of them holds."""
+    """Yield this process's cgroup and those above it, in version 2 and in version 1. A limit on any of them holds."""
     with suppress(OSError):
         for line in MEMBERSHIPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -41,7 +41,7 @@ def _folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """None at all where a file is absent, or says "max" or -1."""
+    """Read a cgroup's limits. There are none where a file is absent, or says "max" or -1."""
     with suppress(OSError, ValueError):
         if min(numbers := [int(word) for name in names for word in (folder / name).read_text().split()]) > 0:
             return numbers
@@ -71,7 +71,10 @@ R = TypeVar("R")
 
 class ThreadWorkers(Workers):
     def __init__(self, cores: int, waiting: int) -> None:
-        """`waiting` more jobs than cores may be under way, where they spend part of their time on a network."""
+        """Start the threads.
+
+        `waiting` more jobs than cores may be under way, where they spend part of their time on a network.
+        """
         self.slots = cores + waiting
         self._threads, self._cores = Threads(self.slots, "tokenmill-job"), Cores(cores)
 
@@ -95,7 +98,7 @@ _PROCESS_PROTOCOLS = {"file", "s3", "s3a", "gs", "gcs", "az", "abfs", "hf", "hub
 
 
 def _gains_by_processes(plan: Plan) -> bool:
-    """One unit does not: it shares its batches among threads."""
+    """Tell whether worker processes would be faster. One unit shares its batches among threads."""
     units = [unit for inputs in plan.sources.values() for unit in inputs.units]
     protocols = {plan.cache.protocol, *(Location(unit.files[0].url).protocol for unit in units)}
     to_read = 0
@@ -108,7 +111,10 @@ def _gains_by_processes(plan: Plan) -> bool:
 
 
 class Resources:
-    """Each is started by the first step that asks for it, so that its cost and its faults are that step's."""
+    """A run's pools.
+
+    Each is started by the first step that asks for it, so that its cost and faults are that step's.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._stack, self._lock = plan, ExitStack(), Lock()
@@ -168,7 +174,10 @@ class Resources:
         release_encoders()
 
     def for_shards(self) -> tuple[Workers, bool]:
-        """And whether to cut the packing into jobs. One machine alone would fetch a remote part once for each."""
+        """Return the workers that pack, and whether to cut the packing into jobs.
+
+        And whether to cut the packing into jobs. One machine alone would fetch a remote part once for each.
+        """
         plan = self._plan
         if not plan.recipe.shard_tokens:
             return self._threads, False

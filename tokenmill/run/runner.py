@@ -40,7 +40,7 @@ def _raise_together(errors: list[BaseException]) -> None:
 
 
 class Runner:
-    """As a context, it gives the steps its `stop` event."""
+    """Runs steps on threads. As a context, it gives the steps its `stop` event."""
 
     def __init__(self) -> None:
         self.stop, self._stack = Event(), ExitStack()
@@ -83,6 +83,6 @@ class Runner:
         return self._finish([self._start(step, None, arguments)])[0]
 
     def each(self, step: Callable[..., R], calls: Mapping[str, tuple[Any, ...]]) -> dict[str, R]:
-        """`calls` holds the arguments for each source or split."""
+        """Run a step once for each source or split. `calls` holds the arguments for each source or split."""
         futures = [self._start(step, name, arguments) for name, arguments in calls.items()]
         return dict(zip(calls, self._finish(futures), strict=True))

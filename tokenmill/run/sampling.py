@@ -47,8 +47,8 @@ STRETCH_BYTES = 1024
 _Item = TypeVar("_Item")
 
 
-class Drawn(NamedTuple):
-    """Some documents. Those of plain files have estimated lengths."""
+class DocumentSample(NamedTuple):
+    """A sample of documents. Those of plain files have estimated lengths."""
 
     columns: NamedColumns
     unencoded: Counter[str]  # the tokens that rows dropped before encoding would have had, by reason
@@ -97,7 +97,7 @@ class Sampler:
             columns["hash"] = text_hashes(batch.texts)
         return columns
 
-    def _head(self, file: InputFile, fraction: int) -> Drawn | None:
+    def _head(self, file: InputFile, fraction: int) -> DocumentSample | None:
         """Weighted to stand for its file."""
         unit, batches, dropped, text_bytes, rows, stored = Unit((file,)), [], Counter[str](), 0, 0, file.size
         opened: list[IO[bytes]] = []
@@ -113,10 +113,12 @@ class Sampler:
         if not batches:
             return None
         columns = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
-        return Drawn(columns, _unencoded(dropped, columns["length"].sum(), text_bytes), file.size / max(stored, 1))
+        return DocumentSample(
+            columns, _unencoded(dropped, columns["length"].sum(), text_bytes), file.size / max(stored, 1)
+        )
 
-    def of_files(self, files: Sequence[InputFile]) -> list[Drawn]:
-        """From files spread evenly over the source."""
+    def of_files(self, files: Sequence[InputFile]) -> list[DocumentSample]:
+        """Sample from files spread evenly over the source."""
         local = Location(files[0].url).is_local
         fraction = COSTLY if self.columns or transforms_for(self.plan, self.source) else 1
         stored = sum(file.size for file in files)
@@ -128,8 +130,8 @@ class Sampler:
         scale = stored / max(sum(file.size for file in chosen), 1)
         return [each._replace(weight=each.weight * scale) for each in heads if each]
 
-    def of_parts(self, parts: Sequence[Part]) -> list[Drawn] | None:
-        """From all the parts of a source. None if they lack a column."""
+    def of_parts(self, parts: Sequence[Part]) -> list[DocumentSample] | None:
+        """Sample from all the parts of a source, or return None if they lack a column."""
         chosen, drawn = _spread(parts, SAMPLE_PARTS), []
         weight = sum(part.receipt.tokens for part in parts) / max(sum(part.receipt.tokens for part in chosen), 1)
         with suppress(DamagedPart):
@@ -138,7 +140,7 @@ class Sampler:
                 if any(each.name not in columns for each in self.columns):
                     return None
                 drawn.append(
-                    Drawn(columns, _unencoded(notes.dropped_bytes, receipt.tokens, receipt.text_bytes), weight)
+                    DocumentSample(columns, _unencoded(notes.dropped_bytes, receipt.tokens, receipt.text_bytes), weight)
                 )
             return drawn
         return None

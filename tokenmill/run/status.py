@@ -63,11 +63,14 @@ class Result:
 
 
 #: Several builds may run in one process, and each has a log of its own.
-_OWNER: ContextVar["Notices | None"] = ContextVar("notices", default=None)
+_OWNER: ContextVar["WarningRelay | None"] = ContextVar("notices", default=None)
 
 
-class Notices(logging.Handler):
-    """With nowhere to `send` them, it holds them: the command looks its inputs up before there is a run."""
+class WarningRelay(logging.Handler):
+    """Passes warnings on.
+
+    With nowhere to `send` them, it holds them: the command looks its inputs up before there is a run.
+    """
 
     def __init__(self, send: Callable[[str], object] | None = None) -> None:
         super().__init__(logging.WARNING)

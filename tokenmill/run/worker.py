@@ -25,7 +25,10 @@ class LogLine(NamedTuple):
 
 
 def packed_job(residents: Sequence[object], job: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
-    """`residents` are large values that each worker has been sent once. The job refers to them by their place."""
+    """Serialise a job.
+
+    `residents` are large values that each worker has been sent once. The job refers to them by their place.
+    """
     places = {id(resident): place for place, resident in enumerate(residents) if resident is not None}
 
     class Packer(pickle.Pickler):
@@ -47,7 +50,7 @@ _forwarder = _Forwarder(logging.WARNING)
 def run_packed(
     residents: Sequence[object], packed: bytes, cores: Cores, stop: Event, send: Callable[[object], object]
 ) -> Any:
-    """On the worker. What the job tells and logs goes to `send`."""
+    """Run a serialised job on a worker. What it tells and logs goes to `send`."""
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, place: int) -> object:

@@ -40,7 +40,7 @@ def true_rows(array: pa.BooleanArray) -> np.ndarray:
 
 
 def stored_numbers(array: pa.Array) -> np.ndarray:
-    """Of an integer, floating or temporal column. Under a null there may be anything."""
+    """Return the values of an integer, floating or temporal column. Under a null there may be anything."""
     letter = "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
     width = array.type.byte_width
     return np.frombuffer(array.buffers()[1] or b"", f"{letter}{width}", len(array), array.offset * width)
@@ -63,7 +63,7 @@ def _text_if_valid(value: bytes | None, encoding: str) -> str | bytes | None:
 
 
 def python_values(column: pa.Array, encoding: str = "utf-8") -> list[Any]:
-    """As JSON would give them. A struct has the fields of all its rows, so those that are null in one are left out.
+    """Return a column's values as JSON would give them, without the fields of a struct that are null in a row.
 
     `encoding` is that of binary values. Those that are not valid in it, and strings that are not, come as bytes.
     """

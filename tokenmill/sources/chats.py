@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import yaml
 
-from tokenmill.chat.conversation import ROLE_KEYS, BadShape, Conversation, conversation_of, is_blank, mended
+from tokenmill.chat.conversation import ROLE_KEYS, BadShape, Conversation, conversation_of, is_blank, without_surrogates
 from tokenmill.sources.arrays import python_values, true_rows
 from tokenmill.sources.rows import (
     LISTED_EXCHANGE,
@@ -45,7 +45,7 @@ _PAIRS = (
 
 
 def spelled(text: str) -> str:
-    """As a YAML value, wherever it stands."""
+    """Spell a text as a YAML value, wherever it stands."""
     if re.fullmatch(r"[A-Za-z_./][\w./*-]*", text, re.ASCII) and text.lower() not in _YAML_WORDS:
         return text
     return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=math.inf).strip()
@@ -78,13 +78,13 @@ def conversation_columns(head: Mapping[str, list[Any]]) -> list[str]:
 
 
 def split_conversations(names: Collection[str]) -> bool:
-    """Of columns of messages: whether they hold only the halves of each conversation."""
+    """Tell whether columns of messages hold only the halves of each conversation."""
     lowered = set(map(str.lower, names))
     return lowered >= {"prompt", "completion"} and lowered.isdisjoint(_USUAL)
 
 
 def text_columns(head: Mapping[str, list[Any]]) -> dict[str, int]:
-    """With the characters that each holds."""
+    """Return the columns of text, with the characters that each holds."""
     sizes = {}
     for name, cells in head.items():
         texts = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
@@ -148,7 +148,7 @@ def chat_rows(rows: Rows, reading: Reading) -> ChatRows:
                     given = prompted
                 else:
                     unread.setdefault(index, name)
-            conversation, size = mended(given)
+            conversation, size = without_surrogates(given)
             if size > MAX_DOCUMENT_BYTES:
                 raise BadShape(TOO_LARGE)
             if conversation is not given and conversation != given:

@@ -94,7 +94,7 @@ def _tally_of(
     dropped: Mapping[str, np.ndarray],
     bad: Mapping[int, str],
 ) -> Tally:
-    """`dropped` has each reason's rows, in order."""
+    """Count the rows that were dropped. `dropped` has each reason's rows, in order."""
     listed = [BadRow(int(files[index]), int(places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
     tally = Tally(+Counter(bad_row=len(bad)), listed)
     for reason, rows in dropped.items():
@@ -130,7 +130,7 @@ class Documents:
 
     @property
     def offsets(self) -> np.ndarray:
-        """In bytes, documents + 1 of them, from 0."""
+        """The offsets of the texts in bytes, from 0 to the end of the last."""
         return text_buffer(self.texts)[1]
 
     @property
@@ -225,7 +225,10 @@ def _from_python(values: list[Any], bad: dict[int, str], repaired: set[int]) -> 
 
 
 def _decoded(texts: pa.Array, encoding: str, bad: dict[int, str]) -> pa.LargeBinaryArray:
-    """Arrow does not check a file's strings, and a binary column may hold anything."""
+    """Decode texts, and note the bad ones.
+
+    Arrow does not check a file's strings, and a binary column may hold anything.
+    """
     if texts.type not in (pa.binary(), pa.large_binary(), pa.binary_view()):
         encoding = "utf-8"
     texts = texts.cast(pa.large_binary())
@@ -288,7 +291,7 @@ def _wanted(rows: Rows, reading: Reading, chats: ChatRows | None, bad: dict[int,
 
 
 def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
-    """`files` is the index in the unit of each row's file."""
+    """Turn rows into documents. `files` is the index in the unit of each row's file."""
     bad, row_notes = dict(rows.bad), rows.noted
     repaired: set[int] = set()
     if chats := chat_rows(rows, reading) if reading.messages else None:

@@ -23,7 +23,7 @@ _NO_MEMORY = re.compile(r"\b(m|re)alloc of size \d+ failed|std::bad_alloc|Alloca
 
 
 class FileColumnError(ColumnError):
-    """One that names its file already, so that the archive round it adds nothing."""
+    """A column error that names its file already, so that the archive round it adds nothing."""
 
     def __init__(self, message: str, lacks_text: bool = False) -> None:
         super().__init__(message)
@@ -96,7 +96,10 @@ def describe_places(places: Sequence[tuple[InputFile, int]]) -> list[str]:
 def check_bad_rows(
     unit: Unit, newest: Sequence[Sequence[Any]], count: int, given: Input, members: Mapping[int, str] | None = None
 ) -> None:
-    """`count` is how many the source has had, with the `newest`. `members` are those of their part or batch."""
+    """Stop where a source has more bad rows than it allows.
+
+    `count` is how many the source has had, with the `newest`. `members` are those of their part or batch.
+    """
     if not newest or (given.on_bad_row == "skip" and count <= given.max_bad_rows):
         return
     file, place, why = newest[0]

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tokenmill.concurrency import Threads, check_stop, ordered_map
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.inputs.archives import members
-from tokenmill.inputs.files import Misnamed
+from tokenmill.inputs.files import MisnamedFile
 from tokenmill.inputs.folders import folder_values
 from tokenmill.inputs.stored import check_unchanged
 from tokenmill.inputs.units import ARCHIVES, InputFile, Unit
@@ -40,7 +40,7 @@ def _by_number(comparison: Comparison, names: list[str]) -> Comparison:
 
 
 def by_class_number(file: InputFile, reading: Reading) -> Reading:
-    """With each class name in `where` replaced by its number."""
+    """Return the reading with each class name in `where` replaced by its number."""
     if not (classes := file.option("classes")):
         return reading
     where = (_by_number(each, classes[each.column]) if each.column in classes else each for each in reading.where)
@@ -48,7 +48,10 @@ def by_class_number(file: InputFile, reading: Reading) -> Reading:
 
 
 def with_class_numbers(file: InputFile, rows: Rows) -> Rows:
-    """With each class name in the rows replaced by its number. Minus one is a card's word for "no label"."""
+    """Return the rows with each class name in the rows replaced by its number.
+
+    Minus one is a card's word for "no label".
+    """
     if not (classes := file.option("classes")):
         return rows
     values = dict(rows.values)
@@ -95,7 +98,10 @@ def _with_folder_values(reader: Any, file: InputFile, start: int, end: int | Non
 
 
 def rows_of(file: InputFile, start: int, end: int | None, reading: Reading) -> Generator[Rows, None, None]:
-    """As its format's reader gives them. Those of an archive are its members' rows, one member after another."""
+    """Yield a file's rows as its format's reader gives them.
+
+    Those of an archive are its members' rows, one member after another.
+    """
     if file.format in ARCHIVES:
         for _, member in members(file, head_only=end == 0):
             if member:
@@ -114,7 +120,10 @@ def rows_of(file: InputFile, start: int, end: int | None, reading: Reading) -> G
 def _batches(
     file: InputFile, number: int, unit: Unit, reading: Reading, plain_too: bool = False
 ) -> Iterator[Documents | PlainRows]:
-    """Without `plain_too`, rows that are only strings are left for the caller to convert."""
+    """Yield a file's documents in batches.
+
+    Without `plain_too`, rows that are only strings are left for the caller to convert.
+    """
     with blamed_on(file, reading):
         reading = by_class_number(file, reading)
         for rows in rows_of(file, unit.start, unit.end, reading):
@@ -205,7 +214,7 @@ def _archive_documents(unit: Unit, reading: Reading) -> Iterator[Documents]:
 
 
 def head_of(file: InputFile, reading: Reading) -> dict[str, list[Any]]:
-    """Every column of the first rows. Of `reading`, only how the file is written counts."""
+    """Return every column of the first rows. Of `reading`, only how the file is written counts."""
     survey = Reading(encoding=reading.encoding, quotes=reading.quotes, field=reading.field, every_column=True)
     with blamed_on(file, survey), closing(rows_of(file, 0, None, survey)) as batches:
         values = next((rows.values for rows in islice(batches, 4) if rows.values), {})
@@ -250,7 +259,7 @@ def check_columns(file: InputFile, reading: Reading) -> None:
             closing(rows_of(file, 0, 0, by_class_number(file, reading))) as batches,
         ):
             next(batches, None)
-    except (ColumnError, Misnamed):
+    except (ColumnError, MisnamedFile):
         raise
     except TokenmillError:
         pass

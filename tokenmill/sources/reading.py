@@ -40,7 +40,7 @@ class Reading:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Those that the recipe names for its documents."""
+        """The columns that the recipe names for its documents."""
         return tuple(filter(None, (self.messages, self.prompt, self.completion))) or self.text
 
     @property

@@ -34,7 +34,7 @@ _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 def nanoseconds_in(kind: pa.DataType) -> int:
-    """In one step of a temporal type."""
+    """Return the nanoseconds in one step of a temporal type."""
     if pa.types.is_date32(kind):
         return 86_400 * 10**9
     return _NANOSECONDS["ms" if pa.types.is_date64(kind) else kind.unit]
@@ -72,7 +72,7 @@ def _pattern(comparison: Comparison, whole: bool = False) -> str:
 
 
 def _found(texts: pa.Array, pattern: str) -> np.ndarray:
-    """As strings, so that a dot is a character and not a byte."""
+    """Search the texts as strings, so that a dot is a character and not a byte."""
     return true_rows(pc.match_substring_regex(texts.cast(pa.large_binary()).view(pa.large_string()), pattern))
 
 
@@ -170,7 +170,7 @@ def _float_signs(numbers: np.ndarray, value: Number) -> np.ndarray:
 
 
 def _instant(text: Value, kind: pa.DataType) -> Fraction:
-    """In the column's unit. With no offset of its own, a time is in UTC."""
+    """Parse a time in the column's unit. With no offset of its own, a time is in UTC."""
     if not isinstance(text, str) or pa.types.is_duration(kind):
         raise ValueError(text)
     if pa.types.is_time(kind):

@@ -23,12 +23,12 @@ VERSION_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "Last-Modified", "last_mo
 
 
 def version_mark(info: dict[str, Any]) -> str | None:
-    """Of fsspec's details of a file."""
+    """Return what tells a file's versions apart, from fsspec's details."""
     return next((str(info[key]).strip('"') for key in VERSION_MARKS if info.get(key)), None)
 
 
 def modified_at(info: dict[str, Any]) -> float:
-    """Of fsspec's details of a file, by the storage's own clock. Now, if it does not say."""
+    """Return when a file was changed, from fsspec's details, or now if they do not say."""
     keys = "mtime", "LastModified", "last_modified", "created"
     when = next((info[key] for key in keys if info.get(key)), time.time())
     return when.timestamp() if isinstance(when, datetime) else float(when)
@@ -96,7 +96,7 @@ class Location:
 
     @property
     def has_query(self) -> bool:
-        """It may hold a signature, so it is sent exactly as typed."""
+        """Whether the URL has a query. It may hold a signature, so it is sent exactly as typed."""
         return self.is_http and "?" in self.url
 
     @property
@@ -180,7 +180,7 @@ class Location:
         return retrying(self.info_once, f"looking up {self}")
 
     def info_once(self) -> dict[str, Any]:
-        """For callers with their own retries."""
+        """Ask for the file's details once, for callers with their own retries."""
         try:
             return self.fs.info(self.path)
         except OSError as error:
@@ -190,7 +190,7 @@ class Location:
             raise
 
     def size(self) -> int | None:
-        """None when there is no such file."""
+        """Return the file's size, or None when there is no such file."""
         try:
             return os.path.getsize(self.url) if self.is_local else self.info()["size"]
         except (FileNotFoundError, NotADirectoryError):
@@ -268,5 +268,5 @@ def home() -> Location:
 
 
 def scratch_folder() -> Location:
-    """Its entries are named by `owner_name`."""
+    """Return this machine's folder for scratch files. Its entries are named by `owner_name`."""
     return home() / "scratch"

@@ -45,7 +45,7 @@ _ADVICE = {
 
 
 def s3_config() -> dict[str, Any]:
-    """One attempt a request: `retrying` does the rest. New each time, since botocore changes what it is given."""
+    """Return botocore's settings: one attempt a request, since `retrying` does the rest. botocore changes the dict."""
     return {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": SILENCE_SECONDS}
 
 
@@ -109,7 +109,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """One line on an error from another library."""
+    """Return one line on an error from another library."""
     status = http_status(error)
     if status is not None and status >= 400:
         told = (_s3_reply(error) or {}).get("Error", {})

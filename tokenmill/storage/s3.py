@@ -23,7 +23,7 @@ LABEL = "tokenmill-sha256"
 
 @contextmanager
 def unstoppable() -> Iterator[None]:
-    """For tidying up after a stop."""
+    """Ignore the run's stop, for tidying up after it."""
     token = STOP.set(None)
     try:
         yield
@@ -47,7 +47,7 @@ def _call(location: Location, method: str, doing: str = "writing", **arguments: 
 
 
 def size_and_label(location: Location) -> tuple[int, str | None] | None:
-    """None when there is no such object."""
+    """Return an object's size and label, or None when there is no such object."""
     try:
         head = _call(location, "head_object", "looking up")
     except FileNotFoundError:
@@ -147,7 +147,7 @@ class S3Upload:
 
 
 def copy_object(source: Location, target: Location, size: int, label: str | None = None) -> None:
-    """On the server. The target changes in one step, or not at all."""
+    """Copy an object on the server. The target changes in one step, or not at all."""
     origin = _address(source)
     if size <= COPY_BYTES:
         _call(target, "copy_object", CopySource=origin, Metadata=_metadata(label), MetadataDirective="REPLACE")
@@ -167,7 +167,7 @@ def copy_object(source: Location, target: Location, size: int, label: str | None
 
 
 def unfinished_uploads(folder: Location, wanted: Callable[[str], object] = bool) -> list[tuple[Location, str]]:
-    """Those to the `wanted` paths below the folder, with their ids. S3 charges for them, and lists them apart."""
+    """List the unfinished uploads to the `wanted` paths below the folder. S3 charges for them, and lists them apart."""
     address = _address(folder)
     prefix = f"{address['Key']}/".lstrip("/")
     found: list[tuple[Location, str]] = []

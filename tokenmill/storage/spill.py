@@ -10,13 +10,13 @@ import numpy as np
 from tokenmill.storage.location import home
 
 
-class Stored(NamedTuple):
+class SpilledArray(NamedTuple):
     offset: int
     count: int  # type: ignore[assignment]
     dtype: np.dtype
 
-    def rows(self, start: int, end: int) -> "Stored":
-        return Stored(self.offset + start * self.dtype.itemsize, end - start, self.dtype)
+    def rows(self, start: int, end: int) -> "SpilledArray":
+        return SpilledArray(self.offset + start * self.dtype.itemsize, end - start, self.dtype)
 
 
 class Spill:
@@ -28,23 +28,23 @@ class Spill:
         self._size = 0
         weakref.finalize(self, self.file.close)  # a layout is a value, and nobody closes it
 
-    def put(self, table: np.ndarray) -> Stored:
-        stored = Stored(self._size, len(table), table.dtype)
+    def put(self, table: np.ndarray) -> SpilledArray:
+        stored = SpilledArray(self._size, len(table), table.dtype)
         self._size += self.file.write(np.ascontiguousarray(table).view(np.uint8).data)
         self.file.flush()
         return stored
 
-    def get(self, stored: Stored, start: int = 0, end: int | None = None) -> np.ndarray:
+    def get(self, stored: SpilledArray, start: int = 0, end: int | None = None) -> np.ndarray:
         size, end = stored.dtype.itemsize, stored.count if end is None else min(end, stored.count)
         return np.frombuffer(
             os.pread(self.file.fileno(), (end - start) * size, stored.offset + start * size), stored.dtype
         )
 
-    def mapped(self, stored: Stored) -> np.ndarray:
+    def mapped(self, stored: SpilledArray) -> np.ndarray:
         """Map it for one question only, so that its pages do not stay resident."""
         return np.memmap(self.file, stored.dtype, "r", stored.offset, stored.count)
 
-    def get_joined(self, tables: list[Stored]) -> np.ndarray:
+    def get_joined(self, tables: list[SpilledArray]) -> np.ndarray:
         joined = np.empty(sum(each.count for each in tables), tables[0].dtype)
         free = joined.view(np.uint8)
         for each in tables:

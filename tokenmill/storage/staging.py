@@ -53,7 +53,7 @@ def _wins(folder: Location, own: str, seen: dict[str, tuple[int, float]]) -> boo
 
 @contextmanager
 def locked(folder: Location) -> Iterator[Callable[[], None]]:
-    """Yields a check that raises once another process has taken the lock."""
+    """Hold a folder's lock, and give a check that raises once another process has taken it."""
     claim = folder / (LOCK_PREFIX + owner_name())
     token = Location(claim.url + _TOKEN)
     seen: dict[str, tuple[int, float]] = {}
@@ -92,7 +92,7 @@ _JOURNAL = "swap.json"
 
 
 class Journal(TypedDict):
-    """All that it takes to finish a swap. A staging folder that has one is kept when its build fails."""
+    """What it takes to finish a swap. A staging folder that has one is kept when its build fails."""
 
     place: str  # of the build, below the output's root
     staged: dict[str, str]  # by a file's name in the build, its path in the staging folder
@@ -133,7 +133,7 @@ def clear_staging(folder: Location) -> None:
 
 
 def _clear_remote(folder: Location) -> None:
-    """In such an order that whatever a kill leaves can be found and cleared again."""
+    """Clear a folder in such an order that whatever a kill leaves can be found and cleared again."""
     names = folder.files_below().keys()
     if folder.is_s3:
         abort_uploads(unfinished_uploads(folder))
@@ -170,7 +170,10 @@ def clear_abandoned(root: Location, *, keep_swaps: bool) -> None:
 
 @contextmanager
 def staging_folder(root: Location) -> Iterator[Location]:
-    """It goes afterwards, unless its swap is unfinished. A note on this machine leads `cache prune` to it."""
+    """Make a staging folder.
+
+    It goes afterwards, unless its swap is unfinished. A note on this machine leads `cache prune` to it.
+    """
     clear_abandoned(root, keep_swaps=True)
     folder = root / (PREFIX + owner_name())
     note = scratch_folder() / folder.name

@@ -35,7 +35,7 @@ def sync_file(path: str) -> None:
 
 
 def sync_folder(path: str) -> None:
-    """Its names. Not every file system can, and a folder above ours may be closed to us or read-only."""
+    """Sync a folder's names. Not every file system can, and a folder above ours may be closed to us or read-only."""
     try:
         sync_file(path)
     except OSError as error:

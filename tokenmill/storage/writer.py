@@ -21,7 +21,7 @@ WRITE_BACK_BYTES = 16 << 20
 
 
 def _copy(target: memoryview, source: memoryview) -> None:
-    """NumPy lets go of Python's lock meanwhile, and an assignment to a view would not."""
+    """Copy bytes. NumPy lets go of Python's lock meanwhile, and an assignment to a view would not."""
     import numpy as np
 
     np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
@@ -55,7 +55,7 @@ class DiskWrite:
             os.fsync(self._file.fileno())
 
     def _wait(self) -> None:
-        """The kernel reports a failed write once: the next sync would succeed."""
+        """Wait for the sync under way. The kernel reports a failed write once: the next sync would succeed."""
         if self._writing is not None:
             self._writing.result()
 

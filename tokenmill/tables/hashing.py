@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 
 #: A text's 128-bit hash.
 HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
@@ -20,7 +20,10 @@ def scramble(values: np.ndarray, salt: int) -> np.ndarray:
 
 
 def permutation(count: int, salt: int) -> np.ndarray:
-    """Each index rides in the low bits of its own key, since sorting values is far quicker than `argsort`."""
+    """Return a seeded permutation.
+
+    Each index rides in the low bits of its own key, since sorting values is far quicker than `argsort`.
+    """
     indices, mask = np.arange(count, dtype=np.uint64), np.uint64((1 << count.bit_length()) - 1)
     keys = scramble(indices, salt) & ~mask | indices
     keys.sort()
@@ -115,14 +118,14 @@ class HashSet:
     def __init__(self, spill: Spill) -> None:
         self._spill = spill
         self._in_memory: list[Run] = []
-        self._on_disk: list[tuple[Stored, Stored]] = []
+        self._on_disk: list[tuple[SpilledArray, SpilledArray]] = []
         self._filter = np.empty(0, np.uint8)
 
     def __bool__(self) -> bool:
         return bool(self._in_memory or self._on_disk)
 
     def _bits(self, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the top bits, so that sorted hashes walk the filter in order."""
+        """Pick the filter's bits from the top bits, so that sorted hashes walk the filter in order."""
         bit = (high >> np.uint64(62 - FILTER_BYTES.bit_length())).view(np.int64)
         return bit >> 3, np.left_shift(1, bit & 7).astype(np.uint8)
 

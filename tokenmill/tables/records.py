@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 
 #: `length` tokens from `start` in a part.
 COPY = np.dtype([("part", "<u4"), ("start", "<u4"), ("length", "<u4")])
@@ -16,7 +16,7 @@ PADDING = 0xFFFFFFFF
 
 
 class Destination(IntEnum):
-    """A split. A document's fate is one of these, or the number of the rule that dropped it, counted on from them."""
+    """A split. A document's outcome is one of these, or the number of the rule that dropped it, after them."""
 
     train = 0
     val = 1
@@ -37,7 +37,10 @@ def ends(records: np.ndarray) -> np.ndarray:
 
 
 def joined(tables: list[np.ndarray]) -> np.ndarray:
-    """`np.concatenate` copies structured arrays field by field, several times slower than as raw bytes."""
+    """Concatenate records as raw bytes.
+
+    `np.concatenate` copies structured arrays field by field, several times slower than as raw bytes.
+    """
     dtype = tables[0].dtype
     return np.concatenate([np.ascontiguousarray(table).view(np.uint8) for table in tables]).view(dtype)
 
@@ -99,9 +102,9 @@ def joined_tables(tables: list[Table]) -> Table:
     return {name: joined([each[name] for each in tables]) for name in tables[0]}
 
 
-class Untaken:
+class UntakenDocuments:
     def __init__(self, table: Table, spill: Spill) -> None:
-        self._columns: dict[str, np.ndarray | Stored] = dict(table)
+        self._columns: dict[str, np.ndarray | SpilledArray] = dict(table)
         self._spill, self._start = spill, 0
         lengths = table["document"]["length"] if table else np.empty(0)
         self._end, self._mean_length = len(lengths), float(lengths.mean()) if len(lengths) else 1.0
@@ -115,13 +118,13 @@ class Untaken:
     def count_below(self, name: str, limit: float) -> int:
         """Count the rows left whose value in a sorted column is below the limit."""
         column = self._columns[name]
-        values = self._spill.mapped(column) if isinstance(column, Stored) else column
+        values = self._spill.mapped(column) if isinstance(column, SpilledArray) else column
         return int(np.searchsorted(values[self._start : self._end], limit))
 
     def head(self, count: int) -> Table:
         start, end = self._start, self._start + count
         return {
-            name: self._spill.get(each, start, end) if isinstance(each, Stored) else each[start:end]
+            name: self._spill.get(each, start, end) if isinstance(each, SpilledArray) else each[start:end]
             for name, each in self._columns.items()
         }
 
@@ -134,7 +137,7 @@ class Untaken:
         return table
 
     def set_aside(self) -> None:
-        if not any(isinstance(each, Stored) for each in self._columns.values()):
+        if not any(isinstance(each, SpilledArray) for each in self._columns.values()):
             keep = self._spill.put if len(self) > HELD_ROWS else np.copy
             self._columns = {name: keep(each) for name, each in self.head(len(self)).items()}
             self._start, self._end = 0, len(self)
@@ -146,7 +149,7 @@ MERGE_ROWS = 1 << 20
 
 def sorted_by_key(keyed: Iterable[tuple[np.ndarray, np.ndarray]], spill: Spill) -> Iterator[np.ndarray]:
     """A stable merge sort of (keys, table) pairs, in bounded memory."""
-    runs: list[tuple[Stored, Stored]] = []
+    runs: list[tuple[SpilledArray, SpilledArray]] = []
     held: list[tuple[np.ndarray, np.ndarray]] = []
 
     def close_run() -> None:

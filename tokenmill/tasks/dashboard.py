@@ -119,7 +119,7 @@ class Dashboard:
 
     @contextmanager
     def showing_progress(self) -> Iterator[None]:
-        """Of the step that runs in this context: in its log, and on a card."""
+        """Show the progress of the step that runs in this context: in its log, and on a card."""
         began = due = time.monotonic()
         also, card = LISTENER.get(), None
         newest: Progress | None = None

@@ -20,7 +20,7 @@ from tokenmill.tasks.dashboard import Dashboard
 R = TypeVar("R")
 
 
-class _Sealed:
+class _Opaque:
     """Prefect would walk every field of a dataclass, and a plan may list a million files."""
 
     def __init__(self, value: Any) -> None:
@@ -30,7 +30,7 @@ class _Sealed:
 def _opened(argument: Any) -> Any:
     if isinstance(argument, dict):
         return {name: _opened(each) for name, each in argument.items()}
-    return argument.value if isinstance(argument, _Sealed) else argument
+    return argument.value if isinstance(argument, _Opaque) else argument
 
 
 def _is_transient(task: Any, task_run: Any, state: Any) -> bool:
@@ -38,13 +38,16 @@ def _is_transient(task: Any, task_run: Any, state: Any) -> bool:
 
 
 def _final_state(label: str, value: Any, arguments: tuple[Any, ...]) -> Any:
-    """The cache of parts is the task's cache. A result stored by Prefect would outlive the parts that it names."""
+    """Return a task's final state.
+
+    The cache of parts is the task's cache. A result stored by Prefect would outlive the parts that it names.
+    """
     if isinstance(value, Shortfall):
         for source, why in value.why.items():
             get_run_logger().info("%s: back to its task, since %s.", one_line(source), why)
     hit = isinstance(value, SourceParts) and not value.tokenized
     remeasured = any(isinstance(each, SourceParts) and each is not value for each in arguments)
-    return Completed(name="Cached" if hit and not remeasured else "Completed", message=label, data=_Sealed(value))
+    return Completed(name="Cached" if hit and not remeasured else "Completed", message=label, data=_Opaque(value))
 
 
 class TaskRunner(Runner):

@@ -105,7 +105,7 @@ def _as_awkward(texts: pa.LargeBinaryArray) -> Any:
 
 
 class _Instance:
-    """One serves one thread at a time; a shared one would make the threads take turns."""
+    """A gigatoken tokenizer, for one thread at a time: a shared one would make the threads take turns."""
 
     def __init__(self, definition: bytes) -> None:
         import gigatoken
@@ -115,7 +115,10 @@ class _Instance:
         self._tokens, self._least_resident = 0, float("inf")
 
     def has_outgrown(self, new_tokens: int, limit: int) -> bool:
-        """The cache does not tell its size, so the process's growth stands for it."""
+        """Tell whether the word cache is too large.
+
+        The cache does not tell its size, so the process's growth stands for it.
+        """
         self._tokens += new_tokens
         if self._tokens < _SETTLING_TOKENS:
             return False
@@ -126,7 +129,7 @@ class _Instance:
 
 class Accelerator:
     def __init__(self, tokenizer: Tokenizer, definition: dict[str, Any], reference: Future[Reference]) -> None:
-        """Raises when gigatoken is missing, refuses the tokenizer, or fails the probe."""
+        """Load gigatoken. Raises when gigatoken is missing, refuses the tokenizer, or fails the probe."""
         self.name = f"gigatoken {version('gigatoken')}"
         self._dtype, self._instances = tokenizer.dtype, 1
         # With the specials left out, their text stays text.

@@ -22,7 +22,7 @@ class TokenizerConfig:
         return _content(self.settings.get(f"{role}_token"))
 
     def by_role(self) -> dict[str, str]:
-        """Under the names by which a chat template knows them, such as `eos_token`."""
+        """Return the special tokens under the names by which a chat template knows them, such as `eos_token`."""
         extra = self.settings.get("extra_special_tokens")
         given = {key: token for key, token in self.settings.items() if key.endswith("_token")}
         given |= extra if isinstance(extra, dict) else {}
@@ -153,7 +153,7 @@ def unknown_id(definition: dict[str, Any], ids: dict[str, int]) -> int | None:
 
 
 def loses_text(definition: dict[str, Any], ids: dict[str, int]) -> bool:
-    """Only BPE skips what it cannot spell. The other models refuse it."""
+    """Tell whether the tokenizer skips text. Only BPE skips what it cannot spell. The other models refuse it."""
     is_bpe = "merges" in definition["model"]
     return is_bpe and unknown_id(definition, ids) is None and not _has_every_byte(definition, ids)
 

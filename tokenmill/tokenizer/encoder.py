@@ -29,7 +29,7 @@ SPOT_CHECK_BYTES = 16 << 10
 LARGE_BATCH_BYTES = 14 << 20
 
 
-class Disagreement(Exception):
+class SpotCheckFailed(Exception):
     """The accelerator failed a spot check."""
 
 
@@ -42,7 +42,10 @@ class EncodedBatch(NamedTuple):
 def _accelerator(
     tokenizer: Tokenizer, parse_specials: bool, definition: dict[str, Any], reference: Future[Reference]
 ) -> Accelerator | None:
-    """A refusal is kept on this machine. A pass is not: the probe takes a few hundredths of a second."""
+    """Load gigatoken, if it gives the reference's ids.
+
+    A refusal is kept on this machine. A pass is not: the probe takes a few hundredths of a second.
+    """
     try:
         verdict = tokenizer.sha256, tokenizer.eos, tokenizer.bos, parse_specials, version("gigatoken"), Reference.name
         if (refusal := home() / f"refused/{digest(verdict)}").size() is not None:
@@ -77,7 +80,7 @@ def _turn_for(texts: pa.LargeBinaryArray) -> Iterator[None]:
 
 
 class CheckedTokenizer:
-    """Safe to share among threads."""
+    """The reference tokenizer, with an accelerator that is checked against it. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, accelerate: bool, parse_specials: bool) -> None:
         self.tokenizer, self._parse_specials = tokenizer, parse_specials
@@ -109,7 +112,7 @@ class CheckedTokenizer:
         if self._accelerator:
             encoded = self._accelerator.encode(texts, as_bytes)
             if spot_check and as_bytes and not self._agrees(as_bytes, encoded, hashes[0]):
-                raise Disagreement
+                raise SpotCheckFailed
             return encoded, hashes
         return self.by_reference(list(map(bytes.decode, as_bytes))), hashes
 
@@ -126,7 +129,7 @@ class CheckedTokenizer:
         return EncodedBatch(self._with_specials(encoded), lengths, hashes)
 
     def lost_among(self, characters: set[str]) -> set[str]:
-        """Those that give no token: twice as many of them give the same ids. White space may go by design."""
+        """Return the characters that give no token: twice as many give the same ids. White space may go by design."""
         new = [each for each in characters if each not in self._lost]
         once, twice = (self._reference.encode([each * count for each in new]) for count in (1, 2))
         for index, each in enumerate(new):
@@ -150,7 +153,7 @@ class CheckedTokenizer:
         return (ends - closes > starts) & (tokens.take(starts, mode="clip") == self.tokenizer.bos), closes
 
     def _without_own_ends(self, encoded: Encoded) -> Encoded:
-        """So that neither is doubled."""
+        """Remove the BOS and EOS that a text brings, so that neither is doubled."""
         (opens, closes), starts, ends = self.own_ends(encoded), encoded.offsets[:-1], encoded.offsets[1:]
         offsets = np.append(0, np.cumsum(ends - starts - opens - closes))
         return Encoded(np.delete(encoded.tokens, np.append(starts[opens], ends[closes] - 1)), offsets)
@@ -178,7 +181,7 @@ class CheckedTokenizer:
 
 
 def _constant(tokens: np.ndarray) -> pa.Scalar:
-    """`pa.scalar` would import pandas, which takes longer than a small build."""
+    """Make an Arrow scalar of tokens. `pa.scalar` would import pandas, which takes longer than a small build."""
     buffers = [None, pa.py_buffer(np.array([0, tokens.nbytes], np.int64)), pa.py_buffer(tokens.tobytes())]
     return pa.Array.from_buffers(pa.large_binary(), 1, buffers)[0]
 
@@ -188,7 +191,7 @@ _loaded: dict[tuple[str, int, int | None, bool, bool], CheckedTokenizer] = {}
 
 
 def encoder_for(tokenizer: Tokenizer, accelerate: bool, parse_specials: bool) -> CheckedTokenizer:
-    """One for each process, so that its word cache stays warm from unit to unit."""
+    """Return this process's tokenizer, so that its word cache stays warm from unit to unit."""
     key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate, parse_specials
     with _loading:
         if key not in _loaded:

@@ -15,7 +15,7 @@ from tokenmill.tokenizer.resolve import Tokenizer, token_ids
 
 
 class Encoded(NamedTuple):
-    """Without BOS or EOS."""
+    """The ids of some texts, without BOS or EOS."""
 
     tokens: np.ndarray
     offsets: np.ndarray  # int64, documents + 1 of them, from 0
@@ -30,7 +30,10 @@ class Encoded(NamedTuple):
 
 
 def plain_definition(tokenizer: Tokenizer, parse_specials: bool = False) -> dict[str, Any]:
-    """With `parse_specials`, the added tokens are found in text just as the library would find them."""
+    """Return the tokenizer's definition for encoding plain text.
+
+    With `parse_specials`, the added tokens are found in text just as the library would find them.
+    """
     definition = orjson.loads(tokenizer.data)
     if not parse_specials:
         return make_plain(definition, (tokenizer.eos, tokenizer.bos))
@@ -75,7 +78,7 @@ class Reference:
 
 
 def decode_few(tokenizer: Tokenizer, documents: list[list[int]]) -> list[str]:
-    """With the tokenizer's decoder over these ids alone, which loads in a tenth of the time."""
+    """Decode with the tokenizer's decoder over these ids alone, which loads in a tenth of the time."""
     definition = orjson.loads(tokenizer.data)
     wanted = {id_: number for number, id_ in enumerate(dict.fromkeys(chain.from_iterable(documents)))}
     vocab = {token: wanted[id_] for token, id_ in token_ids(definition).items() if id_ in wanted} | {"": len(wanted)}

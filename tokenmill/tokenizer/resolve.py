@@ -73,7 +73,7 @@ def bytes_tokenizer() -> bytes:
 
 
 def token_ids(definition: dict[str, Any]) -> dict[str, int]:
-    """Each token's id as `tokenizers` assigns it: an added token that the model lacks takes the next free one."""
+    """Return each token's id as `tokenizers` does: an added token that the model lacks takes the next free one."""
     vocab = definition["model"]["vocab"]
     ids = dict(vocab) if isinstance(vocab, dict) else {piece[0]: index for index, piece in enumerate(vocab)}
     for added in definition.get("added_tokens") or []:
@@ -135,7 +135,10 @@ class TextUses(NamedTuple):
 def resolve_tokenizer(
     choice: TokenizerChoice, folder: str, data: bytes | None = None, uses: TextUses | None = None
 ) -> Tokenizer:
-    """`data` stands in for the file when a build is made again, and then `choice` must name the EOS."""
+    """Load a tokenizer and choose its EOS and BOS.
+
+    `data` stands in for the file when a build is made again, and then `choice` must name the EOS.
+    """
     if choice.eos is False:
         raise TokenmillError("eos cannot be turned off: it ends every document. Remove eos, or name a token.")
     name, files, uses = redact(choice.path), None, uses or TextUses()
@@ -182,5 +185,5 @@ def resolve_tokenizer(
 
 
 def is_accelerated(encoder: str) -> bool:
-    """Of an encoder's name, as a receipt or a manifest records it."""
+    """Tell by an encoder's name, as a receipt or a manifest records it, whether gigatoken was used."""
     return not encoder.startswith("tokenizers")

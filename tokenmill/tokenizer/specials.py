@@ -19,7 +19,7 @@ _ALIASES_FROM = 0x10F000  # for private use
 
 
 def _any_of(spellings: list[str]) -> str:
-    """Of sorted strings, the longest that matches. As a tree, since a tokenizer may have thousands."""
+    """Return a pattern for the longest of some sorted strings. It is a tree, since a tokenizer may have thousands."""
     branches = [
         re.escape(first) + _any_of([each[1:] for each in group])
         for first, group in groupby(filter(None, spellings), lambda each: each[0])
@@ -37,14 +37,14 @@ class Specials:
         self._aliases = {initial: chr(_ALIASES_FROM + n) for n, initial in enumerate(self.initials)}
 
     def alias(self, spelling: str) -> str:
-        """As long as the spelling, so that no place in a text moves."""
+        """Return an alias as long as the spelling, so that no place in a text moves."""
         return self._aliases[spelling[0]] + spelling[1:]
 
     def holds_alias(self, text: str) -> bool:
         return any(each in text for each in self._aliases.values())
 
     def aliased(self, text: str, but: Collection[int]) -> str:
-        """With an alias for each special token, but those that start at these places."""
+        """Return the text with an alias for each special token, but those that start at these places."""
         return self.pattern.sub(lambda found: found[0] if found.start() in but else self.alias(found[0]), text)
 
 
@@ -80,8 +80,8 @@ alias_encoder = lru_cache(1)(AliasEncoder)
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class Surfaces:
-    """They spell the text as the tokenizer has normalised it, with any space that it adds."""
+class TokenBytes:
+    """The bytes of each token. They spell the text as the tokenizer has normalised it, with any space that it adds."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         definition = orjson.loads(tokenizer.data)
@@ -111,7 +111,7 @@ class Surfaces:
         self.is_special[[ids[each] for each in tokenizer.special_spellings]] = True
 
     def starts(self, tokens: np.ndarray) -> np.ndarray:
-        """Where each token starts in the bytes of them all, with the end last."""
+        """Return where each token starts in the bytes of them all, with the end last."""
         starts = np.zeros(len(tokens) + 1, np.int64)
         np.cumsum(self._sizes.take(tokens), out=starts[1:])
         return starts
@@ -126,4 +126,4 @@ class Surfaces:
         return [n for n, text in enumerate(texts) if spelled[bounds[n] : bounds[n + 1]] != text]
 
 
-surfaces_of = lru_cache(1)(Surfaces)
+token_bytes_of = lru_cache(1)(TokenBytes)

@@ -14,7 +14,7 @@ def binary_array(values: Sequence[bytes]) -> pa.LargeBinaryArray:
 
 
 def text_buffer(texts: pa.LargeBinaryArray) -> tuple[np.ndarray, np.ndarray]:
-    """All the texts' bytes, and the offsets into them, from 0. Nothing is copied but the offsets."""
+    """Return all the texts' bytes, and the offsets into them, from 0. Nothing is copied but the offsets."""
     if not len(texts) or texts.buffers()[2] is None:
         return np.empty(0, np.uint8), np.zeros(len(texts) + 1, np.int64)
     offsets = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, 8 * texts.offset)

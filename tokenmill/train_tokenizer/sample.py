@@ -16,7 +16,7 @@ from tokenmill.plan.plan import Plan
 from tokenmill.sources.arrays import mask_array
 from tokenmill.storage.spill import Spill
 from tokenmill.tokenizer.utf8 import binary_array, text_buffer
-from tokenmill.train_tokenizer.stock import LOTS, Stock
+from tokenmill.train_tokenizer.stock import LOTS, SourceText
 from tokenmill.train_tokenizer.trainer import SEPARATOR
 
 #: What a budget's token is taken to be, beside a source that gives all it has.
@@ -47,18 +47,18 @@ class TextSample:
         return sum(each.trained_bytes for each in self.sources.values())
 
 
-def _unseen_lots(stock: Stock) -> int:
+def _unseen_lots(stock: SourceText) -> int:
     """How many of the first lots are set aside. Never all the text."""
     ends = np.cumsum(stock.lots)
     last = int(np.searchsorted(ends, min(UNSEEN_SHARE * stock.size, UNSEEN_BYTES)))
     return last + 1 if ends[last] <= stock.size / 2 else last
 
 
-def _offered(stock: Stock) -> int:
+def _offered(stock: SourceText) -> int:
     return int(stock.lots[_unseen_lots(stock) :].sum())
 
 
-def _quotas(plan: Plan, stocks: Sequence[Stock], most: int) -> tuple[list[int], str | None]:
+def _quotas(plan: Plan, stocks: Sequence[SourceText], most: int) -> tuple[list[int], str | None]:
     """The bytes that each gives, and the source that holds the others back, if one does.
 
     The mix is kept whatever it costs in size. A source is repeated only as far as the build would repeat it.
@@ -75,10 +75,10 @@ def _quotas(plan: Plan, stocks: Sequence[Stock], most: int) -> tuple[list[int], 
     return [round(scale * weight) for weight in weights], scarcest if scale < 0.95 * wanted else None
 
 
-def _read(plan: Plan, most: int, tell: Tell) -> tuple[list[Stock], list[int], str | None]:
+def _read(plan: Plan, most: int, tell: Tell) -> tuple[list[SourceText], list[int], str | None]:
     spill, budget = Spill(), plan.curriculum.budget
     claims = Claims(plan, spill)
-    stocks = [Stock(plan, name, claims, spill) for name in plan.sources if budget(name) != 0]
+    stocks = [SourceText(plan, name, claims, spill) for name in plan.sources if budget(name) != 0]
     guesses = {stock: (budget(stock.source) or 0) * TOKEN_BYTES or stock.likely_size for stock in stocks}
     goals = {stock: max(2 * most, LEAST_READ) * guess // sum(guesses.values()) + 1 for stock, guess in guesses.items()}
     while True:
@@ -94,7 +94,7 @@ def _tell_reading(tell: Tell, source: str, likely: int, done: int) -> None:
     tell(f"Reading {source}", done, max(likely, done))
 
 
-def _times(stock: Stock, quota: int) -> np.ndarray:
+def _times(stock: SourceText, quota: int) -> np.ndarray:
     """How often each lot is trained on."""
     first, times = _unseen_lots(stock), np.zeros(LOTS, np.int64)
     passes, rest = divmod(max(quota, 1), _offered(stock))
@@ -107,15 +107,15 @@ def _separated(texts: pa.LargeBinaryArray) -> np.ndarray:
     return text_buffer(pc.binary_join_element_wise(texts, nothing, separator))[0]
 
 
-def _set_aside(stock: Stock) -> list[bytes]:
+def _set_aside(stock: SourceText) -> list[bytes]:
     first = _unseen_lots(stock)
     return [text for texts, lots in stock.pieces() for text in texts.filter(mask_array(lots < first)).to_pylist()]
 
 
 def _write(
-    stocks: Mapping[Stock, int], specials: Sequence[str], file: IO[bytes], tell: Tell
+    stocks: Mapping[SourceText, int], specials: Sequence[str], file: IO[bytes], tell: Tell
 ) -> dict[str, SourceSample]:
-    """A special token's spelling is cut out, so that no merge can make it a second time."""
+    """Write the sample. A special token's spelling is cut out, so that no merge can make it a second time."""
     spellings = re.compile(b"|".join(re.escape(each.encode()) for each in sorted(specials, key=len, reverse=True)))
     aside = {stock: _set_aside(stock) for stock in stocks}
     doubtful, seen, sizes = {text for own in aside.values() for text in own}, set[bytes](), {}

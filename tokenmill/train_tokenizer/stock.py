@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
-from tokenmill.filters import Sieve, columns_for
+from tokenmill.filters import DocumentFilter, columns_for
 from tokenmill.filters.rule import Claims
 from tokenmill.filters.score import ScoreColumn
 from tokenmill.inputs.units import RANGE_BYTES, Unit
@@ -23,7 +23,7 @@ from tokenmill.sources.arrays import mask_array
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.faults import check_bad_rows
 from tokenmill.sources.rows import Reading
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import scramble
 from tokenmill.tables.records import DOCUMENT, Destination, rows_of
 from tokenmill.tokenizer.utf8 import text_buffer
@@ -66,12 +66,12 @@ UNPACKED = 3
 
 
 def likely_text_bytes(unit: Unit) -> int:
-    """From the listing alone, so that it is the same on every run."""
+    """Estimate a unit's text from the listing alone, so that it is the same on every run."""
     file = unit.files[0]
     return max(unit.size, 1) * (UNPACKED if file.compression or file.format in ("parquet", "zip") else 1)
 
 
-class Stock:
+class SourceText:
     """The pieces that have been read so far. They do not depend on where a reader's batches end."""
 
     def __init__(self, plan: Plan, source: str, claims: Claims, spill: Spill) -> None:
@@ -85,10 +85,10 @@ class Stock:
         ]
         # These limits are in tokens, which there are none of yet.
         unlimited = self.given.model_copy(update={"min_length": 0, "max_length": None})
-        self._sieve = replace(Sieve.of(plan, source), source=unlimited, specials=0)
+        self._filter = replace(DocumentFilter.of(plan, source), source=unlimited, specials=0)
         self._first_units = sum(map(likely_text_bytes, list(self.unread)[:SPREAD]))
         self.likely_size = sum(map(likely_text_bytes, self.unread))  # before any rule
-        self._stored: list[tuple[Stored, Stored, Stored]] = []
+        self._stored: list[tuple[SpilledArray, SpilledArray, SpilledArray]] = []
         self._units_read = self._bad_rows = 0
         self._covered = 0  # of `likely_size`
 
@@ -98,7 +98,7 @@ class Stock:
 
     @property
     def coverage(self) -> float:
-        """About what share of the source has been read."""
+        """Return about what share of the source has been read."""
         return self._covered / self.likely_size
 
     def pieces(self) -> Iterator[tuple[pa.LargeBinaryArray, np.ndarray]]:
@@ -116,11 +116,11 @@ class Stock:
         return batch, columns | {each.name: each.values(batch) for each in self._columns}
 
     def _keep(self, unit: Unit, batch: Documents, columns: dict[str, np.ndarray], room: int) -> int:
-        """Up to the document that fills the room. Returns the bytes gone through, dropped documents among them."""
-        fates, _ = self._sieve.judge(columns, Destination.train, self._claims)
-        kept = np.where(fates == Destination.train, columns["length"], 0)
+        """Keep documents until the room is full, and return the bytes gone through, dropped documents among them."""
+        outcomes, _ = self._filter.judge(columns, Destination.train, self._claims)
+        kept = np.where(outcomes == Destination.train, columns["length"], 0)
         reached = np.cumsum(kept) - kept < room
-        claiming = np.flatnonzero(reached & (fates < len(Destination)))
+        claiming = np.flatnonzero(reached & (outcomes < len(Destination)))
         self._claims.claim(rows_of(columns | {"document": np.zeros(len(batch), DOCUMENT)}, claiming))
 
         chosen = reached & (kept > 0)
@@ -153,7 +153,7 @@ class Stock:
         self._covered += likely_text_bytes(unit)
 
     def read(self, goal: int, tell: Callable[[int], object]) -> None:
-        """Until it holds this many bytes, or no unit is left. `tell` hears how many it holds."""
+        """Read until it holds this many bytes, or no unit is left. `tell` hears how many it holds."""
         while self.unread and (self.size < goal or self._units_read < SPREAD):
             unit = self.unread.popleft()
             share = -(-goal * min(likely_text_bytes(unit), self._first_units) // self._first_units)

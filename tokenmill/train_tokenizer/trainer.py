@@ -43,7 +43,9 @@ def _blocks(sample: bytes) -> Iterator[bytes]:
 
 
 def suits_gigatoken(sample: bytes, count: int) -> bool:
-    """It crawls once pairs are rare, and when they run out it makes tokens that occur nowhere.
+    """Tell whether gigatoken can train on the sample.
+
+    It crawls once pairs are rare, and when they run out it makes tokens that occur nowhere.
 
     Each word takes a merge of its own, so with as many common words as merges, neither can happen.
     """
@@ -167,7 +169,7 @@ def _occupied(folder: Location) -> TokenmillError:
 
 
 def check_folder(folder: Location, vocab_size: int, overwrite: bool) -> None:
-    """Before the work. A tokenizer of the same size may yet turn out to be this very one."""
+    """Check the target folder before the work. A tokenizer of the same size may yet turn out to be this very one."""
     is_file = folder.is_local and os.path.isfile(folder.url)
     if is_file or folder.is_http or folder.name.lower().endswith(".json"):
         raise TokenmillError(f"--to takes a folder to write in, and {folder} is not one.")

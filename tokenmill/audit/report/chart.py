@@ -62,7 +62,7 @@ def legend(manifest: Manifest) -> list[tuple[str, str]]:
 
 
 def curriculum_inline(manifest: Manifest) -> str:
-    """For a page, whose style gives it a width, a gutter and a colour, and shows either `narrow` or `wide` labels."""
+    """Draw the curriculum for a page, whose style sets its width and colour and picks `narrow` or `wide` labels."""
     shapes, height = _plot(manifest, {"narrow": _NARROW, "wide": _WIDE})
     opening = f'<svg class="chart" height="{height}" role="img" fill="currentColor" {_FONT}>'
     return "\n".join([opening, f"<title>{_safe(_title(manifest))}</title>", *shapes, "</svg>"])
@@ -131,7 +131,10 @@ def _plot(manifest: Manifest, widths: dict[str, int]) -> tuple[list[str], int]:
 
 
 def _bands(span: Span, palette: dict[str, str]) -> Iterator[_Band]:
-    """Every stretch of a stage holds its shares, so a band is level unless the recipe ramps it."""
+    """Yield a band for each source.
+
+    Every stretch of a stage holds its shares, so a band is level unless the recipe ramps it.
+    """
     delivered, ramp = span["delivered"], span.get("ramp", {})
     total = max(sum(delivered.values()), 1)
     ends = {name: ramp.get(name) or [tokens / total] * 2 for name, tokens in delivered.items()}
@@ -169,7 +172,7 @@ def _band_labels(band: _Band, x: float, y: float, rooms: dict[str, float]) -> It
 
 
 def _names(spans: list[Span], tokens: int, width: int) -> tuple[list[str], int]:
-    """Each stage's name over a line down to it, in the lowest row that has room; and the height of the rows."""
+    """Draw each stage's name in the lowest row that has room, and return the rows' height too."""
     placed, filled = [], [-1.0] * NAME_ROWS
     for span in spans:
         name, x = clipped(one_line(span["name"]), 24), (span["start"] + span["end"]) / 2 / tokens

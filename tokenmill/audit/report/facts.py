@@ -59,7 +59,7 @@ def used(source: SourceRecord) -> str:
 
 
 def _share_opened(source: SourceRecord) -> float:
-    """By stored bytes. The last unit may have been left halfway."""
+    """Return the share of a source that was read. By stored bytes. The last unit may have been left halfway."""
     opened = sum(
         sum(source["inputs"][index]["size"] for index in unit["inputs"])
         if unit["end"] is None
@@ -82,7 +82,7 @@ def languages(source: SourceRecord) -> str:
 
 
 def served(manifest: Manifest) -> tuple[list[str], list[list[str]]]:
-    """Under `after`, a table's headers and rows: what earlier runs served of each source, and what they left."""
+    """Return the headers and rows of a table of what earlier runs served of each source, and what they left."""
     rows = [
         [
             name,
@@ -203,6 +203,6 @@ def losses(source: SourceRecord) -> list[Loss]:
 
 
 def kept_amount(source: SourceRecord) -> str:
-    """Each document counted once, in any split."""
+    """Describe how much of a source was kept, counting each document once."""
     train = source["delivered"].get("train", 0)
     return amount(sum(source["delivered"].values()) - train + round(train / max(source["epochs"], 1)), None)

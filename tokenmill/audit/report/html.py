@@ -172,7 +172,7 @@ def _signals(manifest: Manifest, labels: Labels, palette: dict[str, str]) -> Ite
 
 
 def _samples(samples: list[Sample], labels: Labels) -> Iterator[tuple[str, Markup, str, str]]:
-    """The first sample of each source is shown open."""
+    """Yield the samples for the page. The first sample of each source is shown open."""
     seen = set()
     for sample in samples[:LISTED_SAMPLES]:
         opened = "" if sample.source in seen else "open"

@@ -14,7 +14,7 @@ from tokenmill.format.text import count, one_line, percent, plural, printable
 
 
 def summary_rows(manifest: Manifest) -> list[dict[str, str]]:
-    """One row a source: training tokens asked and delivered, and rows dropped by reason."""
+    """Return one row a source: training tokens asked and delivered, and rows dropped by reason."""
     return [
         {
             "source": one_line(name),
@@ -27,7 +27,7 @@ def summary_rows(manifest: Manifest) -> list[dict[str, str]]:
 
 
 def summary(manifest: Manifest, source: str | None = None) -> RenderableType:
-    """Of all the sources, or of one."""
+    """Return the summary of all the sources, or of one."""
     overview = list(facts.overview(manifest))
     headers, served = facts.served(manifest)
     if source is not None:

@@ -17,7 +17,7 @@ LISTED_WINDOWS = 40
 
 
 def as_json(documents: list[TracedDocument], *, one_token: bool) -> str:
-    """One object, in ASCII, so that no control character reaches a terminal."""
+    """Return the documents as one JSON object, in ASCII, so that no control character reaches a terminal."""
     if not one_token:
         return json.dumps({"documents": [asdict(document) for document in documents]})
     nothing = dict.fromkeys(field.name for field in fields(TracedDocument))
@@ -113,7 +113,7 @@ def as_text(documents: list[TracedDocument], *, one_token: bool, full: bool) -> 
 
 
 def _as_ranges(steps: list[int]) -> str:
-    """As `--step` and `--skip-steps` take them."""
+    """Spell steps as `--step` and `--skip-steps` take them."""
     firsts = [step for index, step in enumerate(steps) if not index or steps[index - 1] != step - 1]
     lasts = [step for step, later in zip(steps, [*steps[1:], None], strict=True) if later != step + 1]
     return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))

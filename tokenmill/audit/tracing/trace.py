@@ -103,7 +103,10 @@ class Run:
 
     @staticmethod
     def open(splits: list[SplitReader], weights: list[float] | None, kind: str, given: Mapping[str, Any]) -> "Run":
-        """`kind` is what was asked for, for messages. The caller closes the loader."""
+        """Open a loader that repeats a run.
+
+        `kind` is what was asked for, for messages. The caller closes the loader.
+        """
         options, urls = _settled(kind, given), [split.build.url for split in splits]
         state = options.pop("state", None)
         loader = Loader(dict(zip(urls, weights, strict=True)) if weights else urls[0], splits[0].name, **options)
@@ -117,11 +120,11 @@ class Run:
         return redact(split.build.url) if self.is_blend else None
 
     def _windows(self, step: int) -> Iterator[tuple[str, int]]:
-        """Each row's build, and its start there."""
+        """Yield each row's build, and its start there."""
         return zip(self.loader.window_builds(step), self.loader.window_starts(step).tolist(), strict=True)
 
     def documents_of(self, steps: list[int]) -> list[TracedDocument]:
-        """Those of this rank's batches, by step and then by row."""
+        """Return the documents in this rank's batches, by step and then by row."""
         rows = [(step, row, *window) for step in steps for row, window in enumerate(self._windows(step))]
         skipped = {step for step in steps if any(step in each for each in self.skipped)}
         source = self.options.get("source")
@@ -143,7 +146,7 @@ class Run:
     def with_steps(
         self, split: SplitReader, documents: list[TracedDocument], rank: int | None
     ) -> Iterator[TracedDocument]:
-        """Each with the windows that serve it: to one rank, or to any."""
+        """Yield each document with the windows that serve it, to one rank or to any."""
         for document in documents:
             pieces = split.pieces_of([document.document])
             ranges = list(zip(pieces.position.tolist(), (pieces.position + pieces.length).tolist(), strict=True))

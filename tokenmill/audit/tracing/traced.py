@@ -67,7 +67,10 @@ def whole_documents(split: SplitReader, documents: list[int], *, count_rows: boo
 
 
 def _traced(split: SplitReader, hits: list[tuple[int, ...]], count_rows: bool) -> list[TracedDocument]:
-    """Each hit is a sequence, a position, a document, and the start and length of its piece."""
+    """Look up the documents that were hit.
+
+    Each hit is a sequence, a position, a document, and the start and length of its piece.
+    """
     if not hits:
         return []
     by_document = defaultdict(list)

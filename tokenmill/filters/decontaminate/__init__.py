@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from tokenmill.digest import checksum
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.filters.decontaminate.ngrams import CLEAN, Needles
+from tokenmill.filters.decontaminate.ngrams import CLEAN, NgramIndex
 from tokenmill.filters.rule import Candidates, Rule
 from tokenmill.format.manifest import EvaluationRecord, Manifest
 from tokenmill.inputs.units import Unit
@@ -24,7 +24,7 @@ from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import Reading
 from tokenmill.tokenizer.utf8 import text_buffer
 
-#: The needles are held in memory, at some fifteen times the size of their text.
+#: The n-grams are held in memory, at some fifteen times the size of their text.
 MAX_EVALUATION_BYTES = 256 << 20
 
 
@@ -74,15 +74,15 @@ def read_evaluations(
 
 
 _making = Lock()
-_made: WeakKeyDictionary[EvaluationSets, Needles] = WeakKeyDictionary()
+_made: WeakKeyDictionary[EvaluationSets, NgramIndex] = WeakKeyDictionary()
 
 
-def needles_of(sets: EvaluationSets) -> Needles:
+def needles_of(sets: EvaluationSets) -> NgramIndex:
     """Made once in each process that needs them: they are many times the size of the items that are sent."""
     with _making:
         if sets not in _made:
             owners = np.repeat(np.arange(len(sets.records)), [record["items"] for record in sets.records])
-            _made[sets] = Needles(sets.items, owners, [record["ngram"] for record in sets.records])
+            _made[sets] = NgramIndex(sets.items, owners, [record["ngram"] for record in sets.records])
         return _made[sets]
 
 
@@ -102,8 +102,8 @@ class OverlapColumn(Column):
 
 
 def _overlapping(documents: Candidates) -> np.ndarray | None:
-    needles = documents.columns.get(OverlapColumn.name)
-    return None if needles is None else documents.training & (needles != CLEAN)
+    ngram_index = documents.columns.get(OverlapColumn.name)
+    return None if ngram_index is None else documents.training & (ngram_index != CLEAN)
 
 
 def _column(plan: Plan, source: Source) -> OverlapColumn | None:
@@ -123,15 +123,15 @@ CONTAMINATED = Rule(
 class OverlapTally:
     """The contaminated documents of all sources, by evaluation set."""
 
-    sets: np.ndarray  # of each needle
+    sets: np.ndarray  # of each n-gram
     dropped: Counter[int] = field(default_factory=Counter)
-    examples: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # file and needle
+    examples: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # file and n-gram
 
-    def add(self, files: np.ndarray, needles: np.ndarray) -> None:
-        sets = self.sets[needles]
+    def add(self, files: np.ndarray, ngram_index: np.ndarray) -> None:
+        sets = self.sets[ngram_index]
         for number in np.unique(sets).tolist():
             own = np.flatnonzero(sets == number)
             self.dropped[number] += len(own)
             examples = self.examples.setdefault(number, [])
             first = own[: EXAMPLES_KEPT - len(examples)]
-            examples += zip(files[first].tolist(), needles[first].tolist(), strict=True)
+            examples += zip(files[first].tolist(), ngram_index[first].tolist(), strict=True)

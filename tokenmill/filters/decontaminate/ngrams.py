@@ -63,7 +63,7 @@ class _WordRuns:
     """The runs of one way to cut words. They are numbered in the order of the items."""
 
     def __init__(self, words: Words, sets: np.ndarray, ngram: np.ndarray, fewest: np.ndarray) -> None:
-        """For each item: its set, its runs' length, and the fewest words with which it is checked."""
+        """Index the items. For each item: its set, its runs' length, and the fewest words with which it is checked."""
         self._words, sizes = words, np.diff(words.firsts)
         self.checked = sizes >= fewest
         lengths = np.minimum(sizes, ngram)
@@ -86,11 +86,11 @@ class _WordRuns:
         inside = runs(words.firsts[:-1], np.where(self.checked, sizes - self._width + 1, 0))
         self._glances = _BitFilter(_glances(words, self._width, 1)[inside])
 
-    def words(self, needle: int) -> bytes:
-        return self._words.text(self._firsts[needle], self._lengths[needle])
+    def words(self, entry: int) -> bytes:
+        return self._words.text(self._firsts[entry], self._lengths[entry])
 
     def _stretches(self, words: Words) -> tuple[np.ndarray, Words]:
-        """Those that hold every run that the texts share with an item, with the text that each is from."""
+        """Return the stretches that hold every run which the texts share with an item, and each one's text."""
         places = self._glances.may_hold(_glances(words, self._width, self._stride)) * self._stride
         owners = np.searchsorted(words.firsts, places, "right") - 1
         firsts = np.maximum(places - self._stride + 1, words.firsts[owners])
@@ -122,23 +122,23 @@ class _WordRuns:
                 [owners[fits], places[fits], at, self.sets[self._order[at]]]
             ).T.tolist():
                 if its_set < best.get(text, its_set + 1):
-                    found[text] = needle = self._confirm(words.text(place, length), first, found[text])
-                    if needle != CLEAN:
-                        best[text] = int(self.sets[needle])
+                    found[text] = entry = self._confirm(words.text(place, length), first, found[text])
+                    if entry != CLEAN:
+                        best[text] = int(self.sets[entry])
         return found
 
     def _confirm(self, run: bytes, first: int, so_far: int) -> int:
         for at in range(first, np.searchsorted(self._hashes, self._hashes[first], "right")):
-            if self.words(needle := self._order[at]) == run:
-                return needle if so_far == CLEAN or self.sets[needle] < self.sets[so_far] else so_far
+            if self.words(entry := self._order[at]) == run:
+                return entry if so_far == CLEAN or self.sets[entry] < self.sets[so_far] else so_far
         return so_far
 
 
-class Needles:
-    """Every run to look for: those of words, and then those of characters, for the items that have no spaces."""
+class NgramIndex:
+    """An index of the n-grams to look for: of words, and of characters for the items that have no spaces."""
 
     def __init__(self, items: pa.LargeBinaryArray, sets: np.ndarray, ngrams: Sequence[int]) -> None:
-        """`sets` is the evaluation set of each item, and `ngrams` the run length of each set."""
+        """Index the items. `sets` is the evaluation set of each item, and `ngrams` the run length of each set."""
         ngram = np.asarray(ngrams)[sets]
         self._spaced = _WordRuns(words_of(items), sets, ngram, np.minimum(ngram, MIN_WORDS))
         self._unspaced, self.sets, checked = None, self._spaced.sets, self._spaced.checked.copy()
@@ -152,10 +152,10 @@ class Needles:
             checked[chosen] |= self._unspaced.checked
         self.too_short = np.bincount(sets[~checked], minlength=len(ngrams)).tolist()
 
-    def words(self, needle: int) -> bytes:
-        if self._unspaced and needle >= len(self._spaced.sets):
-            return closed_up(self._unspaced.words(needle - len(self._spaced.sets)))
-        return self._spaced.words(needle)
+    def words(self, entry: int) -> bytes:
+        if self._unspaced and entry >= len(self._spaced.sets):
+            return closed_up(self._unspaced.words(entry - len(self._spaced.sets)))
+        return self._spaced.words(entry)
 
     def _find(self, texts: pa.LargeBinaryArray) -> np.ndarray:
         found = self._spaced.find(words_of(texts))
@@ -167,6 +167,6 @@ class Needles:
         return found
 
     def find(self, texts: pa.LargeBinaryArray) -> np.ndarray:
-        """For each text a needle of the earliest set that it holds, or CLEAN."""
+        """Return for each text an n-gram of the earliest set that it holds, or CLEAN."""
         pieces = np.flatnonzero(np.diff(text_buffer(texts)[1][:-1] // PIECE_BYTES)) + 1
         return np.concatenate([self._find(texts[a:b]) for a, b in pairwise([0, *pieces.tolist(), len(texts)])])

@@ -34,7 +34,7 @@ def holding(texts: pa.LargeBinaryArray, ranges: Ranges) -> np.ndarray:
 
 
 def closed_up(words: bytes) -> bytes:
-    """Without the spaces that cutting by characters put in."""
+    """Join words without the spaces that cutting by characters put in."""
     return re.sub(f"(?<={_any_of(UNSPACED)}) | (?={_any_of(UNSPACED)})", "", words.decode()).encode()
 
 
@@ -85,7 +85,7 @@ class Words:
 
     @cached_property
     def firsts(self) -> np.ndarray:
-        """Each text's first word, and then the count of words."""
+        """Return each text's first word, and then the count of words."""
         return np.searchsorted(self.starts, self.offsets)
 
     def text(self, first: int, count: int) -> bytes:
@@ -93,7 +93,7 @@ class Words:
         return b" ".join(run.tobytes().replace(b"\0", b" ").split())
 
     def excerpts(self, firsts: np.ndarray, lasts: np.ndarray) -> "Words":
-        """Each run of words, from a first to a last, as a text."""
+        """Return each run of words, from a first to a last, as a text."""
         after = np.where(lasts + 1 < len(self.starts), self.starts.take(lasts + 1, mode="clip"), self.offsets[-1])
         sizes = after - self.starts[firsts]
         data = np.concatenate([self.data[runs(self.starts[firsts], sizes)], np.zeros(_PADDING, np.uint8)])
@@ -110,7 +110,7 @@ class Words:
         return initials
 
     def running_sums(self) -> np.ndarray:
-        """Of a hash of each word's length and first eight bytes, from 0. A run of words is a difference."""
+        """Return running sums of a hash of each word's length and first eight bytes. A run of words is a difference."""
         lengths = self.ends - self.starts
         eights = np.ndarray(len(self.data) - 7, "<u8", self.data, strides=(1,))
         hashes = eights[self.starts]
@@ -134,7 +134,7 @@ def _spaced_out(data: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def words_of(texts: pa.LargeBinaryArray, by_characters: bool = False) -> Words:
-    """With `by_characters`, each character of a script that has no spaces is a word."""
+    """Cut texts into words. With `by_characters`, each character of a script that has no spaces is a word."""
     nothing, gap = binary_array([b"", b" "])
     data, offsets = text_buffer(pc.binary_join_element_wise(texts, nothing, gap))  # a copy, which is ours to change
     _fold_beyond_ascii(data)

@@ -26,7 +26,7 @@ class SignatureColumn(Column):
 def _claimed(documents: Candidates) -> np.ndarray | None:
     if documents.claims is None or documents.claims.chosen is None:
         return None
-    kept, dropped = np.flatnonzero(documents.kept), np.zeros(len(documents.fates), bool)
+    kept, dropped = np.flatnonzero(documents.kept), np.zeros(len(documents.outcomes), bool)
     hashes = documents.columns["hash"].take(kept)
     dropped[kept] = repeats(hashes) | documents.claims.chosen.contains(hashes)
     return dropped
@@ -35,7 +35,7 @@ def _claimed(documents: Candidates) -> np.ndarray | None:
 def _near(documents: Candidates) -> np.ndarray | None:
     if documents.claims is None or documents.claims.near is None:
         return None
-    kept, dropped = np.flatnonzero(documents.kept), np.zeros(len(documents.fates), bool)
+    kept, dropped = np.flatnonzero(documents.kept), np.zeros(len(documents.outcomes), bool)
     signatures = documents.columns[SignatureColumn.name]
     if (served := documents.claims.near_served) and PASSES_MADE in documents.columns:
         unserved = kept[documents.columns[PASSES_MADE][kept] == 0]

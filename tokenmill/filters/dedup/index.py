@@ -21,7 +21,7 @@ from tokenmill.filters.dedup.kernels import (
 )
 from tokenmill.filters.dedup.signatures import SLOTS
 from tokenmill.format.arrays import runs
-from tokenmill.storage.spill import Spill, Stored
+from tokenmill.storage.spill import Spill, SpilledArray
 
 #: The most entries that a run keeps in memory, and that are mapped or merged at a time.
 WINDOW = 1 << 19
@@ -39,7 +39,7 @@ class BucketRun:
     fences: np.ndarray  # the first key of each window but the first
 
     def window(self, number: int) -> np.ndarray:
-        """With the end of its last bucket. Mapped for one question only, so that its pages do not stay resident."""
+        """Map a window to its last bucket's end, for one question, so that its pages do not stay resident."""
         start, end = number * WINDOW, min((number + 1) * WINDOW + BUCKET, self.size)
         if isinstance(self.entries, np.ndarray):
             return self.entries[start:end]
@@ -49,14 +49,14 @@ class BucketRun:
         start, end = 0 if low is None else self._place(low), self.size if high is None else self._place(high)
         if isinstance(self.entries, np.ndarray):
             return self.entries[start:end]
-        return self.entries.get(Stored(0, self.size, np.dtype(np.uint64)), start, end)
+        return self.entries.get(SpilledArray(0, self.size, np.dtype(np.uint64)), start, end)
 
     def _place(self, key: np.uint64) -> int:
         number = int(np.searchsorted(self.fences, key))
         return number * WINDOW + int(np.searchsorted(self.window(number), key))
 
     def windows_of(self, asked: np.ndarray) -> Iterator[tuple[np.ndarray, slice]]:
-        """Each window that some of the sorted entries fall in, and which those are."""
+        """Yield each window that some of the sorted entries fall in, and which those are."""
         edges = np.concatenate([[0], np.searchsorted(asked, self.fences | _NUMBER, "right"), [len(asked)]])
         for number in np.flatnonzero(np.diff(edges)).tolist():
             yield self.window(number), slice(edges[number], edges[number + 1])
@@ -154,7 +154,7 @@ class NearIndex:
         self._spill, self._similarity = spill, similarity
         self._width, self._needed = _band_width(similarity), math.ceil(similarity * SLOTS)
         self._buckets = Buckets()
-        self._on_disk: list[Stored] = []
+        self._on_disk: list[SpilledArray] = []
         self._latest = np.empty((BLOCK, SLOTS), np.uint16)
         self._count = 0
 
@@ -167,7 +167,7 @@ class NearIndex:
             self._claim(slots, band_keys(slots, self._width))
 
     def matches(self, signatures: np.ndarray) -> np.ndarray:
-        """For each, -1 if it is new, or the earliest that it matches. Nothing is claimed.
+        """Return for each signature the earliest that it matches, or -1. Nothing is claimed.
 
         A match is a claimed signature's number, or `len(self) + i` for the i-th of these, which is itself new.
         The verdicts are those of asking for one at a time, and adding each new one.

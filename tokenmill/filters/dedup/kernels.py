@@ -15,7 +15,7 @@ NO_MATCH = np.iinfo(np.int64).max
 
 @kernel
 def band_keys(slots: np.ndarray, width: int) -> np.ndarray:
-    """For each document, a key for each `width` slots, with room for a number below it."""
+    """Return a key for each `width` slots of each document, with room for a number below it."""
     keys = np.empty((len(slots), slots.shape[1] // width), uint64)
     for document in range(len(slots)):
         for band in range(keys.shape[1]):
@@ -28,7 +28,7 @@ def band_keys(slots: np.ndarray, width: int) -> np.ndarray:
 
 @kernel
 def _bits(entry: uint64, words: int) -> tuple[uint64, uint64]:
-    """Two in one word, which the top of the key picks, so that sorted entries walk the filter in order."""
+    """Pick two bits of one word by the top of the key, so that sorted entries walk the filter in order."""
     key, last = entry >> uint64(NUMBER_BITS), uint64(63)
     word = (entry >> uint64(32)) * uint64(words) >> uint64(32)
     return word, uint64(1) << (key & last) | uint64(1) << (key >> uint64(6) & last)
@@ -62,7 +62,10 @@ def _agreeing(some: np.ndarray, one: int, others: np.ndarray, other: int) -> int
 def confirm(
     slots: np.ndarray, claimed: np.ndarray, first: int, pairs: np.ndarray, needed: int, earliest: np.ndarray
 ) -> None:
-    """A pair is the number of a claimed document, and below it a row of `slots`. `claimed` is numbered from `first`."""
+    """Compare the signatures of candidate pairs.
+
+    A pair is the number of a claimed document, and below it a row of `slots`. `claimed` is numbered from `first`.
+    """
     for pair in pairs:
         number, row = pair >> NUMBER_BITS, pair & NUMBER
         if number < earliest[row] and _agreeing(slots, row, claimed, number - first) >= needed:

@@ -82,7 +82,10 @@ def characters_in(data: np.ndarray) -> np.ndarray:
 
 @kernel
 def _lower(least: np.ndarray, factors: np.ndarray, gram: uint64) -> None:
-    """Both halves of the hash enter every slot: with one, short texts would collide by the thousand."""
+    """Lower each slot's minimum by one n-gram.
+
+    Both halves of the hash enter every slot: with one, short texts would collide by the thousand.
+    """
     low, high = uint32(gram), uint32(gram >> uint64(32))
     for slot in range(len(least)):
         least[slot] = min(least[slot], uint32(low * factors[slot] + high))
@@ -90,7 +93,7 @@ def _lower(least: np.ndarray, factors: np.ndarray, gram: uint64) -> None:
 
 @kernel
 def _spelling(data: np.ndarray, start: int, end: int, table: np.ndarray) -> uint64:
-    """All that a text says, signs too, with its case and spacing folded."""
+    """Hash all that a text says, signs too, with its case and spacing folded."""
     spelling, gap, at = uint64(0), False, start
     while at < end:
         point, size = (signed(data[at]), 1) if data[at] < 0x80 else _decoded(data, at)

@@ -92,7 +92,7 @@ _MEMBERS = {
 
 @cache
 def character_kinds() -> np.ndarray:
-    """By code point. It is the same on every machine."""
+    """Return the kind of each code point. It is the same on every machine."""
     kinds = np.full(_POINTS, _CATEGORIES["Lo"], np.uint16)
     kinds[:0x10000] = [_CATEGORIES.get(ucd_3_2_0.category(chr(point)), SOLID) for point in range(0x10000)]
     for first, last in ((0x2600, 0x2767), (0x2B00, 0x2BFF), (0x1F000, 0x1FAFF)):

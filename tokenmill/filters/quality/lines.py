@@ -39,7 +39,7 @@ def count_lines(
     listed: np.ndarray,
     counts: np.ndarray,
 ) -> None:
-    """Also lists the blocks: in row 0 of each array the lines, and in row 1 the paragraphs.
+    """Count each text's lines, and list the blocks: in row 0 of each array the lines, and in row 1 the paragraphs.
 
     One line break or more parts two lines. Two or more part two paragraphs of the text without its outer space.
     """
@@ -103,7 +103,7 @@ _EMPTY = 0xFFFFFFFF
 
 @kernel
 def _find_firsts(keys: np.ndarray, slots: np.ndarray, firsts: np.ndarray) -> None:
-    """For each key, the place of the first that equals it."""
+    """Find, for each key, the position of the first that equals it."""
     size = 1
     while size < len(keys) * (SLOTS // 2):
         size *= 2
@@ -131,7 +131,7 @@ def count_repeated_blocks(
     firsts: np.ndarray,
     repeated: np.ndarray,
 ) -> None:
-    """For each text: how many blocks repeat an earlier one, their characters, and those of the ones not blank."""
+    """Count each text's blocks that repeat an earlier one, their characters, and those of the ones not blank."""
     for text in range(len(listed) - 1):
         start, end = listed[text], listed[text + 1]
         _find_firsts(hashes[start:end], slots, firsts)
@@ -154,7 +154,9 @@ def count_repeated_runs(
     times: np.ndarray,
     chars: np.ndarray,
 ) -> None:
-    """`chars[text, n]`: up to LONGEST_TOP, those of the commonest run of n words; above it, those of repeated runs.
+    """Count the characters in repeated runs of words.
+
+    `chars[text, n]`: up to LONGEST_TOP, those of the commonest run of n words; above it, those of repeated runs.
 
     A run can only repeat if the two shorter runs inside it do, so each length looks at few of the places.
     """

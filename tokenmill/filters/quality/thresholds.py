@@ -27,7 +27,7 @@ def fails(signals: np.ndarray, threshold: Threshold) -> np.ndarray:
 
 
 def edges(threshold: Threshold) -> np.ndarray:
-    """For a histogram that shows both sides of the limit. Values beyond the last edge belong in the last bin."""
+    """Return the edges of a histogram that shows both sides of the limit. Larger values belong in the last bin."""
     if threshold.signal == "stop_words":
         return np.arange(len(STOP_WORDS) + 2.0)
     if threshold.scale == "count":

@@ -143,7 +143,10 @@ def _cut_inside(points: np.ndarray, kinds: np.ndarray, start: int, end: int) -> 
 
 @kernel
 def cut_words(points: np.ndarray, kinds: np.ndarray, starts: np.ndarray) -> None:
-    """Most words are letters alone. The others are listed first, with no branch for the processor to mispredict."""
+    """Find where the words start.
+
+    Most words are letters alone. The others are listed first, with no branch for the processor to mispredict.
+    """
     count = start = 0
     letters = True
     for at in range(len(kinds)):
@@ -174,7 +177,7 @@ def count_words(
     held: np.ndarray,
     counts: np.ndarray,
 ) -> None:
-    """Also lists every piece's hash, size and kinds of character, text after text."""
+    """Count each text's words, and list every piece's hash, size and kinds of character."""
     listed = 0
     for text in range(len(counts)):
         first, value, size, seen = listed, SEED, 0, 0

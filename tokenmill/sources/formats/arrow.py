@@ -36,7 +36,10 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
 
 
 def _indexed_batches(indexed: pa.ipc.RecordBatchFileReader, seekable: IO[bytes]) -> Iterator[pa.RecordBatch]:
-    """Of files that `cat` has joined, the last one's footer can fit the first one's batches."""
+    """Yield an Arrow file's batches, and refuse joined files.
+
+    Of files that `cat` has joined, the last one's footer can fit the first one's batches.
+    """
     yield from map(indexed.get_batch, range(indexed.num_record_batches))
     rest = b""
     while block := seekable.read(1 << 20):

@@ -50,7 +50,7 @@ class Columns:
         return pc.struct_field(batch.column(top), inner) if inner else batch.column(top)
 
     def rows(self, batch: pa.RecordBatch, first_row: int) -> Iterator[Rows]:
-        """In slices of bounded size: a dictionary column may stand for far more text than it holds."""
+        """Yield rows in slices of bounded size: a dictionary column may stand for far more text than it holds."""
         texts = [self._column(batch, name) for name in self._texts]
         values = {wanted: self._column(batch, name) for wanted, name in self._values.items()}
         beside = {wanted: self._column(batch, name) for wanted, name in self._beside.items()}
@@ -64,7 +64,7 @@ class Columns:
 
 
 def _slices(columns: list[pa.Array], rows: int) -> Iterator[tuple[int, int]]:
-    """By the rows' own sizes: their average says nothing of a batch whose long rows come together."""
+    """Cut a batch by its rows' own sizes: their average says nothing where long rows come together."""
     for first in range(0, rows, BATCH_ROWS):
         count = min(BATCH_ROWS, rows - first)
         ends = np.cumsum(sum((_row_bytes(column.slice(first, count)) for column in columns), np.zeros(count, int)))
@@ -99,7 +99,7 @@ def _row_bytes(column: pa.Array) -> np.ndarray | int:
 
 
 def widest_entry(column: pa.Array) -> int:
-    """In bytes, over the dictionaries of a column and its fields."""
+    """Return the bytes of the widest entry in the dictionaries of a column and its fields."""
     if pa.types.is_struct(column.type):
         return sum(widest_entry(column.field(index)) for index in range(column.type.num_fields))
     return int(np.max(_row_bytes(column.dictionary), initial=0)) if pa.types.is_dictionary(column.type) else 0

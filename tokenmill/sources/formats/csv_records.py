@@ -159,7 +159,7 @@ def cells_as_typed(line: str, header: Header) -> list[str]:
 def records(
     lines: RecordLines, header: Header, on_quotes: Callable[[list[str], RecordLines], None] | None = None
 ) -> Iterator[tuple[list[str] | str, int]]:
-    """Each record's cells, or why it is bad; and its size. `on_quotes` sees each good one that has a quote."""
+    """Yield each record's cells, or why it is bad; and its size. `on_quotes` sees each good one that has a quote."""
     reader, width = header.reader(lines), len(header.names)
     while True:
         lines.begin_record()

@@ -49,7 +49,7 @@ BLOCK_BYTES = 1 << 20
 _QUOTE, _CR, _LF = b'"\r\n'
 
 
-class Resumed(io.RawIOBase):
+class ResumedStream(io.RawIOBase):
     """The bytes that were read ahead, and then the rest of their stream."""
 
     def __init__(self, held: bytes, stream: IO[bytes]) -> None:
@@ -82,7 +82,10 @@ def _whole_records(data: np.ndarray, header: Header, trusts_quotes: Callable[[],
 
 
 class RecordBlocks:
-    """Each block with the count of lines before it. What is `held` at the end is for the exact reader."""
+    """Yields blocks of whole records, each with the lines before it.
+
+    What is `held` at the end is for the exact reader.
+    """
 
     def __init__(self, held: bytes, stream: IO[bytes], header: Header, trusts_quotes: Callable[[], bool]) -> None:
         self.held, self.lines = held, header.line + 1
@@ -103,7 +106,7 @@ class RecordBlocks:
 
 
 def parse_block(block: pa.Buffer, header: Header, needed: Collection[int]) -> dict[int, pa.Array] | None:
-    """The needed columns, unless a row does not fit the header or is not UTF-8."""
+    """Return the needed columns, unless a row does not fit the header or is not UTF-8."""
     if block[:3].to_pybytes() == codecs.BOM_UTF8:  # Arrow would drop it
         return None
     names = {at: str(at) for at in needed}
@@ -229,9 +232,11 @@ def _batches(file: InputFile, stream: IO[bytes], reading: Reading) -> Iterator[R
         blocks = RecordBlocks(below, stream, header, lambda: not check or check.sign == QuotingSign.NEEDED)
         for batches in with_spare_cores(columns.of_block, blocks):
             yield from batches
-        lines = RecordLines(io.BufferedReader(Resumed(blocks.held, stream)), "utf-8", header.delimiter, blocks.lines)
+        lines = RecordLines(
+            io.BufferedReader(ResumedStream(blocks.held, stream)), "utf-8", header.delimiter, blocks.lines
+        )
     else:
-        lines = RecordLines(io.BufferedReader(Resumed(held, stream)), reading.codec, header.delimiter)
+        lines = RecordLines(io.BufferedReader(ResumedStream(held, stream)), reading.codec, header.delimiter)
         lines.skip(header.line + 1)
     yield from columns.exactly(lines, check)
 

@@ -63,7 +63,7 @@ class _Values:
                 return value, size
 
     def _items(self, closer: str) -> Iterator[None]:
-        """Just inside a bracket: stops at each item for the caller to read it."""
+        """Stop at each item inside a bracket, for the caller to read it."""
         if self.skip(closer):
             return
         yield
@@ -74,7 +74,7 @@ class _Values:
             raise ValueError(f"the {what} stops after row {self.count - 1} with no closing bracket")
 
     def keys(self) -> Iterator[str]:
-        """Just inside an object: stops at each value for the caller to read it."""
+        """Stop at each value inside an object, for the caller to read it."""
         for _ in self._items("}"):
             if self.peek() != '"' or not isinstance(key := self.value()[0], str) or not self.skip(":"):
                 raise ValueError(f"an object near row {self.count} is not valid JSON")
@@ -123,7 +123,7 @@ class _Values:
             raise ColumnError(f'has no key "{field}". Its keys: {listed(names)}. Set field to one of them.')
 
     def keys_of_rows(self, levels: int = 2) -> Iterator[str]:
-        """Just inside an object: the keys that hold an array of objects or texts."""
+        """Yield the keys of an object that hold an array of objects or texts."""
         for key in self.keys():
             if self.skip("["):
                 for number, _ in enumerate(self._items("]")):

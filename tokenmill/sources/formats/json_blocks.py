@@ -37,8 +37,8 @@ _SCALARS = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: 
 Shape = Any
 
 
-class Irregular(Exception):
-    """No one schema fits the rows."""
+class IrregularRows(Exception):
+    """The rows fit no single schema."""
 
 
 def shape_of(values: Iterable[Any], known: Shape = None, level: int = 0) -> Shape:
@@ -50,13 +50,13 @@ def shape_of(values: Iterable[Any], known: Shape = None, level: int = 0) -> Shap
     if kinds == {int, float} or (kinds == {int} and any(abs(value) >= 2**63 for value in filled)):
         return float
     if len(kinds) > 1 or level > MAX_LEVELS:
-        raise Irregular
+        raise IrregularRows
     if kinds == {list}:
         return [shape_of((item for value in filled for item in value), known and known[0], level + 1)]
     if kinds == {dict}:
         keys = dict.fromkeys([*(known or ()), *(key for value in filled for key in value)])
         if len(keys) > MAX_FIELDS:
-            raise Irregular
+            raise IrregularRows
         return {
             key: shape_of((value[key] for value in filled if key in value), (known or {}).get(key), level + 1)
             for key in keys
@@ -72,7 +72,7 @@ def _field_count(shape: Shape) -> int:
 def _arrow_type(shape: Shape) -> pa.DataType:
     if isinstance(shape, dict):
         if not all(key.isprintable() for key in shape):
-            raise Irregular
+            raise IrregularRows
         return pa.struct([(key, _arrow_type(inner)) for key, inner in shape.items()])
     if isinstance(shape, list):
         return pa.list_(_arrow_type(shape[0]))
@@ -121,7 +121,7 @@ def object_lines(block: pa.Buffer) -> tuple[int, np.ndarray, np.ndarray, np.ndar
 class TableParser:
     def __init__(self, shape: dict[str, Shape]) -> None:
         if _field_count(shape) > MAX_FIELDS:
-            raise Irregular
+            raise IrregularRows
         self.shape = shape
         self._floating = {key: inner for key, inner in shape.items() if _has_floats(inner)}
         schema = pa.schema(_arrow_type(shape).fields)
@@ -155,7 +155,10 @@ class ParsedBlock:
 
 
 def _parse_with_care(line: bytes) -> dict[str, Any] | str:
-    """A record, or why the line is not one. Python's parser takes the NaN and lone surrogates that orjson won't."""
+    """Return a record, or why the line is not one.
+
+    Python's parser takes the NaN and lone surrogates that orjson won't.
+    """
     try:
         record = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError:
@@ -174,7 +177,10 @@ def _parse_with_care(line: bytes) -> dict[str, Any] | str:
 
 
 def _parse(block: bytes, with_care: bool = False) -> tuple[np.ndarray, np.ndarray, list[Any], dict[int, str]]:
-    """Each record's line and byte within the block; the records; and the bad ones. Blank lines are passed over."""
+    """Return each record's line and byte within the block; the records; and the bad ones.
+
+    Blank lines are passed over.
+    """
     lines = block.removesuffix(b"\n").split(b"\n")
     sizes = np.fromiter(map(len, lines), np.int64, len(lines)) + 1
     numbers, starts = np.arange(len(lines)), np.cumsum(sizes) - sizes
@@ -214,13 +220,16 @@ def _one_object_a_line(line: bytes) -> bytes:
 
 
 def _kind_at(shape: Shape, path: Path) -> Shape:
-    """Raises Irregular unless the path is the only one spelled so, in any letter case or with dots in its keys."""
+    """Return the shape at a path.
+
+    Raises Irregular unless the path is the only one spelled so, in any letter case or with dots in its keys.
+    """
     for index, step in enumerate(path):
         if not isinstance(shape, dict) or step not in shape:
-            raise Irregular
+            raise IrregularRows
         rest = ".".join(path[index:]).lower()
         if any(key != step and f"{rest}.".startswith(f"{key.lower()}.") for key in shape) or "." in step:
-            raise Irregular
+            raise IrregularRows
         shape = shape[step]
     return shape or str
 
@@ -228,12 +237,12 @@ def _kind_at(shape: Shape, path: Path) -> Shape:
 def _table_parser(shape: Shape, fields: Fields, reading: Reading) -> TableParser:
     """A value of the wrong kind makes a bad row, which only the exact reader can word."""
     if any(_kind_at(shape, path) is not str for path in fields.texts):
-        raise Irregular
+        raise IrregularRows
     needs = [(each.column, type(each.values[0])) for each in reading.where]
     for column, like in needs + ([(reading.score, float)] if reading.score else []):
         fitting = (int, float) if like in (int, float, SpelledNumber) else (like,)
         if _kind_at(shape, fields.values[column]) not in (str, *fitting):
-            raise Irregular
+            raise IrregularRows
     return TableParser(shape)
 
 
@@ -242,7 +251,10 @@ def _column(batch: pa.RecordBatch, path: Path) -> pa.Array:
 
 
 class BlockParser:
-    """For one file. Once it has `fields`, several threads may call it: what it learns then changes only its speed."""
+    """Parses the blocks of one file.
+
+    For one file. Once it has `fields`, several threads may call it: what it learns then changes only its speed.
+    """
 
     def __init__(
         self, reading: Reading, fields: Fields | None = None, shape: Shape = None, several_a_line: bool = False
@@ -258,7 +270,7 @@ class BlockParser:
         try:
             self.shape = shape_of(records, self.shape)
             self._arrow = _table_parser(self.shape, fields, self._reading)
-        except Irregular:
+        except IrregularRows:
             self._credit = 0
 
     def parse(self, block: pa.Buffer) -> ParsedBlock:

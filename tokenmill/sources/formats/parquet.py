@@ -61,7 +61,10 @@ def _metadata(file: InputFile, stored: IO[bytes]) -> pq.FileMetaData:
 
 
 def _follows_another_file(metadata: pq.FileMetaData, stored: IO[bytes]) -> bool:
-    """As `cat` leaves them. The last file's footer can fit the first one's pages, and then nothing fails."""
+    """Detect files that `cat` has joined.
+
+    The last one's footer can fit the first one's pages, and then nothing fails.
+    """
     last = metadata.row_group(metadata.num_row_groups - 1) if metadata.num_row_groups else None
     end = max((_extent(last.column(n))[1] for n in range(last.num_columns)), default=0) if last else 0
     spare = stored.seek(0, io.SEEK_END) - 8 - metadata.serialized_size - end  # indexes, or else the earlier files
@@ -77,7 +80,10 @@ def _extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
 
 
 def _is_wrapped(file: InputFile) -> bool:
-    """`a.parquet.gzip` is more often pandas's name for a plain file with gzip pages."""
+    """Tell whether the whole file is compressed.
+
+    `a.parquet.gzip` is more often pandas's name for a plain file with gzip pages.
+    """
     if not file.compression:
         return False
     with file.open() if isinstance(file, OpenMember) else open_bytes(file) as stored:
@@ -111,7 +117,7 @@ def _first_rows(metadata: pq.FileMetaData, start: int, end: int | None) -> dict[
     return first_rows
 
 
-class Extent(NamedTuple):
+class RowGroupExtent(NamedTuple):
     first_row: int
     size: int
     text_bytes: int  # of the columns that are read, uncompressed
@@ -122,7 +128,7 @@ def _leaves(metadata: pq.FileMetaData, columns: Columns) -> list[int]:
     return [n for n in range(metadata.num_columns) if f"{metadata.schema.column(n).path}.".startswith(within)]
 
 
-def row_groups_extent(file: InputFile, start: int, end: int | None, reading: Reading) -> Extent | None:
+def row_groups_extent(file: InputFile, start: int, end: int | None, reading: Reading) -> RowGroupExtent | None:
     """Measure the row groups of a range. Return None if the footer lies inside a codec."""
     if _is_wrapped(file):
         return None
@@ -132,7 +138,7 @@ def row_groups_extent(file: InputFile, start: int, end: int | None, reading: Rea
     groups = [metadata.row_group(index) for index in first_rows]
     size = sum(group.column(n).total_compressed_size for group in groups for n in range(group.num_columns))
     text_bytes = sum(group.column(leaf).total_uncompressed_size for group in groups for leaf in leaves)
-    return Extent(min(first_rows.values(), default=0), size, text_bytes)
+    return RowGroupExtent(min(first_rows.values(), default=0), size, text_bytes)
 
 
 def _read(

@@ -87,7 +87,7 @@ class Fields:
         return {name: self._column(records, (*outer, name)) for name in BESIDE_MESSAGES if name in keys - {own.lower()}}
 
     def other_key(self, record: dict[str, Any]) -> str | None:
-        """Where a row with no text seems to keep it. One that has the chosen key is more likely just empty."""
+        """Return where a row with no text seems to keep it. One that has the chosen key is more likely just empty."""
         leaves = dict(_leaves(record))
         held = {path: len(value) for path, value in leaves.items() if isinstance(value, str) and value.strip()}
         likely = [path for path in held if path[-1].lower() in LIKELY_TEXT]

@@ -48,7 +48,7 @@ def _with_the_cards_settings(reading: Reading, split: HubSplit) -> Reading:
 
 
 def _text_rows(file: InputFile, end: int | None, reading: Reading, column: str) -> Iterator[Rows]:
-    """On the Hub, text is a table of one column, which `where` may name."""
+    """Yield the rows of a text file. On the Hub, text is a table of one column, which `where` may name."""
     texts, values = choose_columns(reading, [column], [column])
     for rows in rows_of(file, 0, end, Reading(encoding=reading.encoding, separator=reading.separator)):
         cells = [text.decode() for text in rows.texts[0]] if values or reading.messages else []

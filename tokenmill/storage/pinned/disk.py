@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.pinned.folder import Array, Witness, replaced
+from tokenmill.storage.pinned.folder import Array, VersionCheck, replaced
 
 #: A page fault can map a whole huge page, so resident memory is counted in regions of that size.
 REGION_BITS = 21
@@ -43,7 +43,7 @@ class _Handle:
         self._map: weakref.ref[mmap.mmap] | None = None
 
     def map(self) -> mmap.mmap:
-        """It lasts while the folder counts it as resident, or while a caller holds a view of it."""
+        """Map the file. It lasts while the folder counts it as resident, or while a caller holds a view of it."""
         if self._map is None or (mapped := self._map()) is None:
             mapped = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
             self._map = weakref.ref(mapped)
@@ -52,7 +52,7 @@ class _Handle:
 
 class DiskFolder:
     def __init__(self, url: str, sharers: int = 1) -> None:
-        """That many folders, read together, hold about the descriptors of one."""
+        """Open a folder. `sharers` folders, read together, hold about the descriptors of one."""
         self.url, self._sharers = url, sharers
         self._open_files = max(OPEN_FILES // sharers, min(OPEN_FILES, FEWEST_OPEN_FILES))
         # Not by the file itself, which knows its folder: that cycle would keep a dropped reader's files open.
@@ -78,7 +78,7 @@ class DiskFolder:
             return sorted(entry.name for entry in os.scandir(self.url) if not entry.is_dir())
 
     def pin(
-        self, names: Sequence[str], witness: Witness | None = None, sampled: bool = True
+        self, names: Sequence[str], witness: VersionCheck | None = None, sampled: bool = True
     ) -> list["DiskFile | None"]:
         return [self._pin(os.path.join(self.url, name)) for name in names]
 

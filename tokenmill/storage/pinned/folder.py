@@ -10,7 +10,7 @@ from tokenmill.errors import TokenmillError
 Array = NDArray[Any]
 
 
-class Witness(NamedTuple):
+class VersionCheck(NamedTuple):
     """A small file of the folder that changes whenever the others do."""
 
     name: str
@@ -18,7 +18,7 @@ class Witness(NamedTuple):
 
 
 class PinnedFile(Protocol):
-    """One version of a file. Once it is replaced, reads give that version's bytes or raise."""
+    """A single version of a file. Once it is replaced, reads give that version's bytes or raise."""
 
     url: str
     size: int
@@ -34,7 +34,7 @@ class PinnedFile(Protocol):
         """The same, without a copy where the file can be mapped."""
 
     def gather(self, starts: Array, length: int, spread: int) -> Array:
-        """`length` bytes from each start, as the rows of a new uint8 array.
+        """Return `length` bytes from each start, as the rows of a new uint8 array.
 
         `spread` is the width in bytes of the caller's whole read, other files included: a hint for caching.
         """
@@ -50,7 +50,7 @@ class PinnedFolder(Protocol):
         """The files in the folder, sorted."""
 
     def pin(
-        self, names: Sequence[str], witness: Witness | None = None, sampled: bool = True
+        self, names: Sequence[str], witness: VersionCheck | None = None, sampled: bool = True
     ) -> Sequence[PinnedFile | None]:
         """The present version of each file, or None where there is none.
 

@@ -15,7 +15,7 @@ import numpy as np
 from tokenmill.concurrency import together
 from tokenmill.errors import BUGS, TokenmillError, TransientError
 from tokenmill.storage.location import Location, sample_spans, version_mark
-from tokenmill.storage.pinned.folder import Array, Witness, replaced
+from tokenmill.storage.pinned.folder import Array, VersionCheck, replaced
 from tokenmill.storage.retry import causes, describe, http_date, http_status, is_transient, retrying
 from tokenmill.storage.s3 import size_and_label
 
@@ -31,7 +31,10 @@ READ_BACKOFF = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 60.0)
 
 
 def _may_pass(error: BaseException) -> bool:
-    """A training run costs more to start again than a build, so here an unknown fault is retried too."""
+    """Tell whether to retry.
+
+    A training run costs more to start again than a build, so here an unknown fault is retried too.
+    """
     if (http_status(error) or 0) >= 400:
         return is_transient(error)
     *_, root = causes(error)
@@ -89,7 +92,7 @@ class RemoteFolder:
         return info if info and info["type"] == "file" else None
 
     def pin(
-        self, names: Sequence[str], witness: Witness | None = None, sampled: bool = True
+        self, names: Sequence[str], witness: VersionCheck | None = None, sampled: bool = True
     ) -> list["RemoteFile | None"]:
         self._connect()
         urls = [f"{self.url}/{name}" for name in names]
@@ -130,7 +133,7 @@ class RemoteFile:
     remote = True
 
     def __init__(
-        self, folder: RemoteFolder, url: str, info: dict[str, Any], witness: Witness | None, sampled: bool
+        self, folder: RemoteFolder, url: str, info: dict[str, Any], witness: VersionCheck | None, sampled: bool
     ) -> None:
         if info["size"] is None:
             raise TokenmillError(f"{url}: the server does not tell the file's size. Download the build.")
@@ -191,7 +194,7 @@ class RemoteFile:
         return np.frombuffer(data, np.uint8)
 
     def _fetch(self, spans: Sequence[tuple[int, int]]) -> list[Array]:
-        """No byte is used until the file is seen to be the same version after that byte arrived."""
+        """Read ranges. No byte is used until the file is seen to be the same version after that byte arrived."""
         try:
             fetched = together(self._request, spans, REQUESTS)
         except TransientError:

@@ -15,8 +15,8 @@ from typing import IO, Any, cast
 from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs.compression import OUTPUT_BYTES, Inflater, content_pieces, decompressor, stream_pieces
-from tokenmill.inputs.files import codec_of
 from tokenmill.inputs.ranges import ByteRange, ReadAt, Rereader, positional
+from tokenmill.inputs.signatures import codec_of
 
 
 @dataclass(frozen=True, slots=True)

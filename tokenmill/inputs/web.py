@@ -13,7 +13,6 @@ from urllib.parse import quote, urlsplit
 
 from tokenmill.concurrency import pause, result_of
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.inputs import web
 from tokenmill.inputs.units import kind_of
 from tokenmill.storage.location import VERSION_MARKS, Location, version_mark
 from tokenmill.storage.retry import retrying
@@ -224,7 +223,7 @@ def remote_identity(info: dict[str, Any]) -> str:
     return f"{info['size']}:{mark}" if mark else UNKNOWN + uuid.uuid4().hex
 
 
-def web_identity(location: Location, facts: web.WebFile) -> tuple[int, str]:
+def web_identity(location: Location, facts: WebFile) -> tuple[int, str]:
     """A size that is not known is 0, so the file is one unit. A packed length is not the file's size."""
     size = facts.length if facts.is_stored_as_sent(kind_of(location.name)[1]) else None
     return size or 0, remote_identity({"size": facts.length or 0, "ETag": facts.mark})
@@ -236,6 +235,6 @@ def look_up(location: Location) -> tuple[int, str] | None:
         status = os.stat(location.url)
         return None if stat.S_ISDIR(status.st_mode) else (status.st_size, local_identity(status))
     if location.is_http:
-        return web_identity(location, web.probe(location.url))
+        return web_identity(location, probe(location.url))
     info = location.info()
     return None if info["type"] == "directory" else (info["size"], remote_identity(info))

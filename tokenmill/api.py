@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.caller import state_kept
 from tokenmill.concurrency import LISTENER, setting
-from tokenmill.flows.launch import run_with_prefect
+from tokenmill.flows.server import run_with_prefect
 from tokenmill.format.manifest import Manifest
 from tokenmill.packing.publish import tidy
 from tokenmill.parts.prune import clear_leftovers

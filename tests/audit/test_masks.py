@@ -14,7 +14,7 @@ from tokenmill.audit import terminal as marks
 from tokenmill.audit import verify as masks
 from tokenmill.audit.diff import diff
 from tokenmill.audit.inspect import inspect
-from tokenmill.audit.tracing.excerpts import as_text, with_steps
+from tokenmill.audit.tracing.traced import as_text, with_steps
 from tokenmill.audit.verify import verify
 
 

@@ -8,7 +8,7 @@ import pytest
 import tokenmill
 from tests.audit.builds import ROW, build, printed, texts, write_jsonl
 from tokenmill import TokenmillError
-from tokenmill.audit.tracing.excerpts import as_text
+from tokenmill.audit.tracing.traced import as_text
 from tokenmill.format.manifest import PIECE
 from tokenmill.loader import Loader
 

@@ -62,7 +62,7 @@ def on_cuda(request, monkeypatch):
 def stand_in(monkeypatch, stream):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr("tokenmill.loader.delivery.SideStream", lambda device: stream)
+    monkeypatch.setattr("tokenmill.loader.cuda.SideStream", lambda device: stream)
     return lambda *args, **options: Loader(*args, device="cuda", **options)
 
 
@@ -118,8 +118,8 @@ def test_masks_and_sources_of_a_blend(on_cuda, tmp_path, int32):
 
 @pytest.mark.parametrize("ring_buffers", [1, 4])
 def test_no_pinned_buffer_is_refilled_before_its_copy_has_happened(monkeypatch, ring_buffers):
-    monkeypatch.setattr("tokenmill.loader.delivery.RING_BUFFERS", ring_buffers)
-    monkeypatch.setattr("tokenmill.loader.delivery.COPIES_AHEAD", 100)  # as if the GPU were 100 batches behind
+    monkeypatch.setattr("tokenmill.loader.cuda.RING_BUFFERS", ring_buffers)
+    monkeypatch.setattr("tokenmill.loader.cuda.COPIES_AHEAD", 100)  # as if the GPU were 100 batches behind
     stream, shape = StalledStream(), {"batch_size": 4, "seq_len": 8}
     batches = list(stand_in(monkeypatch, stream)(counting(3201), **shape))
     assert_same(batches, list(Loader(counting(3201), **shape)))
@@ -135,9 +135,7 @@ def test_a_second_thread_gets_the_gpu_that_the_program_chose(monkeypatch, before
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen.index)
-    monkeypatch.setattr(
-        "tokenmill.loader.delivery.SideStream", lambda device: devices.append(device) or StalledStream()
-    )
+    monkeypatch.setattr("tokenmill.loader.cuda.SideStream", lambda device: devices.append(device) or StalledStream())
 
     def in_second_thread(action):
         chosen.index = in_thread
@@ -155,7 +153,7 @@ def test_a_second_thread_gets_the_gpu_that_the_program_chose(monkeypatch, before
 @needs_gpu
 @pytest.mark.parametrize("stalled", ["training stream", "side stream"])
 def test_100_batches_fetched_while_a_stream_stalls_equal_the_cpu_batches(monkeypatch, stalled):
-    from tokenmill.loader.delivery import SideStream
+    from tokenmill.loader.cuda import SideStream
 
     copy = SideStream.copy
 

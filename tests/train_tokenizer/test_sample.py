@@ -10,7 +10,8 @@ from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tokenmill.plan.plan import Options
 from tokenmill.sources import rows
-from tokenmill.train_tokenizer import sample, stock
+from tokenmill.train_tokenizer import sample
+from tokenmill.train_tokenizer import sample as stock
 from tokenmill.train_tokenizer.train import text_plan
 from tokenmill.train_tokenizer.trainer import SEPARATOR
 

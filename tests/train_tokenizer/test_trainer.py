@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.support.project import sentences
 from tokenmill import TokenmillError
-from tokenmill.train_tokenizer import stock as pieces
+from tokenmill.train_tokenizer import sample as pieces
 from tokenmill.train_tokenizer import trainer
 from tokenmill.train_tokenizer.trainer import SEPARATOR, by_gigatoken, by_rustbpe, learn_merges, suits_gigatoken
 

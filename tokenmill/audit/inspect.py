@@ -14,8 +14,7 @@ from tokenmill.audit.opening import open_named
 from tokenmill.audit.report import facts
 from tokenmill.audit.report.summary import summary
 from tokenmill.audit.terminal import labelled, line, table
-from tokenmill.audit.tracing.excerpts import legend, quoted_whole
-from tokenmill.audit.tracing.traced import TracedDocument, whole_documents
+from tokenmill.audit.tracing.traced import TracedDocument, legend, quoted_whole, whole_documents
 from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import Manifest, SourceRecord, sources_of

@@ -161,7 +161,7 @@ def trace(
 
     Example: tokenmill trace out/mix --step 20-24 --batch-size 32 --seq-len 1024
     """
-    from tokenmill.audit.tracing import excerpts
+    from tokenmill.audit.tracing import traced as excerpts
     from tokenmill.audit.tracing.trace import are_single, trace
 
     options = dict(

@@ -129,7 +129,7 @@ def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable
     from prefect.types.entrypoint import EntrypointType
 
     from tokenmill.flows.build import build_flow
-    from tokenmill.flows.launch import check_server, few_retries
+    from tokenmill.flows.server import check_server, few_retries
     from tokenmill.tasks.dashboard import slug
 
     try:

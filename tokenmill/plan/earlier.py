@@ -1,4 +1,4 @@
-"""Find the earlier builds that a recipe follows or would replace, and refuse to replace another recipe's."""
+"""Find the earlier builds that `after` and `splits_from` name, and check that this recipe can follow them."""
 
 import json
 import os
@@ -8,15 +8,14 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from tokenmill.errors import TokenmillError, redact
+from tokenmill.errors import TokenmillError
 from tokenmill.format.files import BuildFiles, open_build
-from tokenmill.format.manifest import LATEST, MANIFEST, SERVED, Manifest, parse_manifest, sources_of
+from tokenmill.format.manifest import LATEST, MANIFEST, SERVED, Manifest, sources_of
 from tokenmill.format.output import BUILD_FILE, Output
 from tokenmill.inputs.units import InputFile
 from tokenmill.loader.served import run_state
 from tokenmill.plan.pinned import MovedInputs
-from tokenmill.plan.plan import Plan
-from tokenmill.recipe.load import LoadedRecipe, stored_recipe
+from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.recipe.model import Recipe, Source
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import FILE, Tokenizer
@@ -156,50 +155,3 @@ def find_earlier(
     if earlier.held_out and not (after and recipe.splits_from):
         _refuse_other_shape(earlier, loaded, tokenizer)
     return earlier
-
-
-def _stored(folder: Location) -> Manifest | None:
-    with suppress(TokenmillError, OSError):
-        return parse_manifest((folder / MANIFEST).read(), str(folder))
-    return None
-
-
-def _is_own(plan: Plan, old: Manifest) -> bool:
-    """Whether this recipe made the build. It may since have been edited, renamed, or moved with its output."""
-    loaded = plan.loaded
-    if old["recipe"] == stored_recipe(plan.recipe) and old["recipe_folder"] == redact(loaded.folder):
-        return True
-    if old["name"] != loaded.name:
-        return False
-    if old["recipe_folder"] == redact(loaded.folder) or old["recipe"] == stored_recipe(plan.recipe):
-        return True
-    typed = old["recipe"].get("output") or f"out/{old['name']}"
-    then, now = (Output.of(typed, folder, False, False).root for folder in (old["recipe_folder"], loaded.folder))
-    return now == plan.output.root != then
-
-
-def refuse_another_recipes(plan: Plan, folder: Location) -> None:
-    old = None if plan.output.overwrite else _stored(folder)
-    if old and not old["smoke"] and not _is_own(plan, old):
-        raise TokenmillError(
-            f'{folder} holds the build of another recipe, "{old["name"]}" in {old["recipe_folder"]}. '
-            "Set another output, or pass --overwrite to replace that build."
-        )
-
-
-def _validation(manifest: Manifest) -> list[str]:
-    return [span["hash"] for span in manifest["splits"]["val"]["spans"]] if "val" in manifest["splits"] else []
-
-
-def what_it_replaces(plan: Plan, new: Manifest) -> str | None:
-    output = plan.output
-    folder = output.root / output.place(new) if output.pattern else output.root
-    if (old := _stored(folder)) is None:
-        return None
-    if old["id"] != new["id"]:
-        refuse_another_recipes(plan, folder)
-    recipe = f'another recipe, "{old["name"]}" in {old["recipe_folder"]}'
-    recipe = f'this recipe, "{old["name"]}"' if _is_own(plan, old) else recipe
-    changed = "is unchanged" if _validation(old) == _validation(new) else "has changed"
-    val = f" val.bin {changed}." if _validation(old) or _validation(new) else ""
-    return f"It replaces build {old['id']} of {old['created'][:10]}, from {recipe}.{val}"

@@ -15,11 +15,10 @@ from tokenmill.inputs.hub import list_hub
 from tokenmill.inputs.listing import Listing, list_paths
 from tokenmill.inputs.units import ARCHIVES, LANES, InputFile, Unit, cut_units, in_lanes, source_units
 from tokenmill.plan import pinned
-from tokenmill.plan.earlier import refuse_another_recipes
 from tokenmill.plan.modules import UserCode, find_code
 from tokenmill.plan.pinned import MovedInputs
-from tokenmill.plan.plan import Inputs, Options, Plan, fingerprint
-from tokenmill.plan.preflight import attempt
+from tokenmill.plan.plan import Inputs, Options, Plan, attempt, fingerprint
+from tokenmill.plan.replacing import refuse_another_recipes
 from tokenmill.plan.uses import changed
 from tokenmill.plan.warnings import CODES, plan_warnings, refuse_if_strict, stops_among
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke

@@ -1,10 +1,13 @@
 """A recipe with its inputs pinned, which is the value that every step starts from, and its fingerprint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.chat.template import ChatTemplate
+from tokenmill.concurrency import SUBJECT, Stopped, setting
 from tokenmill.digest import cache_key, digest, field_values
+from tokenmill.errors import BUGS, TokenmillError, TransientError
 from tokenmill.format.manifest import EvaluationRecord, Manifest
 from tokenmill.format.output import Output
 from tokenmill.inputs.units import Unit
@@ -14,6 +17,7 @@ from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.reading import Reading, unit_key
 from tokenmill.storage.location import Location
+from tokenmill.storage.retry import describe
 from tokenmill.tokenizer.resolve import Tokenizer
 
 if TYPE_CHECKING:
@@ -123,3 +127,23 @@ def fingerprint(plan: Plan) -> str:
     values["splits_from"] = plan.splits_from and plan.splits_from.splits_key
     values["after"] = plan.after and (plan.after.served_key, plan.after.splits_key)
     return cache_key(values)
+
+
+T = TypeVar("T")
+
+
+def attempt(label: str, action: Callable[[], T], problems: list[str]) -> T | None:
+    """Note a fault as one of the recipe's problems. A passing fault is no mistake, and is raised."""
+    try:
+        with setting(SUBJECT, label):
+            return action()
+    except TransientError as error:
+        raise TransientError(f"{label}: {error}") from None
+    except (Stopped, *BUGS):
+        raise
+    except TokenmillError as error:
+        problems.append(f"{label}: {error}")
+    except Exception as error:  # storage and Hub clients raise many kinds
+        where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
+        problems.append(f"{label}: {describe(error)}{where}. Check the name, and the credentials in the environment.")
+    return None

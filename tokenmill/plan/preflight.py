@@ -1,19 +1,18 @@
-"""Run the checks that open files or run code, and gather their problems so that one edit can fix them all."""
+"""Run the checks that open files or run code: columns, functions, templates and room to write."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from os import rmdir
-from typing import TypeVar
 
 from tokenmill.chat.template import ChatTemplate
-from tokenmill.concurrency import SUBJECT, Stopped, in_parallel, setting
-from tokenmill.errors import BUGS, TokenmillError, TransientError
+from tokenmill.concurrency import in_parallel
+from tokenmill.errors import TokenmillError
 from tokenmill.format.output import Output
 from tokenmill.plan.modules import UserCode
-from tokenmill.plan.plan import Inputs, score_column
+from tokenmill.plan.plan import Inputs, attempt, score_column
 from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.read import check_columns
 from tokenmill.sources.rows import Reading
@@ -21,25 +20,6 @@ from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
 from tokenmill.storage.sync import TEMPORARY_SUFFIX, owner_name
 from tokenmill.tokenizer.resolve import Tokenizer
-
-T = TypeVar("T")
-
-
-def attempt(label: str, action: Callable[[], T], problems: list[str]) -> T | None:
-    """Note a fault as one of the recipe's problems. A passing fault is no mistake, and is raised."""
-    try:
-        with setting(SUBJECT, label):
-            return action()
-    except TransientError as error:
-        raise TransientError(f"{label}: {error}") from None
-    except (Stopped, *BUGS):
-        raise
-    except TokenmillError as error:
-        problems.append(f"{label}: {error}")
-    except Exception as error:  # storage and Hub clients raise many kinds
-        where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
-        problems.append(f"{label}: {describe(error)}{where}. Check the name, and the credentials in the environment.")
-    return None
 
 
 def column_problems(listed: Sequence[tuple[str, Input, Inputs]]) -> list[str]:

@@ -18,8 +18,8 @@ from tokenmill.packing.publish import finish_swap, swap_in, tidy
 from tokenmill.packing.record import make_manifest
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.prune import clear_leftovers
-from tokenmill.plan.earlier import what_it_replaces
 from tokenmill.plan.plan import Plan
+from tokenmill.plan.replacing import what_it_replaces
 from tokenmill.plan.warnings import BuildWarning, plan_warnings, refuse_if_strict, stops_among, unaccepted
 from tokenmill.run.reading import after_damage, after_disagreement, read_source
 from tokenmill.run.resources import Resources

@@ -11,8 +11,6 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-import platformdirs
-
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.storage.retry import http_config, http_status, retrying, s3_config
@@ -264,6 +262,8 @@ def sample_of(location: Location, size: int) -> str:
 
 
 def home() -> Location:
+    import platformdirs  # the loader runs without it
+
     return Location.of(os.environ.get("TOKENMILL_HOME") or platformdirs.user_cache_dir("tokenmill"))
 
 

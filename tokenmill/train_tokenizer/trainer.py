@@ -122,10 +122,6 @@ def _main(count: int) -> None:
     print(json.dumps((by_gigatoken if suits_gigatoken(sample, count) else by_rustbpe)(sample, count)))
 
 
-if __name__ == "__main__":
-    _main(int(sys.argv[1]))
-
-
 def check_special(token: str) -> None:
     """The ByteLevel decoder takes every character of its alphabet for one byte, in a special token too."""
     shown = json.dumps(token)
@@ -195,3 +191,7 @@ def write_folder(folder: Location, files: dict[str, bytes], overwrite: bool) -> 
     for name, data in files.items():
         (folder / name).write(data, durable=True)
     return True
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]))

@@ -18,9 +18,7 @@ deployments:
     schedules:
       - cron: "0 2 * * *"
         timezone: UTC
-    # A run that comes due while another is running is cancelled.
-    concurrency_limit:
-      limit: 1
-      collision_strategy: CANCEL_NEW
+    # No concurrency_limit: Prefect ends such a run if its server is away when the lease is renewed.
+    # For one build at a time, start the worker with --limit 1.
     work_pool:
       name: tokenmill

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokenmill.filters.language import LANGUAGE, languages_of
+from tokenmill.filters.language import CODE_DTYPE, languages_of
 from tokenmill.recipe.quality import LANGUAGES
 
 pycld2 = pytest.importorskip("pycld2")
@@ -16,7 +16,7 @@ GERMAN = "Die Kinder gingen jeden Morgen zusammen zur Schule, obwohl der Weg lan
 
 def detect(*texts):
     found = languages_of(pa.array([b"before", *(text.encode() for text in texts)], pa.large_binary())[1:])
-    assert found.dtype == LANGUAGE
+    assert found.dtype == CODE_DTYPE
     return [code.decode() for code in found]
 
 

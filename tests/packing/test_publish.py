@@ -74,11 +74,10 @@ def test_a_fault_in_mid_upload_leaves_the_earlier_build_and_no_upload(project, s
     assert hashlib.sha256(s3_server.fs.cat_file(f"{s3}/train.bin")).hexdigest() == after["files"]["train.bin"]["sha256"]
 
 
-@pytest.mark.parametrize("expected", [600 * 10**9, 0])
-def test_a_600_gb_shard_fits_10000_uploads(expected):
-    sizes = [s3_requests.upload_bytes(expected, number) for number in range(s3_requests.MAX_REQUESTS)]
-    assert sum(sizes) > 600 * 10**9
-    assert 5 << 20 <= min(sizes) <= max(sizes) <= 5 << 30
+@pytest.mark.parametrize(("expected", "room"), [(600 * 10**9, 1200 * 10**9), (0, 160 * 10**9)])
+def test_a_large_file_fits_10000_equal_uploads(expected, room):
+    assert s3_requests.upload_bytes(expected) * s3_requests.MAX_REQUESTS >= room
+    assert 5 << 20 <= s3_requests.upload_bytes(expected) <= 5 << 30
 
 
 def test_after_a_fault_in_mid_swap_readers_refuse_until_a_rerun(project, monkeypatch):

@@ -120,6 +120,7 @@ TRAINED = re.compile(f"{OPEN}[^{OPEN}{CLOSE}]*{CLOSE}")
 LEGEND = f"{OPEN} and {CLOSE} enclose the trained tokens."
 #: What a brief text keeps: so many stretches, and of each its ends, where a wrong mask would show.
 BRIEF_STRETCHES, BRIEF_HEAD, BRIEF_TAIL = 9, 200, 100
+_HEADER = re.compile(r"(<\|[^\s<>]{1,40}\|>|<\w+_of_turn>|\[/?[A-Z_]{2,20}\])")
 
 _MOST_BEHIND = 8  # stretches; a character has at most four bytes
 _SPELLED = str.maketrans({mark: mark.encode("unicode_escape").decode() for mark in (OPEN, CLOSE)})
@@ -167,7 +168,12 @@ def _texts(ids: Array, edges: list[int], decode: Decode) -> list[str]:
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= BRIEF_HEAD + BRIEF_TAIL + 3 else f"{text[:BRIEF_HEAD]} … {text[-BRIEF_TAIL:]}"
+    """Shorten each message in a stretch by itself, so that no turn's header is cut out."""
+    pieces = _HEADER.split(text, BRIEF_STRETCHES)
+    return "".join(
+        each if len(each) <= BRIEF_HEAD + BRIEF_TAIL + 3 else f"{each[:BRIEF_HEAD]} … {each[-BRIEF_TAIL:]}"
+        for each in pieces
+    )
 
 
 def with_marks(parts: Sequence[Stretch], *, brief: bool) -> str:
@@ -181,7 +187,10 @@ def with_marks(parts: Sequence[Stretch], *, brief: bool) -> str:
         text = (_shortened(text) if brief else text).translate(_SPELLED)
         shown.append(OPEN + text + CLOSE if trained else text)
     if brief and len(shown) > BRIEF_STRETCHES:
-        shown[BRIEF_STRETCHES // 2 : -(BRIEF_STRETCHES // 2)] = [" … "]
+        # Whole exchanges go: the gap lies between the end of a reply and what follows a later one.
+        replies = [index for index, (trained, _) in enumerate(joined) if trained]
+        if len(replies) > 4:
+            shown[replies[1] + 1 : replies[-3] + 1] = [f"\n… {len(replies) - 4:,} more exchanges …\n"]
     return "".join(shown)
 
 

@@ -12,7 +12,7 @@ from tokenmill.chat.anchors import CONTENT, Anchored, Messages, anchored, first_
 from tokenmill.chat.conversation import Conversation
 from tokenmill.chat.meter import Meter, TemplateFault, TemplateRunaway
 from tokenmill.chat.sandbox import NO_MARKS, Sandbox
-from tokenmill.chat.spans import derived_spans, marked_spans
+from tokenmill.chat.spans import derived_spans, marked_spans, without_untrained_parts
 from tokenmill.chat.template import ChatTemplate
 from tokenmill.chat.turns import ANSWERED, ASKED, TOOLS, Turns, calling, said
 from tokenmill.concurrency import check_stop
@@ -96,7 +96,9 @@ class Renderer:
     def render(self, conversation: Conversation) -> Rendered:
         messages = conversation.messages
         is_plain = (
-            conversation[1:] == (None, None) and sum(map(len, messages)) == 2 * len(messages) <= 2 * _LONGEST_FORM
+            conversation[1:] == (None, None, ())
+            and sum(map(len, messages)) == 2 * len(messages) <= 2 * _LONGEST_FORM
+            and all(type(text) is str and text and not text.isspace() for text in map(_content, messages))
         )
         form = self._form(tuple(map(_role, messages))) if is_plain and self._fills_forms else None
         return (form and self._filled(form, messages)) or self.traced(conversation)
@@ -185,24 +187,15 @@ class Renderer:
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise TemplateFault("writes half a surrogate pair, which is not text")
         anchoring, found = anchored(*self._in_disguise(messages, conversation.beside, text))
+        trained = conversation.trained_replies(self._train_on)
         if self._turns:
-            edges = derived_spans(self._turns, anchoring, found, self._train_on == "last")
+            edges = derived_spans(self._turns, anchoring, found, trained)
         elif self._train_on == "all":
             edges = [0, len(text)]
         else:
-            edges = marked_spans(anchoring, found, self._train_on == "last")
+            edges = marked_spans(anchoring, found, trained)
+        edges = without_untrained_parts(edges, conversation.messages, found, text)
         return Rendered(text, edges, *self._spelled(text, found))
-
-
-def _has_replies(conversation: Conversation) -> bool:
-    """Tell whether there is at least one reply, and none that is empty."""
-    found = False
-    for message in conversation.messages:
-        if message["role"] == "assistant":
-            if not (message["content"].strip() or "tool_calls" in message):
-                return False
-            found = True
-    return found
 
 
 def _joined(conversation: Conversation) -> Rendered:
@@ -227,7 +220,7 @@ def render_all(
         render = _renderer(template, tokenizer, train_on).render if template else _joined
         for index, conversation in enumerate(conversations):
             try:
-                if _has_replies(conversation):
+                if conversation.trained_replies(train_on):
                     rendered[index] = render(conversation)
                 else:
                     dropped[index] = NO_REPLY

@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from tokenmill.chat.anchors import CONTENT, Anchor, Anchored, Anchoring
+from tokenmill.chat.conversation import PartlyTrained
 from tokenmill.chat.meter import TemplateFault
 from tokenmill.chat.turns import TurnEnding, Turns
 
@@ -38,6 +39,8 @@ def _start(turns: Turns, anchoring: Anchoring, found: Anchored, stretch: _Stretc
         for rest in (before.rest, before.rest.rstrip()):
             if text.startswith(rest, before.at) and (start := turns.after_prompt(rest + prompt, text, before.at)):
                 return start
+    if stretch.reply == 0:  # no template prompts for a reply to nothing
+        return turns.after_first_header(text)
     # The real prompt. What lies before its last anchor may be rewritten once more messages follow.
     asked = anchoring.rendered(before=stretch.reply)
     if not asked.text:
@@ -81,9 +84,9 @@ def _end(turns: Turns, messages: list[Any], found: Anchored, stretch: _Stretch, 
     return place + len(stop) if (place := text.find(stop, at, bound)) >= 0 else None
 
 
-def derived_spans(turns: Turns, anchoring: Anchoring, found: Anchored, only_last: bool) -> list[int]:
-    """Starts and ends, in turn."""
-    messages, last = anchoring.messages, _last_reply(anchoring)
+def derived_spans(turns: Turns, anchoring: Anchoring, found: Anchored, trained: list[int]) -> list[int]:
+    """Return the starts and ends of the `trained` replies, in turn."""
+    messages = anchoring.messages
     edges: list[int] = []
     end, runs_on = 0, False
     for stretch in _stretches(messages, found.anchors):
@@ -97,29 +100,50 @@ def derived_spans(turns: Turns, anchoring: Anchoring, found: Anchored, only_last
         if not (closed := _end(turns, messages, found, stretch, start)):
             raise TemplateFault(f"does not show where message {stretch.reply} ends")
         end, runs_on = closed, bool(own) and closed == own[-1].at
-        if not only_last or stretch.reply == last:
+        if stretch.reply in trained:
             edges += start, end
     return edges
 
 
-def _last_reply(anchoring: Anchoring) -> int:
-    return max(index for index, each in enumerate(anchoring.messages) if each["role"] == "assistant")
+def _marked_replies(messages: list[Any], anchors: list[Anchor], start: int, end: int) -> set[int]:
+    """Return the replies that a marked span belongs to: those in it, else the one just before it, else the next."""
+    replies = [index for index, each in enumerate(messages) if each["role"] == "assistant"]
+    inside = {each.message for each in anchors if start < each.at <= end}
+    before = max((each.message for each in anchors if each.at <= start), default=-1)
+    if inside & set(replies) or (not inside and before in replies):
+        return inside & set(replies) or {before}
+    return set([index for index in replies if index > before][:1])
 
 
-def marked_spans(anchoring: Anchoring, found: Anchored, only_last: bool) -> list[int]:
-    """Return the spans that `{% generation %}` marks.
-
-    The last reply's marks are those that end after all the text of the messages before it.
-    """
+def marked_spans(anchoring: Anchoring, found: Anchored, trained: list[int]) -> list[int]:
+    """Return the spans that `{% generation %}` marks in the `trained` replies."""
     spans = [span for span in list(pairwise(found.marks))[::2] if span[0] < span[1]]
-    if only_last:
-        last = _last_reply(anchoring)
-        earlier = [each for each in found.anchors if each.message < last]
-        replies = [index for index, each in enumerate(anchoring.messages[:last]) if each["role"] == "assistant"]
-        after = earlier[-1].at if earlier else 0
-        if replies and (not earlier or earlier[-1].message < replies[-1]):
-            after = len(asked.text) if found.text.startswith((asked := anchoring.rendered(last)).text) else -1
-        spans = [span for span in spans if span[0] >= after >= 0]
+    if some_only := len(trained) < sum(each["role"] == "assistant" for each in anchoring.messages):
+        owners = [_marked_replies(anchoring.messages, found.anchors, *span) for span in spans]
+        if not found.anchors or any(own & set(trained) and own - set(trained) for own in owners):
+            raise TemplateFault("does not keep the replies that are trained apart from the others")
+        spans = [span for span, own in zip(spans, owners, strict=True) if own & set(trained)]
     if not spans:
-        raise TemplateFault(f"marks nothing{' of the last reply' * only_last} with {{% generation %}}")
+        raise TemplateFault(f"marks nothing{' of the trained replies' * some_only} with {{% generation %}}")
+    return [edge for span in spans for edge in span]
+
+
+def without_untrained_parts(edges: list[int], messages: list[Any], found: Anchored, text: str) -> list[int]:
+    """Cut out of the trained spans the parts of replies whose flags are off."""
+    spans = list(pairwise(edges))[::2]
+    for index, message in enumerate(messages):
+        if not isinstance(content := message["content"], PartlyTrained):
+            continue
+        anchor = next((each for each in found.anchors if (each.message, each.call) == (index, CONTENT)), None)
+        before = content[: len(content) - len(anchor.rest)] if anchor else content
+        if not anchor or not text.endswith(before.lstrip(), 0, anchor.at):
+            raise TemplateFault(f"rewrites message {index}, so that its untrained parts cannot be found")
+        first = anchor.at - len(before if text.endswith(before, 0, anchor.at) else before.lstrip())
+        last = anchor.at + len(anchor.rest if text.startswith(anchor.rest, anchor.at) else anchor.rest.rstrip())
+        at = anchor.at - len(before)
+        for part, is_trained in content.parts:
+            low, high, at = max(at, first), min(at + len(part), last), at + len(part)
+            if not is_trained and low < high:
+                halves = [half for start, end in spans for half in ((start, min(end, low)), (max(start, high), end))]
+                spans = [(start, end) for start, end in halves if start < end]
     return [edge for span in spans for edge in span]

@@ -21,6 +21,10 @@ _OWN, _OWN_FOR_TOOLS, _OLDER = "chat_template.jinja", "additional_chat_templates
 _NAME_A_FILE = "Name a Jinja file, as in tokenizer: {path: ..., chat_template: chat.jinja}."
 
 
+class NoTemplate(TokenmillError):
+    pass
+
+
 @dataclass(frozen=True)
 class ChatTemplate:
     name: str = field(compare=False)
@@ -103,7 +107,7 @@ def resolve_template(choice: TokenizerChoice, folder: str, tokenizer: Tokenizer)
     name = redact(choice.chat_template or tokenizer.name)
     text = _from_file(choice.chat_template, folder) if choice.chat_template else files and _own(files, name)
     if not text:
-        raise TokenmillError(
+        raise NoTemplate(
             f"{name} has no chat template, which a source of messages needs. Use a chat model's tokenizer, or name a "
             f"Jinja file, as in tokenizer: {{path: {tokenizer.name}, chat_template: chat.jinja}}."
         )

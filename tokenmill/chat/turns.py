@@ -113,9 +113,15 @@ class Turns:
         bare, prompt = (self._text([said("user", ASKED)], each).rpartition(ASKED)[2] for each in (False, True))
         if (start := self.after_prompt(prompt, between, 0)) is None:
             raise TemplateFault(f"prompts for a reply with {prompt[-80:]!r}, but writes {between[-80:]!r} before one")
+        self._header = prompt[len(bare) :] if prompt.startswith(bare) else ""
         header = _PREFILL.sub("", between[start:])
         if header and bare == prompt:
             raise TemplateFault(f"has no generation prompt to show whether the model writes {header[:80]!r} itself")
+
+    def after_first_header(self, text: str) -> int | None:
+        """Return where the model takes over in a conversation that it opens."""
+        header = _PREFILL.sub("", self._header)
+        return self.after_prompt(self._header, text, text.find(header)) if header and header in text else None
 
     def after_prompt(self, prompt: str, text: str, at: int) -> int | None:
         """Return where the model takes over, if the text goes on from `at` as the end of this prompt does."""

@@ -1,6 +1,8 @@
 """The commands that make builds. Heavy imports stand inside them, so that `--help` is quick."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -33,7 +35,8 @@ def _build(recipe: str, options: "Options", direct: bool, as_json: bool) -> None
     from tokenmill.api import run
     from tokenmill.cli.progress import showing_progress
 
-    result = run(recipe, options, direct, partial(showing_progress, console(stderr=True)))
+    with redirect_stdout(sys.stderr):  # a `map` may print
+        result = run(recipe, options, direct, partial(showing_progress, console(stderr=True)))
     if as_json:
         print(json.dumps(result.as_json()))
     if result.up_to_date:
@@ -119,7 +122,7 @@ def plan(
     from tokenmill.run.estimate import estimate
 
     options = Options(cache=cache, allow_code=allow_code, overrides=parse_settings(settings or ()))
-    with busy("Listing and sampling the inputs"):
+    with busy("Listing and sampling the inputs"), redirect_stdout(sys.stderr):
         planned = make_plan(recipe, options, for_writing=False)
         figures, current = estimate(planned), planned.current
     if as_json:
@@ -165,6 +168,9 @@ def dashboard(
 
     Example: tokenmill dashboard --port 4200
     """
+    from tokenmill.flows.server import keep_prefect_private
+
+    keep_prefect_private()  # before Prefect is imported
     from tokenmill.flows.serve import run_dashboard
 
     run_dashboard(port, say)

@@ -17,6 +17,7 @@ from tokenmill.plan.plan import Plan
 from tokenmill.run.status import Progress
 
 LOG_SECONDS = 10.0
+IDLE_SECONDS = 5.0
 BARS = 24
 
 
@@ -26,6 +27,7 @@ class _Rates:
     def __init__(self) -> None:
         self._first: dict[tuple[int, str], tuple[float, int]] = {}
         self._last: dict[tuple[int, str], float] = {}
+        self._changed: dict[tuple[int, str], tuple[int, float]] = {}
 
     def describe(self, number: int, row: Progress) -> tuple[str, str, str]:
         key, now = (number, row.name), time.monotonic()
@@ -34,8 +36,12 @@ class _Rates:
             self._last[key] = (row.tokens - tokens) / (now - began) if now - began > 1 else 0.0
         rate = self._last.get(key, 0.0)
         amount = count(row.tokens) + (f"/{count(row.goal)}" if row.goal and not row.done else "")
+        if self._changed.get(key, (None, now))[0] != row.tokens:
+            self._changed[key] = row.tokens, now
         if row.done:
             left = "cached" if row.cached and not row.tokenized else "done"
+        elif (idle := now - self._changed[key][1]) > IDLE_SECONDS:
+            rate, left = 0.0, f"waiting for a worker, {idle:.0f} s"
         elif rate > 0 and row.goal:
             minutes, seconds = divmod(int(max(row.goal - row.tokens, 0) / rate), 60)
             left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
@@ -79,7 +85,7 @@ def showing_progress(console: Console, plan: Plan) -> Iterator[Callable[[Progres
     def log_lines(everything: bool) -> None:
         for number, row in enumerate(list(rows.values())):
             figures = ", ".join(filter(None, rates.describe(number, row)))
-            if number not in finished and (row.done or (everything and row.tokens)):
+            if number not in finished and (row.done or (everything and (row.tokens or number < BARS))):
                 console.print(Text(f"{one_line(row.name)}: {figures}"), soft_wrap=True)
                 finished.update([number] if row.done else [])
 

@@ -25,6 +25,13 @@ _EXCERPT_BYTES = 150
 _EXCERPTS_IN_DOUBT = 48
 _CLEAR_PERCENT = 70
 
+_PROSE_BYTES = 64 << 10
+#: A fenced block, or a line of ASCII that is indented, ends as a statement does, or starts with a keyword.
+_CODE = re.compile(
+    rb"^[ \t]*(```|~~~)(?s:.*?)(?:\1|\Z)"
+    rb"|^(?:(?:\t|  |#|//|(?:import|from|def|class|return) )[\t -~]*|[\t -~]*[;{})\]])\r?$",
+    re.MULTILINE,
+)
 _CODES = {code: code for code in LANGUAGES} | {"iw": "he", "jw": "jv", "zh-Hant": "zh"}
 _NONCHARACTERS = "".join(chr(plane << 16 | low) for plane in range(17) for low in (0xFFFE, 0xFFFF))
 _REFUSED = re.compile(f"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_NONCHARACTERS}]")
@@ -37,10 +44,21 @@ def languages_of(texts: pa.LargeBinaryArray) -> np.ndarray:
 
 
 def _language(text: memoryview) -> str:
+    """Detect a text's language. Code reads as English, so where there is much of it, the prose round it decides."""
+    code, percent = _likeliest(text)
+    if code in ("", "en") or percent < _CLEAR_PERCENT:
+        head = text[:_PROSE_BYTES].tobytes()
+        prose = head if head.isascii() and b"```" not in head else _CODE.sub(b"", head)
+        if 4 * len(prose) < 3 * len(head):
+            return _likeliest(memoryview(prose))[0] or code
+    return code
+
+
+def _likeliest(text: memoryview) -> tuple[str, int]:
     code, percent = _detected(_sample(text, _EXCERPTS))
     if (not code or percent < _CLEAR_PERCENT) and len(text) > _EXCERPTS * _EXCERPT_BYTES:
-        code, _ = _detected(_sample(text, _EXCERPTS_IN_DOUBT))
-    return code
+        return _detected(_sample(text, _EXCERPTS_IN_DOUBT))
+    return code, percent
 
 
 def _sample(text: memoryview, excerpts: int) -> bytes:

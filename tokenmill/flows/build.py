@@ -28,7 +28,11 @@ _FLOW: dict[str, Any] = {
 
 def _as_tasks(planner: Callable[[], Plan], dashboard: Dashboard) -> Result:
     with WarningRelay(lambda line: get_run_logger().warning("%s", line)), TaskRunner(dashboard) as runner:
-        result = run_build(runner, planner)
+        try:
+            result = run_build(runner, planner)
+        except Exception as error:
+            dashboard.fail(error)
+            raise
         dashboard.announce(result)
         return result
 
@@ -52,8 +56,10 @@ def build_flow(
     options = Options(
         output, cache, workers, dask, smoke, overwrite, accelerator, strict, allow_code, overrides, inputs
     )
+    dashboard = Dashboard()
+    dashboard.catch_up()
     try:
-        return _as_tasks(partial(make_plan, recipe, options), Dashboard()).as_json()
+        return _as_tasks(partial(make_plan, recipe, options), dashboard).as_json()
     except Stopped:
         return Cancelled(message="The run was cancelled.")  # type: ignore[return-value]
 
@@ -94,6 +100,7 @@ def run_planned(plan: Plan, earlier_log: Sequence[str]) -> Result:
                 f"Prefect could not start the run: {error}. To build without it, pass --direct."
             ) from None
         dashboard.lose(error)
+    dashboard.catch_up()
     if isinstance(outcomes[0], Exception):
         raise outcomes[0]
     return outcomes[0]

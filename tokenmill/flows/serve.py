@@ -11,20 +11,32 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from tempfile import TemporaryFile
 from typing import Any
 from uuid import UUID
 
-from prefect import get_client, states
+from prefect import get_client, settings, states
+from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import get_current_settings
+from prefect.types.entrypoint import EntrypointType
 
 from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.flows.server import LocalServer, announced, api_url, dashboard_port, keep_prefect_private
+from tokenmill.flows.build import build_flow
+from tokenmill.flows.server import (
+    LocalServer,
+    announced,
+    api_url,
+    check_server,
+    dashboard_port,
+    few_retries,
+)
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
+from tokenmill.tasks.dashboard import Dashboard, slug
+from tokenmill.tasks.outcomes import send_outcomes
 
 POLL_SECONDS = 2.0
 ENDING_SECONDS = 5.0
@@ -36,26 +48,40 @@ class ServedDeployment:
         self._id: UUID = deployment.apply()
         self._runs: dict[UUID, subprocess.Popen[bytes]] = {}
         self._away = False
+        self._output = TemporaryFile("a+b")  # noqa: SIM115
 
     def _start_due_runs(self, client: Any) -> None:
-        """The server cancels one that comes due while another is running."""
+        """Cancel a run that comes due while another is running.
+
+        Prefect's own limit is a lease, and ends the build if the server is away when that is renewed.
+        """
         for run in client.get_scheduled_flow_runs_for_deployments([self._id], datetime.now(UTC)):
-            if (state := client.set_flow_run_state(run.id, states.Pending()).state) and state.is_pending():
-                settings = get_current_settings().to_environment_variables(exclude_unset=True)
+            if self._runs:
+                client.set_flow_run_state(run.id, states.Cancelled(message="The run before it has not ended."))
+            elif (state := client.set_flow_run_state(run.id, states.Pending()).state) and state.is_pending():
+                own = settings.get_current_settings().to_environment_variables(exclude_unset=True)
+                self._output.truncate(0)
                 self._runs[run.id] = subprocess.Popen(
                     [sys.executable, "-P", "-m", "prefect.engine"],
-                    env=os.environ | settings | {"PREFECT__FLOW_RUN_ID": str(run.id)},
+                    env=os.environ | own | {"PREFECT__FLOW_RUN_ID": str(run.id)},
+                    stdout=self._output,  # its log is on the dashboard. In an outage, it prints hundreds of lines
+                    stderr=self._output,
                     process_group=0,  # Ctrl-C is ours to pass on
                 )
+                self._say(f"A run has started: {str(client.api_url).removesuffix('api/')}runs/flow-run/{run.id}")
 
     def _close_ended_runs(self, client: Any) -> None:
         for run, process in list(self._runs.items()):
             if (status := process.poll()) is None:
                 continue
+            send_outcomes(client)
             if not (state := client.read_flow_run(run).state).is_final():
-                message = f"Its process ended with status {status} before the run's end was recorded."
-                end = states.Cancelled if state.is_cancelling() else states.Crashed
-                client.set_flow_run_state(run, end(message=message), force=True)
+                self._output.seek(0)
+                last = redact(" ".join(self._output.read().decode(errors="replace").splitlines()[-1:]))
+                message = f"Its process ended with status {status} before the run's end was recorded. {last}"
+                state = (states.Cancelled if state.is_cancelling() else states.Crashed)(message=message.strip())
+                client.set_flow_run_state(run, state, force=True)
+            self._say(f"{state.name}. {state.message or ''}".strip())
             del self._runs[run]
 
     def _poll(self, client: Any) -> None:
@@ -99,6 +125,8 @@ class ServedDeployment:
 def _dashboard(port: int | None, say: Callable[[str], None]) -> Iterator[LocalServer]:
     with closing(LocalServer(port, dashboard=True)) as server:
         server.wait_until_ready()
+        with settings.temporary_settings({settings.PREFECT_API_URL: server.url}):
+            Dashboard().catch_up()
         with announced(server.port):
             say(f"The dashboard is at {server.url.removesuffix('/api')}")
             yield server
@@ -122,16 +150,6 @@ def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable
     output, cache = (place and Location.of(place).url for place in (options.output, options.cache))
     parameters = {"recipe": Location.of(recipe).url, **vars(replace(options, output=output, cache=cache))}
 
-    keep_prefect_private()
-    from prefect import settings
-    from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-    from prefect.client.schemas.schedules import CronSchedule
-    from prefect.types.entrypoint import EntrypointType
-
-    from tokenmill.flows.build import build_flow
-    from tokenmill.flows.server import check_server, few_retries
-    from tokenmill.tasks.dashboard import slug
-
     try:
         schedule = CronSchedule(cron=cron, timezone=timezone)
     except ValueError:
@@ -142,17 +160,15 @@ def serve(recipe: str, cron: str, timezone: str, options: Options, say: Callable
     with ExitStack() as stack:
         if not settings.get_current_settings().api.url:
             port = dashboard_port() or stack.enter_context(_dashboard(None, say)).port
-            os.environ["PREFECT_API_URL"] = api_url(port)
             stack.enter_context(settings.temporary_settings({settings.PREFECT_API_URL: api_url(port)}))
         stack.enter_context(settings.temporary_settings(few_retries()))
         check_server()
         deployment: Any = build_flow.to_deployment(
-            # Two recipes of one name must not take over each other's deployment.
-            f"{slug(name)}-{digest(parameters['recipe'])[:6]}",
+            # Two recipes of one name, or two outputs of one recipe, must not take over each other's deployment.
+            f"{slug(name)}-{digest(parameters['recipe'], *filter(None, (output, options.overrides)))[:6]}",
             schedules=[schedule],
             paused=False,  # an earlier `serve` paused it as it ended
             parameters=parameters,
-            concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
             entrypoint_type=EntrypointType.MODULE_PATH,
         )
         served = ServedDeployment(deployment, say)

@@ -1,6 +1,5 @@
 """The child process behind `LocalServer`. It ends when its standard input closes, however its parent ended."""
 
-import fcntl
 import gc
 import os
 import sys
@@ -8,6 +7,7 @@ import time
 
 from tokenmill.concurrency import in_background
 from tokenmill.storage.location import home
+from tokenmill.storage.sync import try_lock
 
 
 def _end_with_parent() -> None:
@@ -30,7 +30,8 @@ def main(port: int, dashboard: bool) -> None:
     gc.enable()
     # Two servers that migrate one database at once would both fail.
     starting = open((home() / "server.lock").url, "w")  # noqa: SIM115
-    fcntl.flock(starting, fcntl.LOCK_EX)
+    while not try_lock(starting):
+        time.sleep(0.05)
 
     def let_the_next_start() -> None:
         while not server.started:

@@ -8,22 +8,28 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+from tokenmill.chat.messages import is_blank
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.init.draft import some
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.hub import STREAMED
 from tokenmill.inputs.units import ARCHIVES, InputFile
-from tokenmill.sources.chats import conversation_columns, exchange_columns, split_conversations, text_columns
+from tokenmill.sources.chats import USUAL_CHATS, conversation_columns, exchange_columns, text_columns
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.formats.json_array import likely_field
 from tokenmill.sources.read import head_of, rows_of
-from tokenmill.sources.rows import LIKELY_TEXT, LISTED_EXCHANGE, ColumnError, Reading, listed
+from tokenmill.sources.rows import BESIDE_MESSAGES, LIKELY_TEXT, ColumnError, Reading, listed
 
 #: Shorter cells, in a column of no telling name, are more likely labels than documents.
 PROSE_CHARACTERS = 40
 NAME_CHARACTERS = 80
 FEW_ROWS = 5  # a file of settings has one, which may hold a sentence
 _CONTEXTS = ("input", "context")
+REPLIES_ONLY = "Only the replies are trained."
+_PROMPTS = ("conversations", "prompt", "instruction", "question", "query", "input", "context", "messages")
+_CHOSEN = re.compile(r"(\w+_)?(chosen|accepted|preferred)(_(response|answer|text|completion|output|messages))?")
+_RIVAL = re.compile(r"(\w+_)?rejected(_\w+)?|(response|answer|completion|output|conversation)_?[ab0-2jk]")
+_VERDICTS = ("label", "kto_tag", "is_good", "is_correct", "correct", "desirable")
 _LETTER = re.compile(r"[^\W\d]")
 
 Head = Mapping[str, list[Any]]
@@ -47,31 +53,82 @@ def _listed_characters(cells: list[Any]) -> int:
     return sum(len(item) for cell in cells if isinstance(cell, list) for item in cell if isinstance(item, str))
 
 
+def _wanted_only(head: Head) -> tuple[dict[str, Any], str]:
+    """Return a `where` that leaves out the rows which a column marks as bad examples, and a comment on it."""
+    for name, cells in head.items():
+        values = {str(cell).lower() for cell in cells if not is_blank(cell)}
+        is_verdict = name.strip().lower() in _VERDICTS
+        for good, bad in (("true", "false"), ("1", "0")):
+            if is_verdict and values and values <= {good, bad}:
+                comment = f" Rows whose {name} is {bad} seem to be bad examples, and are left out."
+                return {"where": f"{name} == {good}"}, comment
+    return {}, ""
+
+
+def _of_turns(asked: list[str], reply: str, head: Head, own: Mapping[str, str]) -> dict[str, Any]:
+    """Return the keys for columns of text. They are joined as they are only where they were cut from one text."""
+    seams = [
+        f"{left or ''}"[-1:] + f"{right or ''}"[:1] for left, right in zip(head[asked[-1]], head[reply], strict=True)
+    ]
+    beside = {key: own[key] for key in ("system", "history") if key in own}
+    is_cut = reply.strip().lower() == "completion" or all(seam != seam.strip() for seam in seams)
+    if is_cut and not beside and not asked[1:]:
+        return {"prompt": asked[0], "completion": reply}
+    return {"user": asked if asked[1:] else asked[0], "assistant": reply} | beside
+
+
+def _of_replies(head: Head, sizes: Mapping[str, int], file: InputFile) -> GuessedKeys | None:
+    """Recognise conversations, preference pairs, and prompts with their replies."""
+    own = {name.strip().lower(): name for name in reversed(list(head))}
+    chats = conversation_columns(head)
+    own |= {name.strip().lower(): name for name in chats}
+    usable = {key: name for key, name in own.items() if name in chats or name in sizes}
+    chosen = next((name for key, name in usable.items() if _CHOSEN.fullmatch(key)), None)
+    prompt = next((usable[key] for key in _PROMPTS if key in usable), None)
+    rivals = [name for key, name in usable.items() if _RIVAL.fullmatch(key)]
+    numbers = [name for name, cells in head.items() if all(type(cell) in (int, float) for cell in cells)]
+    pair = (prompt or "", chosen) if chosen else exchange_columns([*usable.values(), *numbers])
+    whole = [name for name in chats if name.lower() in USUAL_CHATS]
+    if not chosen and not whole and (rivals[1:] or any(name.lower().startswith("rejected") for name in rivals)):
+        fix = "Write the recipe by hand, with where and assistant or messages for the replies that you want."
+        return GuessedKeys(fault=f"{file.name} has rival replies in {some(rivals)}, and none is called chosen. {fix}")
+    keys: dict[str, Any]
+    if chosen and not prompt:
+        keys = {"messages" if chosen in chats else "text": chosen}
+    elif chosen and prompt and (chosen in chats or prompt in chats):
+        keys = {"messages": [prompt, chosen]}
+    elif pair and not whole and (pair[0] in chats or pair[1] in chats):
+        keys = {"messages": list(pair), "train_on": "completion"}
+    elif chats and not chosen:
+        keys = {"messages": chats[0]}
+    elif pair and pair[0] and (chosen or not usable.keys() & set(LIKELY_TEXT)):
+        contexts = [usable[key] for key in _CONTEXTS if usable.get(key) not in (None, *pair)]
+        contexts += [own[key] for key in _CONTEXTS[:1] if own.get(key) not in (None, *pair, *contexts)]
+        keys = _of_turns([pair[0], *contexts], pair[1], head, own)
+    else:
+        return None
+    named = [name for value in keys.values() for name in (value if isinstance(value, list) else [value])]
+    read = {
+        *named,
+        *(own[key] for key in BESIDE_MESSAGES if key in own and "prompt" not in keys and "text" not in keys),
+    }
+    left = [name for name in usable.values() if name not in read and name.partition(".")[0] not in read]
+    where, comment = _wanted_only(head)
+    trained = f"{REPLIES_ONLY} " * ("text" not in keys)
+    return GuessedKeys(keys | where, f"{trained}{_others('text, left out', left[::-1])}{comment}".strip())
+
+
 def _of_head(head: Head, file: InputFile) -> GuessedKeys:
     sizes = text_columns(head)
+    if guess := _of_replies(head, sizes, file):
+        return guess
     own = {name.strip().lower(): name for name in reversed(sizes)}
     with_words = [name for name in sizes if _LETTER.search("".join(map(str, head[name])))]  # a CSV's numbers are text
     by_size = sorted(with_words, key=lambda name: -sizes[name])
-    likely = next((own[name] for name in LIKELY_TEXT if name in own), None)
-    if chats := conversation_columns(head):
-        if split_conversations(chats):
-            return GuessedKeys(fault=f"{file.name} has messages in both prompt and completion. {LISTED_EXCHANGE}.")
-        as_text = f" To take it as plain text, write text: {likely} in place of messages." if likely else ""
-        return GuessedKeys(
-            {"messages": chats[0]}, (_others("messages", chats[1:]) + as_text * (likely not in chats)).strip()
-        )
-    if likely:
+    if likely := next((own[name] for name in LIKELY_TEXT if name in own), None):
         return GuessedKeys(
             {"text": likely}, _others("longer text", [name for name in by_size if sizes[name] > sizes[likely]])
         )
-    if pair := exchange_columns(sizes):
-        prompt, completion = pair
-        if context := next((own[name] for name in _CONTEXTS if own.get(name) not in (None, *pair)), None):
-            comment = f"Trained whole. prompt and completion would train only {completion}, but leave {context} out."
-            return GuessedKeys({"text": [prompt, context, completion]}, comment)
-        comment = f"Only {completion} is trained. To train on both, write text: [{prompt}, {completion}] instead. "
-        rest = _others("text", [name for name in by_size if name not in pair])
-        return GuessedKeys({"prompt": prompt, "completion": completion}, (comment + rest).strip())
     if not by_size:
         return GuessedKeys(sure=False, fault=f"{file.name} has no column of text. Its columns: {listed(head)}.")
     longest, *others = by_size

@@ -12,10 +12,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from tokenmill.chat.template import NoTemplate, resolve_template
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.manifest import SourceRecord
 from tokenmill.format.text import plural
-from tokenmill.init.columns import guess_of
+from tokenmill.init.columns import REPLIES_ONLY, guess_of
 from tokenmill.init.draft import Draft, DraftSource, recipe_text, some
 from tokenmill.init.files import ending, family, file_sources
 from tokenmill.inputs.card import offered
@@ -220,6 +221,24 @@ def _tokenizer(named: str | None, has_chat: bool) -> tuple[dict[str, Any], list[
     return keys | ({"dtype": "uint32"} if tokenizer.dtype == "uint32" else {}), comments
 
 
+def _has_template(path: str) -> bool:
+    choice = TokenizerChoice(path=path)
+    with suppress(NoTemplate):
+        return bool(resolve_template(choice, os.getcwd(), resolve_tokenizer(choice, os.getcwd())))
+    return False
+
+
+def _without_template(draft: DraftSource) -> DraftSource:
+    """Read a prompt and its reply as plain text. Whatever else a conversation has needs a template."""
+    source = draft.source
+    if not source.assistant or source.system or source.history:
+        return draft
+    keys = {key: value for key, value in draft.keys.items() if key not in ("user", "assistant")}
+    comment = f"Trained whole, since the tokenizer has no chat template. With one, only {source.assistant} would be."
+    comments = [comment, *(each.removeprefix(REPLIES_ONLY).strip() for each in draft.comments)]
+    return replace(draft, keys=keys | {"text": [*source.user, source.assistant]}, comments=list(filter(None, comments)))
+
+
 def write_recipe(
     inputs: Sequence[str], to: str, tokenizer: str | None, build: Builder, tell: Callable[[str], object]
 ) -> str:
@@ -239,7 +258,9 @@ def write_recipe(
             sources[name] = replace(source, name=name)
 
     tell("Opening the tokenizer")
-    keys, said = _tokenizer(tokenizer, any("messages" in each.keys for each in sources.values()))
+    keys, said = _tokenizer(tokenizer, any(each.source.templated for each in sources.values()))
+    if tokenizer and not _has_template(tokenizer):
+        sources = {name: _without_template(each) for name, each in sources.items()}
     if len(sources) > 1:
         keys["stages"] = "mixed"
     if any(each.source.masked for each in sources.values()):

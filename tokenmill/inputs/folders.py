@@ -55,7 +55,7 @@ def saved_extras(root: str, paths: Collection[str], read: Callable[[str], bytes]
 #: The files that a tokenizer's ids may come from.
 TOKENIZER_FILES = (FILE, CONFIG, SPECIAL_MAP, ADDED, "vocab.json", "merges.txt", "tokenizer.model")
 _MARKERS = re.compile(r"_(success|metadata|common_metadata|started_[^.]*|committed_[^.]*)|thumbs\.db|desktop\.ini")
-_NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|changelog)(\.\w+)?")
+_NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|changelog)([._-][a-z]+){0,4}")
 
 
 def leaf_of(path: str) -> str:

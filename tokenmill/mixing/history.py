@@ -17,7 +17,7 @@ from tokenmill.chat.conversation import Conversation
 from tokenmill.chat.template import stored_template
 from tokenmill.concurrency import Threads, check_stop, result_of
 from tokenmill.errors import TokenmillError
-from tokenmill.filters.dedup.signatures import SIGNATURE
+from tokenmill.filters.dedup.signatures import SIGNATURE, conversation_signatures, signatures_of
 from tokenmill.format.arrays import ranges
 from tokenmill.format.codec import TextCodec
 from tokenmill.format.files import BuildFiles, check_file
@@ -100,8 +100,8 @@ class StoredSplit:
         return widened(addresses(files[stored_numbers(names.indices)], stored_numbers(places)), ADDRESS)
 
     @cached_property
-    def _markup(self) -> re.Pattern[str]:
-        """Match what the chat template writes round the messages. A source's rows are signed without it."""
+    def _markup(self) -> tuple[re.Pattern[str], list[str | None]]:
+        """Match what the chat template writes round the messages, and give the role that follows each group."""
         from tokenmill.chat.render import render_all
 
         template, tokenizer = self._plan.template, self._plan.tokenizer
@@ -109,11 +109,32 @@ class StoredSplit:
             file = self._build.file(CHAT_TEMPLATE)
             template = stored_template(record["name"], file.read(0, file.size).tobytes().decode(), record["variables"])
         probes = [Conversation([{"role": role, "content": _SAID} for role in roles]) for roles in _PROBES]
-        rendered = filter(None, render_all(probes, template, tokenizer, "all")[0] if template else ())
-        pieces = {piece.strip() for each in rendered for piece in each.text.split(_SAID)} - {""}
-        longest_first = sorted(pieces | set(tokenizer.special_spellings), key=lambda piece: (-len(piece), piece))
+        rendered = render_all(probes, template, tokenizer, "all")[0] if template else [None] * len(probes)
+        roles: dict[str, str | None] = dict.fromkeys(tokenizer.special_spellings)
+        for probe, each in zip(_PROBES, rendered, strict=True):
+            for piece, role in zip(each.text.split(_SAID) if each else (), [*probe, None], strict=False):
+                roles[piece.strip()] = roles.get(piece.strip()) or role
+        pieces = sorted(roles.keys() - {""}, key=lambda piece: (-len(piece), piece))
         # A tokenizer may not give white space back as it was.
-        return re.compile("|".join(r"\s*".join(map(re.escape, re.findall(r"\w+|\S", each))) for each in longest_first))
+        groups = ("(" + r"\s*".join(map(re.escape, re.findall(r"\w+|\S", each))) + ")" for each in pieces)
+        return re.compile("|".join(groups)), [roles[each] for each in pieces]
+
+    def _conversation(self, number: int, tokens: np.ndarray, templated: bool) -> Conversation:
+        """Read a conversation back from its tokens, as a source's rows are signed: without the template."""
+        if not templated:
+            assert self.reader.masks
+            mask, text = (
+                self.reader.documents([number], self.reader.masks)[0],
+                slice(self._plan.tokenizer.specials - 1, -1),
+            )
+            sides = (self._codec.decode(tokens[text][mask[text] == trained]) for trained in (False, True))
+            return Conversation([{"role": role, "content": next(sides)} for role in ("user", "assistant")])
+        (markup, roles), decoded = self._markup, self._codec.decode(tokens)
+        messages, role, at = [], "user", 0
+        for found in markup.finditer(decoded):
+            messages.append({"role": role, "content": decoded[at : found.start()].strip()})
+            role, at = roles[(found.lastindex or 0) - 1] or role, found.end()
+        return Conversation([*messages, {"role": role, "content": decoded[at:].strip()}])
 
     @cached_property
     def _codec(self) -> TextCodec:
@@ -121,16 +142,21 @@ class StoredSplit:
         return TextCodec(tokenizer.data, (tokenizer.eos, tokenizer.bos))
 
     def signatures(self, run: StoredDocuments, wanted: np.ndarray) -> np.ndarray:
-        from tokenmill.filters.dedup.signatures import signatures_of
-
         sources = self._column("source", run.first, run.first + len(wanted)).to_pylist()
-        documents, texts = np.split(run.tokens, np.cumsum(run.lengths)[:-1]), []
+        documents, texts, conversations, masked = np.split(run.tokens, np.cumsum(run.lengths)[:-1]), [], [], []
         for index in np.flatnonzero(wanted).tolist():
-            if self._sources[sources[index]].get("masked"):
-                texts.append(self._markup.sub("\n\n", self._codec.decode(documents[index])).strip())
+            record = self._sources[sources[index]]
+            masked.append(bool(record.get("masked")))
+            if masked[-1]:
+                given = self._build.manifest["recipe"]["sources"].get(sources[index], {})
+                templated = not given.get("prompt") and bool(self._build.manifest.get("chat_template"))
+                conversations.append(self._conversation(run.first + index, documents[index], templated))
             else:
-                texts.append(self._codec.decode(documents[index][self._plan.tokenizer.specials - 1 : -1]))
-        return signatures_of(binary_array([text.encode() for text in texts]))
+                texts.append(self._codec.decode(documents[index][self._plan.tokenizer.specials - 1 : -1]).encode())
+        signatures, is_chat = np.empty(len(masked), SIGNATURE), np.array(masked, bool)
+        signatures[is_chat] = conversation_signatures(conversations)
+        signatures[~is_chat] = signatures_of(binary_array(texts))
+        return signatures
 
 
 #: `after` stops where it would lose more than this share of the unread tokens, and of the whole build.

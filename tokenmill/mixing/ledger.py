@@ -20,6 +20,8 @@ from tokenmill.sources.faults import describe_places
 from tokenmill.tables.hashing import DistinctCounter
 from tokenmill.tables.records import Destination, Table
 
+JUST_DROPPED, JUST_KEPT = "dropped", "kept"
+
 
 class DroppedDocument(NamedTuple):
     document: Any  # a `DOCUMENT`
@@ -53,6 +55,7 @@ class Losses:
     thresholds: list[Threshold]
     examples: dict[str, list[DroppedDocument]] = field(default_factory=dict)  # by reason, or by threshold
     records: dict[Threshold, ThresholdRecord] = field(default_factory=dict)
+    nearest: dict[tuple[str, str], Any] = field(default_factory=dict)  # by threshold and side, a `DroppedDocument`
     languages: Counter[str] = field(default_factory=Counter)
 
     def _first(self, key: str, dropped: np.ndarray) -> list[int]:
@@ -83,6 +86,13 @@ class Losses:
             for row in self._first(key := f"{threshold.rule_set}.{threshold.name}", dropped):
                 example = DroppedDocument(documents[row].copy(), round(float(measured[row]), 6))
                 self.examples.setdefault(key, []).append(example)
+            for side, among in ((JUST_DROPPED, dropped), (JUST_KEPT, left)):
+                if among.any():
+                    row = int(np.where(among, np.abs(measured - threshold.limit), np.inf).argmin())
+                    found = DroppedDocument(documents[row].copy(), round(float(measured[row]), 6))
+                    known = self.nearest.get((key, side))
+                    if not known or abs(measured[row] - threshold.limit) < abs(known.value - threshold.limit):
+                        self.nearest[key, side] = found
 
     def add(self, table: Table, outcomes: np.ndarray) -> None:
         for outcome in np.flatnonzero(np.bincount(outcomes)).tolist():

@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.filters import RULES
-from tokenmill.filters.decontaminate import OverlapTally, needles_of
+from tokenmill.filters.decontaminate import OverlapTally, ngram_index_of
 from tokenmill.filters.rule import Claims
 from tokenmill.format.text import count
 from tokenmill.mixing.cursor import Selection, SourceCursor
@@ -173,7 +173,9 @@ def choose(
         for stored in history.served_signatures:
             assert claims.near_served is not None
             claims.near_served.add(history.spill.get(stored))
-    overlaps = OverlapTally(needles_of(plan.evaluation_sets).sets if plan.evaluation_sets else np.empty(0, np.int64))
+    overlaps = OverlapTally(
+        ngram_index_of(plan.evaluation_sets).sets if plan.evaluation_sets else np.empty(0, np.int64)
+    )
     selection = Selection(plan, spill, claims, overlaps, lookups, InputTable(spill), history)
     chooser = _Chooser(selection, sources)
     held, splits = chooser.held_out(), {"train": chooser.training()}

@@ -12,11 +12,9 @@ from tokenmill.inputs.units import InputFile
 from tokenmill.mixing.layout import Layout
 from tokenmill.mixing.ledger import Ledger
 from tokenmill.parts.cache import PartCache
-from tokenmill.parts.redact import redacted
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.documents import EXAMPLE_CHARACTERS
 from tokenmill.tokenizer.reference import decode_few
-from tokenmill.tokenizer.utf8 import binary_array
 
 HEAD_TOKENS = 200
 
@@ -52,21 +50,12 @@ def excerpts(plan: Plan, layout: Layout, documents: Sequence[Any], characters: i
     return found
 
 
-def _unencoded(plan: Plan, source: str, ledger: Ledger) -> dict[str, list[DroppedExample]]:
-    """Return examples of the rows that were dropped before encoding.
-
-    These rows were dropped before `redact` saw them, and a manifest is passed on with its build.
-    """
-    found = {}
-    for reason, rows in ledger.examples.items():
-        texts = binary_array([text.encode() for _, _, text in rows])
-        if kinds := plan.recipe.sources[source].redact:
-            texts = redacted(texts, tuple(kinds))[0]
-        found[reason] = [
-            cast(DroppedExample, excerpt(source, file, place, text.decode()))
-            for (file, place, _), text in zip(rows, texts.to_pylist(), strict=True)
-        ]
-    return found
+def _unencoded(source: str, ledger: Ledger) -> dict[str, list[DroppedExample]]:
+    """Return examples of the rows that were dropped before encoding."""
+    return {
+        reason: [cast(DroppedExample, excerpt(source, *row)) for row in rows]
+        for reason, rows in ledger.examples.items()
+    }
 
 
 def dropped_examples(plan: Plan, layout: Layout) -> dict[str, dict[str, list[DroppedExample]]]:
@@ -80,7 +69,7 @@ def dropped_examples(plan: Plan, layout: Layout) -> dict[str, dict[str, list[Dro
     ]
     documents = [document for _, _, each in dropped for document in (each.document, each.match) if document is not None]
     texts = iter(excerpts(plan, layout, documents, EXAMPLE_CHARACTERS))
-    found = {name: _unencoded(plan, name, each) for name, each in layout.ledgers.items()}
+    found = {name: _unencoded(name, each) for name, each in layout.ledgers.items()}
     for name, reason, each in dropped:
         example = cast(DroppedExample, {**next(texts), "tokens": int(each.document["length"])})
         if each.value is not None:

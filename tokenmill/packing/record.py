@@ -11,7 +11,7 @@ import numpy as np
 from tokenmill.digest import digest, library_version
 from tokenmill.errors import redact, without_credentials
 from tokenmill.filters import columns_for
-from tokenmill.filters.decontaminate import needles_of
+from tokenmill.filters.decontaminate import ngram_index_of
 from tokenmill.format.manifest import (
     FORMAT,
     AfterRecord,
@@ -165,7 +165,7 @@ def _lineage(plan: Plan, layout: Layout) -> dict[str, Any]:
 
 
 def _evaluations(layout: Layout, sets: EvaluationSets) -> Iterator[EvaluationRecord]:
-    ngram_index, files = needles_of(sets), layout.files
+    ngram_index, files = ngram_index_of(sets), layout.files
     for number, record in enumerate(sets.records):
         examples = [
             Contamination(source=files[file][0], file=files[file][1].name, words=ngram_index.words(entry).decode())

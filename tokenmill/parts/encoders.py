@@ -65,5 +65,5 @@ class ChatEncoder:
 
 def encoder_of(source: Source) -> Encoder:
     if source.masked:
-        return ChatEncoder(bool(source.messages))
+        return ChatEncoder(source.templated)
     return TextEncoder(source.special_tokens == "parse", bool(source.separator))

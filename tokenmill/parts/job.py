@@ -16,7 +16,7 @@ from tokenmill.parts.cache import INDEX_BYTES, DamagedPart, PartCache, Receipt
 from tokenmill.parts.columns import AnyColumn, NamedColumns, cached_columns
 from tokenmill.parts.encoders import Encoder
 from tokenmill.parts.notes import PartNotes
-from tokenmill.parts.transforms import Transform
+from tokenmill.parts.transforms import Transform, UserFunction
 from tokenmill.sources.reading import unit_key
 from tokenmill.sources.rows import Reading
 from tokenmill.tokenizer.resolve import Tokenizer
@@ -44,6 +44,19 @@ class UnitJob:
     def key(self) -> str:
         limits = slices.PART_TEXT_BYTES, slices.PART_DOCUMENTS, slices.PART_CONVERSATIONS, slices.HEAD_PART_ENDS
         return cache_key(self, unit_key(self.unit, self.reading), limits)
+
+    def __str__(self) -> str:
+        file, others = self.unit.files[0], len(self.unit.files) - 1
+        where = (
+            f" and {others:,} more files"
+            if others
+            else f", from byte or row group {self.unit.start:,}" * bool(self.unit.start)
+        )
+        return (
+            file.name
+            + where
+            + "".join(f", with map: {each.code}" for each in self.transforms if isinstance(each, UserFunction))
+        )
 
     def part_key(self, number: int) -> str:
         return digest(self.key, number)

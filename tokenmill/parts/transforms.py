@@ -1,5 +1,6 @@
 """Change documents before they are encoded. Each transform is in the key of the part."""
 
+import re
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -17,12 +18,14 @@ from tokenmill.parts.redact import redacted
 from tokenmill.plan.modules import UserCode
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.uses import Uses
-from tokenmill.sources.documents import Documents
+from tokenmill.sources.documents import Documents, Tally
 from tokenmill.sources.faults import describe_places
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, UNREAD_COLUMN, Reading
 from tokenmill.tokenizer.resolve import Tokenizer
 from tokenmill.tokenizer.utf8 import binary_array
+
+_LIKE_AN_ADDRESS = re.compile(r"(?<![\w.+:@-])(?=[\w.+:-]*(@|\d[.:-]\d|\d{6}))[\w.+:@-]+")
 
 
 class _Failure(Exception):
@@ -89,18 +92,30 @@ def used_by(transforms: Iterable[object]) -> Uses:
 class Redaction:
     kinds: tuple[str, ...]
 
+    def _texts(self, texts: Iterable[str]) -> list[str]:
+        done = redacted(binary_array([text.encode(errors="replace") for text in texts]), self.kinds)[0]
+        return [text.decode() for text in done.to_pylist()]
+
     def _in_messages(self, conversations: Sequence[Conversation]) -> list[Conversation]:
-        """Redact conversations. One walk gathers the texts for the kernel, and a second puts them back."""
-        said: list[bytes] = []
-
-        def gather(text: str) -> str:
-            said.append(text.encode())
-            return text
-
+        """Redact every string. One walk gathers them for the kernel, and a second puts back those that changed."""
+        said: dict[str, str] = {}
         for each in conversations:
-            each.with_texts(gather)
-        done = iter(redacted(binary_array(said), self.kinds)[0].to_pylist())
-        return [each.with_texts(lambda _: next(done).decode()) or each for each in conversations]
+            each.with_all_strings(lambda text: said.setdefault(text, text))
+        changed = {old: new for old, new in zip(said, self._texts(said), strict=True) if new != old}
+        return [
+            each.with_all_strings(lambda text: changed.get(text, text)) if changed else each for each in conversations
+        ]
+
+    def in_quotes(self, tally: Tally) -> Tally:
+        """Redact what is quoted of rows that gave no document. A quote may end inside an address."""
+        if not tally.bad_rows and not tally.examples:
+            return tally
+
+        def hidden(text: str) -> str:
+            return _LIKE_AN_ADDRESS.sub("…", self._texts([text])[0])
+
+        examples = {why: [row._replace(text=hidden(row.text)) for row in rows] for why, rows in tally.examples.items()}
+        return replace(tally, bad_rows=[row._replace(why=hidden(row.why)) for row in tally.bad_rows], examples=examples)
 
     def __call__(self, documents: Documents, unit: Unit) -> Documents:
         conversations = self._in_messages(documents.conversations) if documents.conversations else []
@@ -144,7 +159,7 @@ def transforms_for(plan: Plan, source: str, render: bool = True) -> tuple[Transf
     if given.redact:
         transforms.append(Redaction(tuple(given.redact)))
     if given.masked and render:
-        transforms.append(Rendering(plan.template if given.messages else None, plan.tokenizer, given.train_on))
+        transforms.append(Rendering(plan.template if given.templated else None, plan.tokenizer, given.train_on))
     return tuple(transforms)
 
 
@@ -153,6 +168,8 @@ def apply(transforms: Sequence[Transform], documents: Documents, unit: Unit) -> 
         documents = replace(documents, origins=text_hashes(documents.texts)["high"])
     for transform in transforms:
         documents = transform(documents, unit) if len(documents) else documents
+    for redaction in (each for each in transforms if isinstance(each, Redaction)):
+        documents = replace(documents, tally=redaction.in_quotes(documents.tally))
     return documents
 
 

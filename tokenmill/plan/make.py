@@ -68,7 +68,7 @@ def _output(loaded: LoadedRecipe, options: Options) -> Output:
 
 
 def _uses(recipe: Recipe) -> TextUses:
-    return TextUses(recipe.has_plain_text, not all(source.messages for source in recipe.sources.values()))
+    return TextUses(recipe.has_plain_text, not all(source.templated for source in recipe.sources.values()))
 
 
 def _tokenizer(loaded: LoadedRecipe) -> Tokenizer:
@@ -163,6 +163,10 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
             f"{loaded.label} was made by tokenmill {release}, and this release would give other bytes. To make the "
             f"same build, install {release}. To make a new one, build its recipe into another output."
         )
+    return _plan(loaded, options, for_writing, text_only)
+
+
+def _plan(loaded: LoadedRecipe, options: Options, for_writing: bool, text_only: bool) -> Plan:
     recipe, problems = loaded.recipe, loaded.problems + _unknown_codes(loaded.recipe)
     if secrets := _with_secrets_in_storage_urls(loaded, options):
         raise_together(problems + secrets, loaded.label)
@@ -208,13 +212,23 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
     problems += [problem for _, found in results for problem in found]
     listed = [(entry, inputs) for entry, (inputs, _) in zip(entries, results, strict=True) if inputs]
 
+    for (label, key, source), inputs in listed:
+        if isinstance(source, Source) and source.prompt:
+            from tokenmill.plan.preflight import holds_messages
+
+            if attempt(label, partial(holds_messages, source, inputs), []):
+                keys = {"messages": [*source.prompt, source.completion], "prompt": [], "completion": None}
+                as_chat = {str(key): source.model_copy(update=keys | {"train_on": "completion"})}
+                recipe = recipe.model_copy(update={"sources": recipe.sources | as_chat})
+                return _plan(replace(loaded, recipe=recipe), options, for_writing, text_only)
+
     used = {name: source for name, source in recipe.sources.items() if curriculum.uses(name)}
     code = {
         name: found
         for name, source in used.items()
         if source.map and (found := attempt(f'source "{name}"', partial(_code, loaded, name, options, moved), problems))
     }
-    if tokenizer and not text_only and any(source.messages for source in used.values()):
+    if tokenizer and not text_only and any(source.templated for source in used.values()):
         template = attempt("tokenizer", partial(_template, loaded, tokenizer), problems)
 
     if output and tokenizer and not problems:

@@ -22,7 +22,7 @@ from typing import Any
 
 from tokenmill.concurrency import setting
 from tokenmill.digest import library_version
-from tokenmill.errors import TokenmillError, suggest
+from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.plan.uses import ABSENT, Uses, changed, state_of
 from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.storage.location import Location, is_url
@@ -267,4 +267,4 @@ def find_code(typed: str, loaded: LoadedRecipe, allowed: bool, where_now: Callab
         raise TokenmillError(f"map: cannot read {location}: {describe(error)}. Check its path.") from None
     if len(text) > MAX_CODE_BYTES:
         raise TokenmillError(f"map: {location} is above the limit of {MAX_CODE_BYTES >> 20} MiB. Is it a data file?")
-    return UserCode(name, function, location.url if location.is_local else str(location), text)
+    return UserCode(redact(name), function, location.url if location.is_local else str(location), text)

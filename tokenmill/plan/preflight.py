@@ -14,7 +14,8 @@ from tokenmill.format.output import Output
 from tokenmill.plan.modules import UserCode
 from tokenmill.plan.plan import Inputs, attempt, score_column
 from tokenmill.recipe.model import Input, Recipe, Source
-from tokenmill.sources.read import check_columns
+from tokenmill.sources.chats import conversation_columns
+from tokenmill.sources.read import check_columns, head_of
 from tokenmill.sources.rows import Reading
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
@@ -34,6 +35,13 @@ def column_problems(listed: Sequence[tuple[str, Input, Inputs]]) -> list[str]:
         return found
 
     return [problem for found in in_parallel(check, listed, 8) for problem in found]
+
+
+def holds_messages(source: Source, inputs: Inputs) -> bool:
+    """Tell by the first rows whether a source's `prompt` or `completion` is a column of messages."""
+    head = head_of(inputs.units[0].files[0], Reading.of(source)) if inputs.units else {}
+    named = {name.strip().casefold() for name in Reading.of(source).columns}
+    return any(name.strip().casefold() in named for name in conversation_columns(head))
 
 
 def missing_packages(recipe: Recipe, sources: Mapping[str, Source]) -> list[str]:
@@ -63,7 +71,7 @@ def user_code_problems(
     if template and tokenizer:
         from tokenmill.chat.render import check_template
 
-        for train_on in dict.fromkeys(source.train_on for source in sources.values() if source.messages):
+        for train_on in dict.fromkeys(source.train_on for source in sources.values() if source.templated):
             attempt("tokenizer", partial(check_template, template, tokenizer, train_on), problems)
     return list(dict.fromkeys(problems))
 

@@ -31,8 +31,13 @@ def _input(given: Input, label: str) -> Iterator[str]:
         yield f"{label}: config and revision apply to a hub dataset, not to a path. Remove them."
     if bool(given.prompt) != bool(given.completion):
         yield f"{label} needs both prompt and completion, or neither."
-    elif len(kinds := [key for key in ("text", "messages", "prompt") if getattr(given, key)]) > 1:
+    elif bool(given.user) != bool(given.assistant):
+        yield f"{label} needs both user and assistant, or neither."
+    elif len(kinds := [key for key in ("text", "messages", "user", "prompt") if getattr(given, key)]) > 1:
         yield f"{label} has both {kinds[0]} and {kinds[1]}. Keep one, or make two sources."
+    for key in ("system", "history"):
+        if getattr(given, key) and not given.templated:
+            yield f"{label}: {key} goes with messages, or with user and assistant. Set those, or remove it."
 
 
 def _sources(recipe: Recipe) -> Iterator[str]:
@@ -42,7 +47,9 @@ def _sources(recipe: Recipe) -> Iterator[str]:
         yield from _input(source, f'source "{name}"')
         if source.max_length is not None and source.min_length > source.max_length:
             yield f'source "{name}": min_length is above max_length, so no document can pass.'
-        if source.train_on != "assistant" and not source.messages:
+        if (source.roles or source.train_flag) and not source.masked:
+            yield f'source "{name}": roles and train_flag apply to conversations. Set messages, or remove them.'
+        if source.train_on != "assistant" and not source.templated:
             yield f'source "{name}": train_on applies to conversations. Set messages, or remove it.'
         if source.masked and source.special_tokens == "parse":
             yield f'source "{name}": what a message or a prompt spells stays text. Remove special_tokens.'
@@ -275,19 +282,22 @@ _FIRST_KEYS = frozenset(
 )
 
 
-def _stored(value: Any, is_place: bool) -> Any:
+def _stored(value: Any, key: str) -> Any:
     if isinstance(value, BaseModel):
         return {
-            key: _stored(getattr(value, key), key in _PLACES)
-            for key, field in type(value).model_fields.items()
-            if key in _FIRST_KEYS or getattr(value, key) != field.default
+            name: _stored(getattr(value, name), name)
+            for name, field in type(value).model_fields.items()
+            if name in _FIRST_KEYS or getattr(value, name) != field.default
         }
     if isinstance(value, dict):
-        return {name: _stored(item, False) for name, item in value.items()}
+        return {name: _stored(item, "") for name, item in value.items()}
     if isinstance(value, list):
-        return [_stored(item, is_place) for item in value]
-    return without_credentials(value) if is_place and isinstance(value, str) else value
+        return [_stored(item, key) for item in value]
+    if key == "map":
+        file, _, function = value.rpartition(":")
+        return f"{without_credentials(file)}:{function}"
+    return without_credentials(value) if key in _PLACES and isinstance(value, str) else value
 
 
 def stored_recipe(recipe: Recipe) -> dict[str, Any]:
-    return _stored(recipe, False)
+    return _stored(recipe, "")

@@ -26,7 +26,7 @@ def _text(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def _lower(value: Any) -> Any:
@@ -122,6 +122,7 @@ Count = Annotated[int, BeforeValidator(parse_count)]
 Positive = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
 Holdout = Annotated[int | str | dict[str, int], BeforeValidator(_holdout)]
 SpecialToken = Annotated[StrictBool | int | str | None, BeforeValidator(_switch)]
+Role = Literal["system", "developer", "user", "assistant", "tool", "tool_call"]
 Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "tar", "zip"]
 
 
@@ -151,12 +152,21 @@ class Input(_Keys):
     quotes: Annotated[Literal["csv", "none"], BeforeValidator(_lower)] | None = None
     field: Text | None = None
     text: Texts = []
-    messages: Text | None = None
-    prompt: Text | None = None
+    messages: Texts = []
+    user: Texts = []
+    assistant: Text | None = None
+    system: Text | None = None
+    history: Text | None = None
+    roles: dict[Annotated[str, AfterValidator(str.lower)], Annotated[Role, BeforeValidator(_lower)]] = {}
+    prompt: Texts = []
     completion: Text | None = None
     where: Annotated[list[Annotated[str, AfterValidator(_comparison)]], BeforeValidator(_listed)] = []
     on_bad_row: Annotated[Literal["stop", "skip"], BeforeValidator(_lower)] = "stop"
     max_bad_rows: Count = 1000
+
+    @property
+    def templated(self) -> bool:
+        return bool(self.messages or self.user)
 
 
 class Source(Input):
@@ -168,7 +178,8 @@ class Source(Input):
     validation_split: Texts = []
     local: bool = False
     special_tokens: Annotated[Literal["text", "parse"], BeforeValidator(_lower)] | None = None
-    train_on: Annotated[Literal["assistant", "last", "all"], BeforeValidator(_lower)] = "assistant"
+    train_on: Annotated[Literal["assistant", "last", "completion", "all"], BeforeValidator(_lower)] = "assistant"
+    train_flag: Text | None = None
     map: Annotated[Text, AfterValidator(_function)] | None = None
     redact: Annotated[list[str], BeforeValidator(_redacted)] = []
     quality: Annotated[Overrides, BeforeValidator(parse_quality)] = {}
@@ -177,7 +188,7 @@ class Source(Input):
 
     @property
     def masked(self) -> bool:
-        return bool(self.messages or self.prompt)
+        return bool(self.templated or self.prompt)
 
     @property
     def transforms(self) -> bool:

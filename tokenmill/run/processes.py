@@ -3,7 +3,9 @@
 The standard pool would import the caller's script again, and could neither stop a job nor hear how it is getting on.
 """
 
+import logging
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -13,14 +15,18 @@ from multiprocessing.connection import Connection, Pipe
 from threading import Lock
 from typing import Any, TypeVar
 
+import psutil
+
 from tokenmill.concurrency import STOP, Stopped, Threads, Workers, check_stop
-from tokenmill.errors import TransientError
+from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.run.worker import hear, packed_job
 
 R = TypeVar("R")
+log = logging.getLogger("tokenmill")
 
 #: A job that has run this long is lent the cores that have none. A helper must first load an encoder of its own.
 LENDING_SECONDS = 1.5
+SILENT_SECONDS = 20.0
 #: One thread's buffers are freed and asked for again with every batch, and each fresh page costs a fault.
 _TUNING = {
     "OPENBLAS_NUM_THREADS": "1",
@@ -30,6 +36,10 @@ _TUNING = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
+
+
+def _how(code: int) -> str:
+    return f"with status {code}" if code >= 0 else f"by signal {-code} ({signal.strsignal(-code)})"
 
 
 class _Lane:
@@ -60,8 +70,8 @@ class ProcessWorkers(Workers):
                 str(self._cores),
                 *map(str, descriptors),
             ],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,  # which closes when the builder ends, and so ends the worker
+            stdout=2,  # what a `map` prints must not reach the output of --json
             pass_fds=descriptors,
             env=_TUNING | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             process_group=0,  # Ctrl-C is the builder's to handle
@@ -88,7 +98,7 @@ class ProcessWorkers(Workers):
         with self._lock:
             return self._cores // len({lane.process for lane in self._busy})
 
-    def _see_through(self, lane: _Lane, packed: bytes) -> tuple[bool, Any]:
+    def _see_through(self, lane: _Lane, packed: bytes, subject: object) -> tuple[bool, Any]:
         connection, stop = lane.connection, STOP.get()
         if not lane.greeted:
             settings = sys.modules["fsspec"].config.conf if "fsspec" in sys.modules else {}
@@ -96,8 +106,16 @@ class ProcessWorkers(Workers):
             lane.greeted = True
         connection.send(("job", packed))
         lending_from, cores = time.monotonic() + LENDING_SECONDS, 1
+        heard, patience = time.monotonic(), SILENT_SECONDS
         while True:
+            if (silence := time.monotonic() - heard) > patience:
+                state = psutil.Process(lane.process.pid).status().replace("stopped", "suspended")
+                log.warning(
+                    "Waiting for process %d (%s), silent for %.0f s on %s.", lane.process.pid, state, silence, subject
+                )
+                patience *= 4
             if connection.poll(0.1):
+                heard = time.monotonic()
                 kind, content = connection.recv()
                 if kind != "news":
                     return kind == "result", content
@@ -108,18 +126,19 @@ class ProcessWorkers(Workers):
             if time.monotonic() > lending_from and (share := self._share()) != cores:
                 connection.send(("cores", cores := share))
 
-    def _run(self, packed: bytes) -> Any:
+    def _run(self, packed: bytes, subject: object) -> Any:
         check_stop()
         lane = self._take_lane()
         try:
-            succeeded, outcome = self._see_through(lane, packed)
+            succeeded, outcome = self._see_through(lane, packed, subject)
         except (EOFError, OSError):
             lane.process.kill()
             code = lane.process.wait()
             check_stop()
-            raise TransientError(
-                f"a worker process ended with status {code}. If it ran out of memory, lower --workers."
-            ) from None
+            ended = f"a worker process ended {_how(code)} while it worked on {subject}."
+            if code in (-signal.SIGKILL, -signal.SIGTERM):
+                raise TransientError(f"{ended} If it ran out of memory, lower --workers.") from None
+            raise TokenmillError(ended) from None
         finally:
             with self._lock:
                 self._busy.remove(lane)
@@ -128,7 +147,7 @@ class ProcessWorkers(Workers):
         return outcome
 
     def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> "Future[R]":
-        return self._threads.submit(self._run, packed_job(self._residents, fn, args))
+        return self._threads.submit(self._run, packed_job(self._residents, fn, args), args[0] if args else fn)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Kill the processes.

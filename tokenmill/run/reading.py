@@ -9,7 +9,7 @@ from itertools import count
 from math import inf
 from typing import Literal, NamedTuple
 
-from tokenmill.concurrency import LISTENER, Submissions, in_parallel, ordered_map, setting
+from tokenmill.concurrency import LISTENER, Submissions, in_parallel, ordered_map, setting, tell
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.filters import DocumentFilter, columns_for
 from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
@@ -162,6 +162,7 @@ class SourceReader:
     _open: list[TimedPart] = field(default_factory=list)  # those that last beyond the latest wave
     _closed: Counter[str] = field(default_factory=Counter)
     _bad_rows: int = 0
+    _reading_until: float = inf  # the time on the timeline as far as which units are being read
 
     def __post_init__(self) -> None:
         self._timeline = Timeline([job.unit for job in self.jobs], self.plan.reads_in_order)
@@ -225,8 +226,10 @@ class SourceReader:
                 if jobs is None:
                     jobs = Submissions(resources.for_units(self.source))
                     stack.callback(maker.abandon, jobs)
+                self._reading_until = self._horizon(time)
                 with setting(LISTENER, listener and (lambda _: listener(self.progress()))):
-                    maker.on_workers(wanted, self._horizon(time), jobs)
+                    tell(None)  # so that a source which waits for a worker is shown
+                    maker.on_workers(wanted, self._reading_until, jobs)
 
         for step in self._timeline.waves(maker.made, make):
             if isinstance(step, TimedPart):
@@ -255,7 +258,11 @@ class SourceReader:
         likely = max(self._timeline.size * made // read, tokens) if read else None
         if self._goal is None or self._timeline.is_read_whole:
             return Progress(self.source, tokens, likely, True)
-        return Progress(self.source, min(tokens, self._goal), self._goal)
+        if self._timeline.in_order or not read:
+            return Progress(self.source, min(tokens, self._goal), self._goal)
+        # A fair sample reads whole waves, which may hold far more than the budget.
+        in_waves = self._timeline.stored_before(self._reading_until) * made // read
+        return Progress(self.source, tokens, int(max(in_waves, tokens, self._goal)), True)
 
 
 def read_source(plan: Plan, resources: Resources, wanted: SourceParts, measured: bool) -> SourceParts:

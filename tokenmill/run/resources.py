@@ -97,17 +97,21 @@ PYTHON_WEIGHT = 4
 _PROCESS_PROTOCOLS = {"file", "s3", "s3a", "gs", "gcs", "az", "abfs", "hf", "hub"}
 
 
+def _can_use_processes(plan: Plan) -> bool:
+    units = (unit for inputs in plan.sources.values() for unit in inputs.units)
+    protocols = {plan.cache.protocol, *(Location(unit.files[0].url).protocol for unit in units)}
+    return protocols <= _PROCESS_PROTOCOLS and bool(sys.executable)
+
+
 def _gains_by_processes(plan: Plan) -> bool:
     """Tell whether worker processes would be faster. One unit shares its batches among threads."""
-    units = [unit for inputs in plan.sources.values() for unit in inputs.units]
-    protocols = {plan.cache.protocol, *(Location(unit.files[0].url).protocol for unit in units)}
     to_read = 0
     for name, inputs in plan.sources.items():
         stored, budget = sum(unit.size for unit in inputs.units), plan.curriculum.budget(name)
         given = plan.recipe.sources[name]
         weight = PYTHON_WEIGHT if given.masked or given.map else 1
         to_read += weight * (stored if budget is None else min(stored, 2 * budget))
-    return len(units) > 1 and to_read >= PROCESS_BYTES and protocols <= _PROCESS_PROTOCOLS and bool(sys.executable)
+    return sum(len(inputs.units) for inputs in plan.sources.values()) > 1 and to_read >= PROCESS_BYTES
 
 
 class Resources:
@@ -128,7 +132,10 @@ class Resources:
         self._stack.callback(forget_copies)
         self._cluster: Cluster | None = None
         self._processes: ProcessWorkers | None = None
-        self._in_processes, self._lanes = self._cores > 1 and _gains_by_processes(plan), 1 if local else 2
+        self._lanes = 1 if local else 2
+        # Only a process can be stopped while a `map` is stuck, and only its crash leaves anyone to report it.
+        has_map = any(plan.recipe.sources[name].map for name in plan.sources)
+        self._in_processes = _can_use_processes(plan) and (has_map or (self._cores > 1 and _gains_by_processes(plan)))
         self._refusal: TokenmillError | None = None
         self._staging: Location | None = None
 

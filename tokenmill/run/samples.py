@@ -6,12 +6,14 @@ from itertools import islice
 
 import numpy as np
 
-from tokenmill.audit.report.html import Sample
+from tokenmill.audit.report.html import DRAWN_SIGNALS, Sample
 from tokenmill.audit.terminal import marked
 from tokenmill.mixing.layout import Layout
+from tokenmill.mixing.ledger import JUST_DROPPED
 from tokenmill.packing.excerpts import cached_tokens, excerpts
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.plan.plan import Plan
+from tokenmill.sources.documents import EXAMPLE_CHARACTERS
 from tokenmill.tokenizer.reference import decode_few
 
 SAMPLES = 48
@@ -40,4 +42,19 @@ def take_samples(plan: Plan, layout: Layout) -> list[Sample]:
         text = _marked(plan, layout, *document.item()[:3]) if plan.recipe.sources[found["source"]].masked else None
         address = found["source"], found["file"], found["row"], found["byte"]
         samples.append(Sample(*address, text or found["text"], marked=bool(text)))
-    return samples
+    return samples + _near_thresholds(plan, layout)
+
+
+def _near_thresholds(plan: Plan, layout: Layout) -> list[Sample]:
+    """Return the document on each side of each threshold that drops any."""
+    nearest = [
+        (key, side, each)
+        for ledger in islice((each for each in layout.ledgers.values() if each.losses.thresholds), DRAWN_SIGNALS)
+        for (key, side), each in ledger.losses.nearest.items()
+        if (key, JUST_DROPPED) in ledger.losses.nearest
+    ]
+    texts = excerpts(plan, layout, [each.document for _, _, each in nearest], EXAMPLE_CHARACTERS)
+    return [
+        Sample(found["source"], found["file"], found["row"], found["byte"], found["text"], near=(key, side, each.value))
+        for (key, side, each), found in zip(nearest, texts, strict=True)
+    ]

@@ -55,8 +55,8 @@ def recall(plan: Plan) -> History:
 
 
 def _told(parts: SourceParts) -> SourceParts:
-    usable = sum(part.usable for part in parts.parts)
-    tokens = min(usable, parts.demand.tokens or usable)
+    surviving = sum(part.trainable for part in parts.parts)
+    tokens = min(surviving, parts.demand.tokens or surviving)
     tell(Progress(parts.source, tokens, tokens, False, True, len(parts.tokenized), parts.cached))
     return parts
 

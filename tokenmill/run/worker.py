@@ -1,5 +1,6 @@
 """Run jobs in another process, and send back their results, progress and log."""
 
+import fcntl
 import gc
 import io
 import logging
@@ -112,7 +113,15 @@ class _Server:
         os._exit(0)
 
 
+def _end_with_builder() -> None:
+    """Have the kernel end this process when its input closes. No thread can, while a `map` holds Python's lock."""
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
 def main(most_cores: int, *descriptors: int) -> None:
+    _end_with_builder()
+    sys.stdout = sys.stderr
     gc.set_threshold(50_000)  # imports and JSON rows make many objects and no garbage
     server = _Server(most_cores)
     first, *others = (partial(server.serve, Connection(each)) for each in descriptors)

@@ -1,4 +1,4 @@
-"""Recognise conversations in a file's columns, and read a batch's cells as conversations."""
+"""Recognise conversations in a file's columns, and assemble each row's conversation from its cells."""
 
 import json
 import math
@@ -12,14 +12,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import yaml
 
-from tokenmill.chat.conversation import ROLE_KEYS, BadShape, Conversation, conversation_of, is_blank, without_surrogates
+from tokenmill.chat.conversation import BadShape, Conversation, PartlyTrained, without_surrogates
+from tokenmill.chat.messages import (
+    ROLE_KEYS,
+    TRAINED,
+    UnknownFlag,
+    content_of,
+    is_blank,
+    messages_of,
+    parsed,
+    shown,
+    tools_of,
+)
 from tokenmill.sources.arrays import python_values, true_rows
 from tokenmill.sources.rows import (
-    LISTED_EXCHANGE,
     MAX_DOCUMENT_BYTES,
     OTHER_KEY,
     TOO_LARGE,
     TOOLS,
+    ColumnError,
     Reading,
     Rows,
     listed,
@@ -28,7 +39,8 @@ from tokenmill.sources.rows import (
 from tokenmill.tokenizer.utf8 import binary_array
 
 _YAML_WORDS = ("null", "none", "true", "false", "yes", "no", "on", "off", ".inf", ".nan")
-_USUAL = ("messages", "conversations", "conversation")
+OWN_SOURCE = "Give conversations a source of their own, with messages"
+USUAL_CHATS = ("messages", "conversations", "conversation")
 _PAIRS = (
     ("prompt", "completion"),
     ("prompt", "response"),
@@ -54,10 +66,12 @@ def spelled(text: str) -> str:
 def is_conversation(cell: Any) -> bool:
     """Whether it is meant as one. It may still make a bad row."""
     with suppress(ValueError, RecursionError):
-        if isinstance(cell, str) and cell.lstrip().startswith("["):
+        if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
             if cell.lstrip("[{ ").startswith(tuple(f"'{key}':" for key in (*ROLE_KEYS, "content"))):
                 return True  # as Python prints one
             cell = json.loads(cell)
+        if isinstance(cell, dict):  # a single message
+            cell = [cell]
         if isinstance(cell, list) and cell:
             first = json.loads(cell[0]) if isinstance(cell[0], str) else cell[0]
             keys = {key.lower() for key in first} if isinstance(first, dict) else set()
@@ -71,16 +85,11 @@ def conversation_columns(head: Mapping[str, list[Any]]) -> list[str]:
     for name, cells in head.items():
         filled = [cell for cell in cells if not is_blank(cell)]
         outer, _, inner = name.rpartition(".")
-        as_lists = outer and inner.lower() in ROLE_KEYS and all(isinstance(cell, list) for cell in filled)
+        has_content = any(f"{outer}.{key}".lower() in map(str.lower, head) for key in ("content", "value", "text"))
+        as_lists = outer and inner.lower() in ROLE_KEYS and (has_content or all(isinstance(c, list) for c in filled))
         if filled and (as_lists or 2 * sum(map(is_conversation, filled)) > len(filled)):
             found.append(outer if as_lists else name)
-    return sorted(found, key=lambda name: name.lower() not in _USUAL)
-
-
-def split_conversations(names: Collection[str]) -> bool:
-    """Tell whether columns of messages hold only the halves of each conversation."""
-    lowered = set(map(str.lower, names))
-    return lowered >= {"prompt", "completion"} and lowered.isdisjoint(_USUAL)
+    return sorted(dict.fromkeys(found), key=lambda name: name.lower() not in USUAL_CHATS)
 
 
 def text_columns(head: Mapping[str, list[Any]]) -> dict[str, int]:
@@ -102,9 +111,9 @@ def chat_fault(head: Mapping[str, list[Any]], reading: Reading) -> str | None:
     """What to say, after a file's name, to a recipe that looks for text where there are conversations."""
     if not (found := conversation_columns(head)):
         return None
-    if split_conversations(found):
-        return f"has no text, and messages in both prompt and completion. {LISTED_EXCHANGE}."
-    lack = f'has no column "{reading.messages}", and ' if reading.messages else ""
+    if {name.lower() for name in found} == {"prompt", "completion"}:
+        return f"holds messages in {listed(found)}. Set prompt: prompt and completion: completion"
+    lack = f'has no column "{reading.messages[0]}", and ' if reading.messages else ""
     fix = "Change the source's line to" if reading.messages or reading.text else "Add this line to the source"
     return f"{lack}holds conversations, in {listed(found)}. {fix}: messages: {spelled(found[0])}"
 
@@ -112,7 +121,7 @@ def chat_fault(head: Mapping[str, list[Any]], reading: Reading) -> str | None:
 def exchange_hint(head: Mapping[str, list[Any]]) -> str:
     if not (pair := exchange_columns(text_columns(head))):
         return ""
-    return f" To train on the replies alone, set prompt: {spelled(pair[0])} and completion: {spelled(pair[1])}."
+    return f" To train on the replies alone, set user: {spelled(pair[0])} and assistant: {spelled(pair[1])}."
 
 
 class ChatRows(NamedTuple):
@@ -127,27 +136,117 @@ def _cells(column: Any, encoding: str) -> list[Any]:
     return column if isinstance(column, list) else python_values(column, encoding)
 
 
+def _text(cell: Any, column: str) -> str:
+    """Return a cell as text. A number is spelled as it would be in CSV."""
+    if is_blank(cell):
+        return ""
+    return str(cell) if type(cell) in (int, float) else content_of(cell, "user", f'its column "{column}"')
+
+
+def _turns(cell: Any, role: str, column: str, reading: Reading) -> list[dict[str, Any]]:
+    """Return the messages in a cell, or one of this role for a cell of text."""
+    if is_conversation(cell):
+        return messages_of(cell, reading.style)
+    return [] if is_blank(cell) and role == "user" else [{"role": role, "content": _text(cell, column)}]
+
+
+def _history(cell: Any, reading: Reading) -> list[dict[str, Any]]:
+    """Return earlier turns, from messages or from pairs of a prompt and its reply."""
+    if is_blank(cell := parsed(cell, "its history")):
+        return []
+    if not isinstance(cell, list) or not isinstance(cell[0], list):
+        return messages_of(cell, reading.style)
+    if any(not isinstance(pair, list) or len(pair) != 2 for pair in cell):
+        raise BadShape(f'its history, {shown(cell)}, is not a list of pairs. Write it as [["prompt", "reply"]]')
+    roles = ("user", "assistant")
+    return [
+        {"role": role, "content": _text(text, "history")}
+        for pair in cell
+        for role, text in zip(roles, pair, strict=True)
+    ]
+
+
+def _own_turns(row: dict[str, Any], reading: Reading) -> tuple[list[dict[str, Any]], int]:
+    """Return a row's messages, and how many of them its last column gave."""
+    if reading.assistant:
+        asked = "\n\n".join(text for name in reading.user if (text := _text(row[name], name)).strip())
+        reply = _turns(row[reading.assistant], "assistant", reading.assistant, reading)
+        return [{"role": "user", "content": asked}, *reply] if asked or any(m["content"] for m in reply) else [], len(
+            reply
+        )
+    *firsts, last = reading.messages
+    if not firsts:
+        return (messages := messages_of(row[last], reading.style)), len(messages)
+    earlier = [message for name in firsts for message in _turns(row[name], "user", name, reading)]
+    later = _turns(row[last], "assistant", last, reading)
+    # The chosen side of a pair often repeats the prompt, perhaps after a system prompt.
+    skipped = int(bool(later) and later[0]["role"] == "system" and later[:1] != earlier[:1])
+    if earlier and later[skipped : skipped + len(earlier)] == earlier:
+        return later, len(later) - skipped - len(earlier)
+    return earlier + later, len(later)
+
+
+def _untrained(messages: list[dict[str, Any]], completion: int, train_on: str | None) -> tuple[int, ...]:
+    """Take the flags out of the messages, and return the replies that are not to be trained."""
+    untrained = []
+    for index, message in enumerate(messages):
+        flag, is_reply = message.pop(TRAINED, None), message["role"] == "assistant"
+        is_partly = isinstance(message["content"], PartlyTrained)
+        if train_on == "all" and is_reply and (flag is False or is_partly):
+            raise BadShape(f"message {index} has a flag that train_on: all would not follow. Set train_on: assistant")
+        if train_on not in ("all", None) and not is_reply and flag:
+            raise BadShape(
+                f"message {index} is no reply, and has a flag to be trained. Remove it, or set train_on: all"
+            )
+        if is_reply and (flag is False or (train_on == "completion" and index < len(messages) - completion)):
+            untrained.append(index)
+    return tuple(untrained)
+
+
+def _assembled(row: dict[str, Any], beside: dict[str, Any], reading: Reading) -> Conversation:
+    """Assemble one row's conversation. What is read of the columns `beside` it is taken out of them."""
+    if any(isinstance(cell, bytes) for cell in row.values()):
+        raise BadShape(undecodable(reading.encoding))
+    messages, completion = _own_turns(row, reading)
+    history = row[reading.history] if reading.history else beside.pop("history", None)
+    if messages and history is not None:
+        at = int(messages[0]["role"] in ("system", "developer"))
+        messages[at:at] = _history(history, reading)
+    if reading.system and not is_blank(row[reading.system]):
+        beside["system"] = row[reading.system]
+    for name in [name for name in beside if name.startswith("system")]:
+        if _add_system(messages, _text(beside[name], name)):
+            del beside[name]
+    tools = beside.pop(TOOLS, None) or beside.pop("functions", None)
+    untrained = _untrained(messages, completion, reading.style.train_on)
+    return Conversation(messages, None if tools is None else tools_of(tools), beside.pop("documents", None), untrained)
+
+
+def _add_system(messages: list[dict[str, Any]], prompt: str) -> bool:
+    """Put a column's system prompt first. Return False if the messages have another."""
+    if not messages or not prompt.strip():
+        return True
+    if messages[0]["role"] in ("system", "developer"):
+        return prompt.strip() in messages[0]["content"]
+    messages.insert(0, {"role": "system", "content": prompt})
+    return True
+
+
 def chat_rows(rows: Rows, reading: Reading) -> ChatRows:
-    cells = _cells(rows.texts[0], reading.encoding)
-    beside = {name: _cells(column, reading.encoding) for name, column in rows.beside.items()}
+    names, columns = reading.columns, [_cells(column, reading.encoding) for column in rows.texts]
+    others = {name: _cells(column, reading.encoding) for name, column in rows.beside.items()}
     unread: dict[int, str] = {}
     conversations, texts, repaired = [], [], set()
     faults = {
-        index: f'it has no "{reading.messages}", but has "{key}". Rename that, or give such rows a source of their own'
+        index: f'it has no "{names[0]}", but has "{key}". Rename that, or give such rows a source of their own'
         for index, key in rows.noted.get(OTHER_KEY, {}).items()
     }
-    for index, cell in enumerate(cells):
+    for index, cells in enumerate(zip(*columns, strict=True)):
         try:
-            if isinstance(cell, bytes):
-                raise BadShape(undecodable(reading.encoding))
-            own = {name: column[index] for name, column in beside.items() if not is_blank(column[index])}
-            tools = own.pop(TOOLS, None) or own.pop("functions", None)
-            given = conversation_of(cell, tools, reading.train_on, own.pop("documents", None))
-            for name, value in own.items():
-                if name.startswith("system") and (prompted := _with_system(given, value)):
-                    given = prompted
-                else:
-                    unread.setdefault(index, name)
+            beside = {name: column[index] for name, column in others.items() if not is_blank(column[index])}
+            given = _assembled(dict(zip(names, cells, strict=True)), beside, reading)
+            if beside:
+                unread[index] = next(iter(beside))
             conversation, size = without_surrogates(given)
             if size > MAX_DOCUMENT_BYTES:
                 raise BadShape(TOO_LARGE)
@@ -155,28 +254,21 @@ def chat_rows(rows: Rows, reading: Reading) -> ChatRows:
                 repaired.add(index)
         except BadShape as fault:
             conversation, faults[index] = Conversation([]), str(fault)
+        except UnknownFlag as flag:
+            raise ColumnError(
+                f'has messages with the field "{flag}", which may choose what is trained. If a true value means '
+                f"trained, set train_flag: {spelled(str(flag))}. If the field means nothing, set train_flag: weight."
+            ) from None
         conversations.append(conversation)
         texts.append(conversation.text().encode())
     return ChatRows(conversations, binary_array(texts), faults, repaired, unread)
-
-
-def _with_system(conversation: Conversation, prompt: Any) -> Conversation | None:
-    """Put a column's system prompt first. Return None if it is no text, or the messages have another."""
-    messages = conversation.messages
-    if not isinstance(prompt, str):
-        return None
-    if not messages or not prompt.strip():
-        return conversation
-    if messages[0]["role"] in ("system", "developer"):
-        return conversation if prompt.strip() in messages[0]["content"] else None
-    return conversation._replace(messages=[{"role": "system", "content": prompt}, *messages])
 
 
 def listed_exchanges(columns: list[pa.LargeBinaryArray]) -> dict[int, str]:
     """The rows whose prompt and completion are both messages as JSON text, which would be trained on as JSON."""
     suspects = np.logical_and.reduce([true_rows(pc.starts_with(column, "[")) for column in columns])
     return {
-        index: f"its prompt and completion are JSON text. {LISTED_EXCHANGE}"
+        index: f"its prompt and completion are messages, and other rows' are text. {OWN_SOURCE}"
         for index in np.flatnonzero(suspects).tolist()
         if all(is_conversation(column[index].as_py().decode()) for column in columns)
     }

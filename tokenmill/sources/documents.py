@@ -12,11 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.chat.conversation import Conversation, whole_characters
-from tokenmill.sources.arrays import mask_array, present, true_rows
-from tokenmill.sources.chats import ChatRows, chat_rows, exchanges, is_conversation, listed_exchanges
+from tokenmill.sources.arrays import mask_array, present, python_values, true_rows
+from tokenmill.sources.chats import OWN_SOURCE, ChatRows, chat_rows, exchanges, is_conversation, listed_exchanges
 from tokenmill.sources.rows import (
     EMPTY_COLUMN,
-    LISTED_EXCHANGE,
     MAX_DOCUMENT_BYTES,
     NO_TEXT,
     REPEATED_HEADER,
@@ -31,6 +30,7 @@ from tokenmill.sources.where import passes
 from tokenmill.tokenizer.utf8 import binary_array, text_buffer
 
 COLUMN_JOINER = b"\n\n"
+ITEM_JOINER = "\n\x1f\n"
 BAD_ROWS_LISTED = 1000
 EXAMPLES_KEPT = 5
 EXAMPLE_CHARACTERS = 300
@@ -219,7 +219,7 @@ def _from_python(values: list[Any], bad: dict[int, str], repaired: set[int]) -> 
         else:
             checked.append("")
             if value is not None:
-                fix = LISTED_EXCHANGE if is_conversation(value) else "Put it in quotes"
+                fix = OWN_SOURCE if is_conversation(value) else "Put it in quotes"
                 bad.setdefault(index, f"its text is not a string: {repr(value)[:40]}. {fix}")
     return binary_array([text.encode() for text in checked])
 
@@ -275,13 +275,32 @@ def _noted(
     if len(columns) > 1:
         empty = np.array([_sizes(column) == 0 for column in columns]) & keep
         if len(lacking := np.flatnonzero(empty.any(axis=0))):
-            yield EMPTY_COLUMN, lacking, reading.columns[empty[:, lacking[0]].argmax()]
+            names = (reading.prompt[0], reading.columns[-1]) if reading.prompt else reading.columns
+            yield EMPTY_COLUMN, lacking, names[empty[:, lacking[0]].argmax()]
+
+
+def _pieces(cell: Any) -> Iterator[str | bytes]:
+    if isinstance(cell, dict | list):
+        for inner in cell.values() if isinstance(cell, dict) else cell:
+            yield from _pieces(inner)
+    elif cell not in (None, ""):
+        yield cell if isinstance(cell, str | bytes) else str(cell)
+
+
+def _items(rows: Rows, reading: Reading) -> list[Any]:
+    """Join the columns of each row of an evaluation set, and the texts in their lists, with `ITEM_JOINER`."""
+    columns = [each if isinstance(each, list) else python_values(each, reading.encoding) for each in rows.texts]
+    pieces = [list(_pieces(list(cells))) for cells in zip(*columns, strict=True)]
+    return [
+        ITEM_JOINER.join(each.decode(reading.encoding) if isinstance(each, bytes) else each for each in own)
+        for own in pieces
+    ]
 
 
 def _wanted(rows: Rows, reading: Reading, chats: ChatRows | None, bad: dict[int, str]) -> np.ndarray:
     wanted = np.ones(len(rows.places), bool)
     for comparison in reading.where if rows.values else ():
-        if chats and comparison.column.strip().casefold() == str(reading.messages).strip().casefold():
+        if chats and comparison.column.strip().casefold() in [each.strip().casefold() for each in reading.messages]:
             met = passes(comparison, chats.texts.view(pa.large_string()), bad)
             met[list(chats.faults)] = True  # what such a row says is not known
             wanted &= met
@@ -294,13 +313,17 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     """Turn rows into documents. `files` is the index in the unit of each row's file."""
     bad, row_notes = dict(rows.bad), rows.noted
     repaired: set[int] = set()
-    if chats := chat_rows(rows, reading) if reading.messages else None:
+    if chats := chat_rows(rows, reading) if reading.templated else None:
         columns, repaired, row_notes = [chats.texts], chats.repaired, row_notes | {UNREAD_COLUMN: chats.unread}
+    elif reading.as_items and reading.text:
+        columns = [_from_python(_items(rows, reading), bad, repaired)]
     else:
         columns = [
             _from_python(each, bad, repaired) if isinstance(each, list) else _decoded(each, reading.encoding, bad)
             for each in rows.texts
         ]
+    if len(reading.prompt) > 1:
+        columns = [_joined_columns(columns[:-1]), columns[-1]]
     texts = _joined_columns(columns)
     sizes, wanted = _sizes(texts), _wanted(rows, reading, chats, bad)
     faults = dict.fromkeys(np.flatnonzero(sizes > MAX_DOCUMENT_BYTES).tolist(), TOO_LARGE)

@@ -129,7 +129,7 @@ def _batches(
         for rows in rows_of(file, unit.start, unit.end, reading):
             check_stop()
             plain = not rows.values and not rows.noted and len(rows.texts) == 1 and isinstance(rows.texts[0], list)
-            if plain and not plain_too and not reading.is_chat:
+            if plain and not plain_too and not reading.is_chat and not reading.as_items:
                 yield PlainRows(number, rows)
             else:
                 yield documents_of(with_class_numbers(file, rows), np.full(len(rows.places), number), reading)

@@ -1,14 +1,16 @@
 """What a reader is asked for. Planning needs it too, so it imports neither NumPy nor Arrow."""
 
-from dataclasses import dataclass, fields, replace
+import dataclasses
+from dataclasses import dataclass, fields
 from typing import Any
 
+from tokenmill.chat.conversation import MessageStyle
 from tokenmill.digest import digest, field_values
 from tokenmill.inputs.folders import folder_values
 from tokenmill.inputs.hub import PINNED
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.inputs.web import stable_url
-from tokenmill.recipe.model import Input
+from tokenmill.recipe.model import Evaluation, Input, Source
 from tokenmill.recipe.where import Comparison, parse_comparison
 
 
@@ -23,29 +25,51 @@ class Reading:
     quotes: str | None = None
     field: str | None = None
     score: str | None = None  # a numeric column to bring along
-    messages: str | None = None
-    prompt: str | None = None
+    messages: tuple[str, ...] = ()
+    user: tuple[str, ...] = ()
+    assistant: str | None = None
+    system: str | None = None
+    history: str | None = None
+    prompt: tuple[str, ...] = ()
     completion: str | None = None
-    train_on: str | None = None  # for a message's own `weight` to be checked against
+    style: MessageStyle = dataclasses.field(default_factory=MessageStyle)
+    as_items: bool = False  # of an evaluation set: a cell may be a list or a number, and each piece is marked off
     every_column: bool = False  # bring all the columns along, to see what the file holds
 
     @staticmethod
     def of(given: Input) -> "Reading":
-        where = tuple(map(parse_comparison, given.where))
-        plain = Reading(tuple(given.text), where, given.encoding, given.separator, given.quotes, given.field)
-        train_on = getattr(given, "train_on", None)
-        return replace(
-            plain, messages=given.messages, prompt=given.prompt, completion=given.completion, train_on=train_on
+        trained = (given.train_on, given.train_flag) if isinstance(given, Source) else ()
+        return Reading(
+            text=tuple(given.text),
+            where=tuple(map(parse_comparison, given.where)),
+            encoding=given.encoding,
+            separator=given.separator,
+            quotes=given.quotes,
+            field=given.field,
+            messages=tuple(given.messages),
+            user=tuple(given.user),
+            assistant=given.assistant,
+            system=given.system,
+            history=given.history,
+            prompt=tuple(given.prompt),
+            completion=given.completion,
+            style=MessageStyle(tuple(given.roles.items()), *trained),
+            as_items=isinstance(given, Evaluation),
         )
 
     @property
     def columns(self) -> tuple[str, ...]:
         """The columns that the recipe names for its documents."""
-        return tuple(filter(None, (self.messages, self.prompt, self.completion))) or self.text
+        named = *self.messages, *self.user, self.assistant, self.system, self.history, *self.prompt, self.completion
+        return tuple(filter(None, named)) or self.text
+
+    @property
+    def templated(self) -> bool:
+        return bool(self.messages or self.user)
 
     @property
     def is_chat(self) -> bool:
-        return bool(self.messages or self.prompt)
+        return bool(self.templated or self.prompt)
 
     @property
     def values(self) -> list[str]:

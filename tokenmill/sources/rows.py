@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.chat.conversation import MEDIA_KEYS
+from tokenmill.chat.messages import MEDIA_KEYS
 from tokenmill.errors import TokenmillError
 from tokenmill.sources.reading import Reading as Reading
 
@@ -18,12 +18,14 @@ BATCH_BYTES = 4 << 20
 BATCH_ROWS = 1 << 15
 MAX_DOCUMENT_BYTES = 64 << 20
 TOO_LARGE = f"it is above the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. Cut it into shorter ones"
-LISTED_EXCHANGE = "If they are lists of messages, join the two into one column, and set messages and train_on: last"
 DEFAULT_TEXT = ("text", "content")
 LIKELY_TEXT = (*DEFAULT_TEXT, "body")
 TOOLS = "tools"
 #: Columns that add to a conversation. Those that cannot be read are noted.
-BESIDE_MESSAGES = (TOOLS, "functions", "system", "system_prompt", "documents", "chat_template_kwargs", *MEDIA_KEYS)
+BESIDE_MESSAGES = (
+    *(TOOLS, "functions", "system", "system_prompt", "history", "documents", "chat_template_kwargs"),
+    *MEDIA_KEYS,
+)
 SURVEYED_COLUMNS = 200
 
 # The kinds of note, and what each one's detail is.
@@ -76,26 +78,30 @@ def listed(names: Collection[str]) -> str:
 
 def _lack(reading: Reading, wanted: str, name: str | None, names: Collection[str], text_names: Collection[str]) -> str:
     lack = f'has no column "{wanted}"' if name is None else f'has no text in its column "{name}"'
-    if reading.messages:
-        return f"{lack}. Its columns: {listed(names)}. Set messages to one of them."
+    if reading.templated:
+        keys = "messages to one" if wanted in reading.messages else "user, assistant, system and history to some"
+        return f"{lack}. Its columns: {listed(names)}. Set {keys} of them."
     if reading.prompt:
-        fix = "Set prompt and completion to two of them." + (f" {LISTED_EXCHANGE}." if name else "")
+        fix = "Set prompt and completion to two of them."
     else:
         likely = next((each for each in text_names if each.lower() in LIKELY_TEXT), None)
         fix = f"Set text: {likely}." if likely else "Set text to one of them."
     return f"{lack}. Its text columns: {listed(text_names)}. {fix}"
 
 
-def beside_names(messages: str) -> dict[str, str]:
-    """The names that the columns of `BESIDE_MESSAGES` would have, on the same level as this one."""
-    outer, dot, _ = messages.rpartition(".")
-    return {each: outer + dot + each for each in BESIDE_MESSAGES if outer + dot + each != messages.lower()}
+def beside_names(reading: Reading) -> dict[str, str]:
+    """Return the names that the columns of `BESIDE_MESSAGES` would have, beside those that the recipe names."""
+    if not reading.templated:
+        return {}
+    outer, dot, _ = reading.columns[0].rpartition(".")
+    taken = {name.strip().lower() for name in reading.columns}
+    wanted = (each for each in BESIDE_MESSAGES if each != "history" or (reading.user and not reading.history))
+    return {each: outer + dot + each for each in wanted if (outer + dot + each).lower() not in taken}
 
 
 def beside_columns(reading: Reading, names: Collection[str]) -> dict[str, str]:
-    """The file's own names for those that it has."""
-    wanted = beside_names(reading.messages) if reading.messages else {}
-    return {each: name for each, full in wanted.items() if (name := match_column(full, names))}
+    """Return the file's own names for those that it has."""
+    return {each: name for each, full in beside_names(reading).items() if (name := match_column(full, names))}
 
 
 def choose_columns(
@@ -111,7 +117,9 @@ def choose_columns(
     if not reading.columns:
         texts = [next(filter(None, texts), None)]
     for wanted, name in zip(reading.columns or DEFAULT_TEXT, texts, strict=False):
-        if name is None or (name not in text_names and not reading.messages):
+        if name is None or (
+            name not in text_names and not reading.templated and not (reading.as_items and reading.text)
+        ):
             raise NoTextColumn(_lack(reading, wanted, name, names, text_names))
     values = {wanted: match_column(wanted, names) for wanted in reading.values}
     for wanted, name in values.items():

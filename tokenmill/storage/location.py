@@ -11,13 +11,16 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from tokenmill.concurrency import in_parallel
-from tokenmill.errors import TokenmillError, redact
+from tokenmill.concurrency import in_parallel, pause
+from tokenmill.errors import TokenmillError, TransientError, redact
 from tokenmill.storage.retry import http_config, http_status, retrying, s3_config
 from tokenmill.storage.sync import replacing, sync_folder
 
 #: What tells a remote file's versions apart, best first. The first one present enters its parts' keys.
 VERSION_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "Last-Modified", "last_modified", "mtime", "created")
+BUCKETS = ("s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss")
+#: How long a store may take over a copy that it has accepted.
+COPY_SECONDS = 900.0
 
 
 def version_mark(info: dict[str, Any]) -> str | None:
@@ -170,7 +173,7 @@ class Location:
     def make_folder(self) -> None:
         if self.is_local:
             os.makedirs(self.url, exist_ok=True)
-        elif not self.is_s3:  # S3 has no folders, and s3fs would create the bucket
+        elif self.protocol not in BUCKETS:  # they have no folders, and their libraries would make the bucket
             self.fs.makedirs(self.path, exist_ok=True)
 
     def info(self) -> dict[str, Any]:
@@ -219,8 +222,21 @@ class Location:
         if self.is_local:
             os.replace(self.url, target.url)
             return
-        retrying(lambda: self.fs.cp_file(self.path, target.path), f"moving {self}")
+        size = self.info()["size"]
+        sample, deadline = sample_of(self, size), time.monotonic() + COPY_SECONDS
+        retrying(lambda: self._copy_to(target), f"moving {self}")
+        while target.size() != size or sample_of(target, size) != sample:  # Azure answers before it has copied
+            if time.monotonic() > deadline:
+                raise TransientError(f"the store has not finished copying to {target}. Run the command again.")
+            pause(0.2)
         self.remove()
+
+    def _copy_to(self, target: "Location") -> None:
+        try:
+            self.fs.cp_file(self.path, target.path)
+        except NotImplementedError:
+            with self.fs.open(self.path, "rb") as source, target.fs.open(target.path, "wb") as copy:
+                shutil.copyfileobj(source, copy, 16 << 20)
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):

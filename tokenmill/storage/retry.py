@@ -63,14 +63,14 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _response(error: BaseException) -> tuple[int | None, Any]:
-    """The HTTP status and headers behind an error of aiohttp, httpx or botocore."""
+    """The HTTP status and headers behind an error of aiohttp, httpx, botocore or gcsfs."""
     for cause in causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
             metadata = response.get("ResponseMetadata", {})
             return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
-        for holder, name in ((response, "status_code"), (cause, "status")):
-            if isinstance(status := getattr(holder, name, None), int):
+        for holder, name in ((response, "status_code"), (cause, "status"), (cause, "code")):
+            if isinstance(status := getattr(holder, name, None), int) and 100 <= status < 600:
                 return status, getattr(holder, "headers", None) or {}
     return None, {}
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tokenmill.concurrency import STOP, Threads, check_stop, in_parallel, stoppably
-from tokenmill.errors import TransientError
+from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import http_status, retrying
 
@@ -16,6 +16,9 @@ UPLOADS_AT_ONCE = 4
 #: A server may say nothing until a copy is done, so one request copies no more than this where the file allows.
 COPY_BYTES = 64 << 20
 COPIES_AT_ONCE = 8
+WHOLE_COPY_BYTES = 5 << 30
+#: What stores answer to a request that they do not have.
+_UNSUPPORTED = (400, 405, 501)
 MAX_REQUESTS = 10_000  # of one multipart upload
 #: The key of an object's metadata under which a published file carries its SHA-256.
 LABEL = "tokenmill-sha256"
@@ -91,21 +94,16 @@ class _Multipart:
         return TransientError(f"another process cancelled the upload of {self._location}. Run the command again.")
 
 
-def upload_bytes(expected_bytes: int, number: int) -> int:
-    """The size of a multipart upload's `number`-th request, so that any file fits S3's 10,000.
-
-    A known size spreads over 9,000 requests. An unknown one doubles every 1,000, which reaches S3's 5 TB.
-    """
-    if expected_bytes and number < 9_000:
-        return max(UPLOAD_BYTES, -(-expected_bytes // 9_000))
-    return min(UPLOAD_BYTES << (number // 1_000), 5 << 30)
+def upload_bytes(expected_bytes: int) -> int:
+    """Return the size of a multipart upload's requests. R2 takes only equal ones. There is room for twice the bytes."""
+    return max(UPLOAD_BYTES, -(-2 * expected_bytes // MAX_REQUESTS))
 
 
 class S3Upload:
     """A new object, sent several ranges at once; s3fs's own file sends one at a time."""
 
-    def __init__(self, location: Location, expected_bytes: int) -> None:
-        self._location, self._expected_bytes = location, expected_bytes
+    def __init__(self, location: Location, expected_bytes: int, label: str | None = None) -> None:
+        self._location, self._request_bytes, self._label = location, upload_bytes(expected_bytes), label
         self._buffer = bytearray()
         self._size = 0
         self._upload: _Multipart | None = None
@@ -114,7 +112,9 @@ class S3Upload:
         self._sent: list[dict[str, Any]] = []
 
     def _start_sending(self, size: int) -> None:
-        self._upload = self._upload or _Multipart(self._location)
+        if self._count() == MAX_REQUESTS:
+            raise TokenmillError(f"{self._location} is larger than one upload can be. Set shard_tokens, or build less.")
+        self._upload = self._upload or _Multipart(self._location, self._label)
         if len(self._sending) == UPLOADS_AT_ONCE:
             self._sent.append(self._sending.popleft().result())
         body = bytes(memoryview(self._buffer)[:size])
@@ -127,12 +127,12 @@ class S3Upload:
     def write(self, data: memoryview) -> None:
         self._buffer += data
         self._size += data.nbytes
-        while len(self._buffer) >= (size := upload_bytes(self._expected_bytes, self._count())):
-            self._start_sending(size)
+        while len(self._buffer) >= self._request_bytes:
+            self._start_sending(self._request_bytes)
 
     def close(self) -> None:
         if self._upload is None:
-            self._location.write(self._buffer)
+            _call(self._location, "put_object", Body=bytes(self._buffer), Metadata=_metadata(self._label))
             return
         if self._buffer:
             self._start_sending(len(self._buffer))
@@ -147,11 +147,30 @@ class S3Upload:
 
 
 def copy_object(source: Location, target: Location, size: int, label: str | None = None) -> None:
-    """Copy an object on the server. The target changes in one step, or not at all."""
+    """Copy an object, in the best way that the store has. The target changes in one step, or not at all."""
+    on_server = [_copy_ranges] * (size > COPY_BYTES) + [_copy_whole] * (size <= WHOLE_COPY_BYTES)
+    for copy in on_server:
+        try:
+            return copy(source, target, size, label)
+        except OSError as error:
+            if http_status(error) not in _UNSUPPORTED:
+                raise
+    upload = S3Upload(target, size, label)
+    try:
+        for start in range(0, size, UPLOAD_BYTES):
+            upload.write(memoryview(source.read(start, min(start + UPLOAD_BYTES, size))))
+        upload.close()
+    except BaseException:
+        upload.abort()
+        raise
+
+
+def _copy_whole(source: Location, target: Location, size: int, label: str | None) -> None:
+    _call(target, "copy_object", CopySource=_address(source), Metadata=_metadata(label), MetadataDirective="REPLACE")
+
+
+def _copy_ranges(source: Location, target: Location, size: int, label: str | None) -> None:
     origin = _address(source)
-    if size <= COPY_BYTES:
-        _call(target, "copy_object", CopySource=origin, Metadata=_metadata(label), MetadataDirective="REPLACE")
-        return
     step = max(COPY_BYTES, -(-size // MAX_REQUESTS))
     upload = _Multipart(target, label)
 
@@ -172,7 +191,7 @@ def unfinished_uploads(folder: Location, wanted: Callable[[str], object] = bool)
     prefix = f"{address['Key']}/".lstrip("/")
     found: list[tuple[Location, str]] = []
     page = {"Prefix": prefix}
-    with suppress(PermissionError, FileNotFoundError):  # listing uploads is a permission of its own
+    with suppress(OSError):  # listing uploads is a permission of its own, and not every store can
         while page:
             reply = _call(folder, "list_multipart_uploads", "listing", **page)  # s3fs leaves the Key out
             paths = ((each["Key"].removeprefix(prefix), each["UploadId"]) for each in reply.get("Uploads", []))

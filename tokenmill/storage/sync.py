@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import IO, Any
 
 #: What a file system answers when it has no such operation. A failed write is never among these.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.ENOTTY, errno.ENOSYS}
@@ -41,6 +42,15 @@ def sync_folder(path: str) -> None:
     except OSError as error:
         if error.errno not in {*_UNSUPPORTED, errno.EACCES, errno.EPERM, errno.EROFS, errno.EBADF}:
             raise
+
+
+def try_lock(file: IO[Any]) -> bool:
+    """Lock an open file, and return False if another process has it. On a mount without locks, nobody has."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 _OWNER = re.compile(r"([0-9a-f]{8})-(\d+)-[0-9a-f]{12}$")
@@ -89,7 +99,8 @@ def replacing(target: str, *, durable: bool) -> Iterator[str]:
         with open(aside, "xb"):
             mode = os.stat(aside).st_mode
         yield aside
-        os.chmod(aside, mode)  # safetensors makes its files private, whatever the umask
+        with suppress(OSError):  # some mounts have no modes
+            os.chmod(aside, mode)  # safetensors makes its files private, whatever the umask
         if durable:
             sync_file(aside)
         os.replace(aside, target)

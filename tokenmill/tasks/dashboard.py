@@ -10,16 +10,18 @@ from threading import Event
 from typing import Any
 from urllib.parse import quote
 
-from prefect import artifacts, get_run_logger
+from prefect import artifacts, get_client, get_run_logger
 from prefect.context import FlowRunContext
+from prefect.logging.handlers import APILogHandler
 
 from tokenmill.audit.report.chart import curriculum_svg
 from tokenmill.audit.report.summary import summary_rows
-from tokenmill.concurrency import LISTENER, SUBJECT, in_background, setting, ticking
+from tokenmill.concurrency import LISTENER, SUBJECT, Stopped, in_background, setting, ticking
 from tokenmill.format.text import count, one_line, plural
 from tokenmill.run.status import Progress, Result
 from tokenmill.storage.location import is_url
 from tokenmill.storage.retry import describe
+from tokenmill.tasks.outcomes import Outcome, send_outcomes
 
 
 def as_text(text: str) -> str:
@@ -40,21 +42,24 @@ def what_was_built(result: Result) -> str:
     return f"Build {result.manifest['id']}: {sizes}."
 
 
-def publish_artifacts(result: Result) -> None:
+def artifacts_of(result: Result) -> list[dict[str, str]]:
     manifest, key = result.manifest, slug(result.manifest["name"])
     rows = summary_rows(manifest)
     table = [list(rows[0]), *(row.values() for row in rows)]
     lines = ["| " + " | ".join(map(as_text, cells)) + " |" for cells in table]
     lines.insert(1, "|" + " --- |" * len(rows[0]))
     notes = [f"\n**Warning:** {as_text(warning)}" for warning in manifest["warnings"]]
-    artifacts.create_markdown_artifact("\n".join(lines + notes), f"{key}-sources", "Asked, delivered and dropped")
     picture = "data:image/svg+xml;base64," + b64encode(curriculum_svg(manifest).encode()).decode()
-    artifacts.create_image_artifact(picture, f"{key}-curriculum", "The curriculum, by token position")
     # A browser follows no link from a page to file:// or s3://, so the places are text to copy.
     folder = result.output if is_url(result.output) else "file://" + quote(result.output)
     places = "\n".join(f"    {one_line(place)}" for place in (folder, f"{folder}/report.html"))
     said = f"{as_text(what_was_built(result))}\n\nThe output and its report:\n\n{places}"
-    artifacts.create_markdown_artifact(said, f"{key}-output", f"Build {manifest['id']}")
+    cards = [
+        ("markdown", f"{key}-sources", "Asked, delivered and dropped", "\n".join(lines + notes)),
+        ("image", f"{key}-curriculum", "The curriculum, by token position", picture),
+        ("markdown", f"{key}-output", f"Build {manifest['id']}", said),
+    ]
+    return [dict(zip(("type", "key", "description", "data"), card, strict=True)) for card in cards]
 
 
 log = logging.getLogger("tokenmill")
@@ -77,6 +82,8 @@ def _describe(progress: Progress) -> str:
     if progress.done:
         units = f", {progress.tokenized} units tokenized, {progress.cached} cached" if progress.source else ""
         return f"{name}: {tokens} tokens{units}"
+    if not progress.tokens and progress.source:
+        return f"{name}: waiting for a worker"
     if not progress.goal:
         return f"{name}: {tokens} tokens"
     return (
@@ -105,6 +112,15 @@ class Dashboard:
     def _send(self, request: Callable[[], object], patience: float) -> None:
         if not self._away:
             in_background(lambda: self._try(request)).join(patience)
+
+    def catch_up(self) -> None:
+        """Send the outcomes of runs that ended while the server was away."""
+
+        def send() -> None:
+            with get_client(sync_client=True) as client:
+                send_outcomes(client)
+
+        self._send(send, RUN_PATIENCE)
 
     def watching_for_cancel(self, stop: Event) -> AbstractContextManager[None]:
         """Prefect ends a cancelled run only where a worker or `serve` started its process."""
@@ -161,4 +177,19 @@ class Dashboard:
         say.info("%s Its report is %s/report.html", what_was_built(result), output)
         for warning in result.manifest["warnings"]:
             say.warning("%s", one_line(warning))
-        self._send(lambda: publish_artifacts(result), RUN_PATIENCE)
+        self._end("COMPLETED", f"{what_was_built(result)} It is in {output}.", artifacts_of(result))
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, Stopped):
+            self._end("CANCELLED", "The run was cancelled.", [])
+        else:
+            get_run_logger().error("%s", error)
+            self._end("FAILED", str(error), [])
+
+    def _end(self, state: str, message: str, cards: list[dict[str, str]]) -> None:
+        """Send the log before the state changes, since the run's page stops refreshing then."""
+        context: Any = FlowRunContext.get()
+        outcome = Outcome(str(context.flow_run.id), state, message, cards)
+        outcome.keep()
+        self._send(lambda: outcome.send_artifacts(context.client), RUN_PATIENCE)
+        self._send(APILogHandler().flush, RUN_PATIENCE)

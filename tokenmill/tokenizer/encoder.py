@@ -1,6 +1,5 @@
 """Encode a batch of texts to the tokens that a build stores: BOS if any, the text's ids, and one EOS."""
 
-import fcntl
 import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -19,6 +18,7 @@ from tokenmill.concurrency import Stopped, Threads, pause
 from tokenmill.digest import digest
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.location import home
+from tokenmill.storage.sync import try_lock
 from tokenmill.tokenizer.accelerator import Accelerator
 from tokenmill.tokenizer.reference import Encoded, Reference, plain_definition
 from tokenmill.tokenizer.resolve import Tokenizer
@@ -71,10 +71,7 @@ def _turn_for(texts: pa.LargeBinaryArray) -> Iterator[None]:
         return
     home().make_folder()
     with open((home() / "large-document.lock").url, "w") as lock:
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
+        while not try_lock(lock):
             pause(0.05)
         yield
 

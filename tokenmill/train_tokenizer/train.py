@@ -129,11 +129,11 @@ def train_vocabulary(recipe: RecipeLike, request: VocabularyRequest, options: Op
     with scratch_file() as file:
         sample = draw_sample(plan, min(request.sample_bytes, MOST_BYTES), specials, file, tell)
         tell(f"Learning {plural(wanted, 'merge')} from {size(sample.trained_bytes)}", 0, None)
-        merges = learn_merges(file, wanted)
+        merges, pattern = learn_merges(file, wanted)
     if len(merges) < wanted:
         raise _too_little(sample, request.vocab_size, request.vocab_size - wanted + len(merges))
     tell("Measuring on unseen text", 0, None)
-    files, warnings = tokenizer_files(merges, specials), list(map(str, plan_warnings(plan)))
+    files, warnings = tokenizer_files(merges, specials, pattern), list(map(str, plan_warnings(plan)))
     if sample.is_full and request.sample_bytes > MOST_BYTES:
         warnings.append(f"the sample stops at the limit of {size(MOST_BYTES)}.")
     return TrainedVocabulary(

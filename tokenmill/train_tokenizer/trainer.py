@@ -12,6 +12,9 @@ from contextlib import suppress
 from importlib.util import find_spec
 from itertools import pairwise
 from typing import IO
+from unicodedata import category
+
+import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.format.output import owned_files
@@ -20,11 +23,19 @@ from tokenmill.storage.location import Location
 from tokenmill.tokenizer.config import byte_characters
 from tokenmill.tokenizer.locate import CONFIG, FILE
 from tokenmill.tokenizer.resolve import bytes_tokenizer, token_ids
+from tokenmill.tokenizer.utf8 import code_points
 
 #: No UTF-8 holds this byte.
 SEPARATOR = b"\xff"
 #: How the ByteLevel pre-tokenizer cuts text into words. gigatoken's trainer has it built in.
 WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+#: That cuts a word at each vowel sign of Hindi or Thai. This pattern, which is Qwen 3.5's, keeps marks in their words.
+WORDS_WITH_MARKS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+#: Marks that are rarer than one in this many bytes would earn no token.
+BYTES_TO_A_MARK = 20_000
 BLOCK_BYTES = 16 << 20
 COMMON_WORD = 8
 #: rustbpe counts in 32 bits.
@@ -40,6 +51,16 @@ def _blocks(sample: bytes) -> Iterator[bytes]:
         end = sample.find(SEPARATOR, start + BLOCK_BYTES) + 1 or len(sample)
         yield sample[start:end]
         start = end
+
+
+def pattern_for(sample: bytes) -> str:
+    marks = 0
+    for block in _blocks(sample):
+        points, counts = np.unique(
+            code_points(np.frombuffer(block.replace(SEPARATOR, b" "), np.uint8), 0xCC)[1], return_counts=True
+        )
+        marks += sum(count for point, count in zip(points, counts, strict=True) if category(chr(point)).startswith("M"))
+    return WORDS_WITH_MARKS if marks * BYTES_TO_A_MARK > len(sample) else WORDS
 
 
 def suits_gigatoken(sample: bytes, count: int) -> bool:
@@ -84,12 +105,12 @@ def _halves(token: bytes, earlier: dict[Merge, int]) -> Merge:
     return ids[0], ids[1]
 
 
-def by_rustbpe(sample: bytes, count: int) -> list[Merge]:
+def by_rustbpe(sample: bytes, count: int, pattern: str = WORDS) -> list[Merge]:
     import rustbpe
 
     trainer, merges = rustbpe.Tokenizer(), dict[Merge, int]()
     texts = (piece.decode() for block in _blocks(sample) for piece in block.split(SEPARATOR))
-    trainer.train_from_iterator(texts, 256 + count, pattern=WORDS)
+    trainer.train_from_iterator(texts, 256 + count, pattern=pattern)
     for token, id_ in trainer.get_mergeable_ranks()[256:]:
         merges[_halves(bytes(token), merges)] = id_
     return list(merges)
@@ -100,8 +121,8 @@ def check_installed() -> None:
         raise TokenmillError("training a tokenizer needs rustbpe. Install it: pip install rustbpe")
 
 
-def learn_merges(sample: IO[bytes], count: int) -> list[Merge]:
-    """Fewer than `count` when every word of the sample has become one token."""
+def learn_merges(sample: IO[bytes], count: int) -> tuple[list[Merge], str]:
+    """Return the merges and their pattern. They are fewer than `count` once every word is one token."""
     sample.seek(0)
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__, str(count)],
@@ -114,12 +135,15 @@ def learn_merges(sample: IO[bytes], count: int) -> list[Merge]:
         said = done.stderr.decode(errors="replace").strip().splitlines()[-1:] if done.returncode > 0 else []
         why = said[0] if said else f"signal {-done.returncode} ended it"
         raise TokenmillError(f"the trainer failed: {why}. If memory ran out, give a smaller --sample.")
-    return [(left, right) for left, right in json.loads(done.stdout.splitlines()[-1])]
+    merges, pattern = json.loads(done.stdout.splitlines()[-1])
+    return [(left, right) for left, right in merges], pattern
 
 
 def _main(count: int) -> None:
     sample = sys.stdin.buffer.read()
-    print(json.dumps((by_gigatoken if suits_gigatoken(sample, count) else by_rustbpe)(sample, count)))
+    pattern = pattern_for(sample)
+    is_quick = pattern == WORDS and suits_gigatoken(sample, count)
+    print(json.dumps([by_gigatoken(sample, count) if is_quick else by_rustbpe(sample, count, pattern), pattern]))
 
 
 def check_special(token: str) -> None:
@@ -133,7 +157,7 @@ def check_special(token: str) -> None:
         raise TokenmillError(f"the special token {token} would be decoded as other text. Spell it in ASCII.")
 
 
-def tokenizer_files(merges: Sequence[Merge], specials: Sequence[str]) -> dict[str, bytes]:
+def tokenizer_files(merges: Sequence[Merge], specials: Sequence[str], pattern: str = WORDS) -> dict[str, bytes]:
     """The 256 bytes come first, then the merges, then the special tokens, of which the first is the EOS."""
     tokens = byte_characters()
     for left, right in merges:
@@ -145,6 +169,10 @@ def tokenizer_files(merges: Sequence[Merge], specials: Sequence[str]) -> dict[st
         "vocab": {token: id_ for id_, token in enumerate([*tokens, *specials])},
         "merges": [[tokens[left], tokens[right]] for left, right in merges],
     }
+    if pattern != WORDS:
+        split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        steps = [split, definition["pre_tokenizer"] | {"use_regex": False}]
+        definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": specials[0],

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
+from itertools import accumulate
 from math import log1p
 
 import numpy as np
@@ -211,7 +212,8 @@ _SIGNAL = Markup(
     "<figure><figcaption><code>%s.<wbr>%s:&nbsp;%s</code><br><small>%s</small>%s</figcaption>"
     '<svg class="signal" viewBox="0 0 %d 1" preserveAspectRatio="none" role="img"><title>%s</title>'
     '<rect x="%.2f" width="%.2f" height="1"/><path d="%s" fill="%s"/><line x1="%.2f" x2="%.2f" y2="1"/></svg>'
-    '<div class="ticks" style="grid-template-columns:%dfr auto %dfr">%s</div></figure>'
+    '<div class="ticks" style="grid-template-columns:%dfr auto %dfr">%s</div>'
+    "<details><summary><small>Other limits, and the nearest documents</small></summary>%s%s</details></figure>"
 )
 _DROPS = Markup('<br><small class="drops">drops %s, %s tokens</small>')
 _BAR = Markup('<div title="%s" style="height:%d%%;background:%s"><small>%s</small></div>')
@@ -236,8 +238,22 @@ def funnel(source: SourceRecord, label: Markup, colour: str) -> Markup:
     return Markup('<h3>%s</h3><ul class="funnel">%s</ul>') % (label, Markup("\n").join(levels))
 
 
-def signal(threshold: ThresholdRecord, colour: str) -> Markup:
-    """Heights are logarithmic, since the documents near a limit are few beside the rest."""
+def _other_limits(threshold: ThresholdRecord) -> Markup:
+    """Tabulate how many documents would pass at each edge where that changes."""
+    counts, total = threshold["counts"], sum(threshold["counts"])
+    is_minimum, rows = threshold["bound"] == "min", []
+    for edge, below, last in zip(threshold["edges"][1:-1], accumulate(counts), counts, strict=False):
+        if last:
+            passing = total - below if is_minimum else below
+            signs = "at least" if is_minimum else "under"
+            rows.append(
+                Markup("<dt>%s %s<dd>%s, %s") % (signs, facts.figure(edge), f"{passing:,}", percent(passing, total))
+            )
+    return Markup('<dl class="limits"><dt>limit<dd>documents that pass%s</dl>') % Markup().join(rows)
+
+
+def signal(threshold: ThresholdRecord, colour: str, examples: Markup) -> Markup:
+    """Draw a signal's histogram. Heights are logarithmic, since the documents near a limit are few."""
     edges, counts = threshold["edges"], threshold["counts"]
     bins, tallest = len(counts), log1p(max(*counts, 1))
     outline = "M0 1" + "".join(f"V{1 - log1p(documents) / tallest:.2f}h1" for documents in counts) + "V1"
@@ -250,6 +266,8 @@ def signal(threshold: ThresholdRecord, colour: str) -> Markup:
         drops if threshold["dropped"] else "",
         *(bins, f"{plural(sum(counts), 'document')} by {threshold['meaning']}", *shaded, outline, colour, line, line),
         *(bins // 2, bins - bins // 2, Markup("<small>%s</small>" * 3) % ticks),
+        _other_limits(threshold),
+        examples,
     )
 
 

@@ -16,8 +16,7 @@ from markupsafe import Markup, escape
 
 from tokenmill.audit import terminal as marks
 from tokenmill.audit.report import chart, facts
-from tokenmill.audit.report import chart as figures
-from tokenmill.format.manifest import MEANINGS, Manifest
+from tokenmill.format.manifest import MEANINGS, Manifest, ThresholdRecord
 from tokenmill.format.text import clipped, count, percent, place, plural, printable, size
 
 # The page is for people, so long lists end with a count of the rest. The manifest holds them whole.
@@ -39,6 +38,7 @@ class Sample:
     byte: int | None
     text: str
     marked: bool = False  # the text is from `marks.marked`
+    near: tuple[str, str, float] | None = None  # a threshold, the side of it that the document is on, and its value
 
 
 def render_report(manifest: Manifest, samples: list[Sample]) -> str:
@@ -63,12 +63,12 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
         drops=_drops(manifest, labels),
         funnels=_funnels(manifest, labels, palette),
         reasons=[f"{reason}: {meaning}" for reason, meaning in MEANINGS.items() if reason in reasons],
-        signals=list(_signals(manifest, labels, palette)),
+        signals=list(_signals(manifest, labels, palette, samples)),
         notices=islice(facts.notices(manifest), LISTED_ROWS),
         plotted="each source" if len(palette) == len(sources) else "the largest sources",
-        lengths=figures.lengths(sources, labels, palette),
+        lengths=chart.lengths(sources, labels, palette),
         marks=marks.LEGEND * any(sample.marked for sample in samples),
-        samples=_samples(samples, labels),
+        samples=_samples([each for each in samples if not each.near], labels),
         revisions=_definitions(_revisions(manifest)),
         inputs=_inputs(manifest, labels),
         recipe=_recipe_text(manifest["recipe"]),
@@ -151,22 +151,31 @@ def _drops(manifest: Manifest, labels: Labels) -> Markup:
 
 
 def _more(sources: int) -> list[Markup]:
-    note = Markup('<p class="note">For %s, use <code>tokenmill inspect --source NAME</code>.</p>')
+    note = Markup('<p class="note">For %s, use <code>tokenmill inspect BUILD --source NAME</code>.</p>')
     return [note % plural(sources, "more source")] if sources > 0 else []
 
 
 def _funnels(manifest: Manifest, labels: Labels, palette: dict[str, str]) -> list[Markup]:
     losing = [(name, source) for name, source in manifest["sources"].items() if source["dropped"]]
-    drawn = [
-        figures.funnel(each, labels[name], palette.get(name, chart.OTHERS)) for name, each in losing[:DRAWN_FUNNELS]
-    ]
+    drawn = [chart.funnel(each, labels[name], palette.get(name, chart.OTHERS)) for name, each in losing[:DRAWN_FUNNELS]]
     return drawn + _more(len(losing) - DRAWN_FUNNELS)
 
 
-def _signals(manifest: Manifest, labels: Labels, palette: dict[str, str]) -> Iterator[Markup]:
+def _near(source: str, threshold: ThresholdRecord, samples: list[Sample]) -> Markup:
+    shown = Markup('<small>%s at %s: %s</small><pre dir="auto">\n%s</pre>')
+    return Markup().join(
+        shown % (each.near[1], facts.figure(each.near[2]), place(each.file, each.row, each.byte), each.text)
+        for each in samples
+        if each.near and (each.source, each.near[0]) == (source, f"{threshold['rule_set']}.{threshold['name']}")
+    )
+
+
+def _signals(manifest: Manifest, labels: Labels, palette: dict[str, str], samples: list[Sample]) -> Iterator[Markup]:
     judged = {name: source["thresholds"] for name, source in manifest["sources"].items() if source.get("thresholds")}
     for name, thresholds in islice(judged.items(), DRAWN_SIGNALS):
-        plots = Markup("\n").join(figures.signal(each, palette.get(name, chart.OTHERS)) for each in thresholds)
+        plots = Markup("\n").join(
+            chart.signal(each, palette.get(name, chart.OTHERS), _near(name, each, samples)) for each in thresholds
+        )
         yield Markup('<details open><summary>%s</summary><div class="plots">%s</div></details>') % (labels[name], plots)
     yield from _more(len(judged) - DRAWN_SIGNALS)
 

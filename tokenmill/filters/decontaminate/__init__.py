@@ -77,7 +77,7 @@ _making = Lock()
 _made: WeakKeyDictionary[EvaluationSets, NgramIndex] = WeakKeyDictionary()
 
 
-def needles_of(sets: EvaluationSets) -> NgramIndex:
+def ngram_index_of(sets: EvaluationSets) -> NgramIndex:
     """Made once in each process that needs them: they are many times the size of the items that are sent."""
     with _making:
         if sets not in _made:
@@ -98,12 +98,12 @@ class OverlapColumn(Column):
         return [(each["digest"], each["ngram"]) for each in self.sets.records]
 
     def values(self, documents: Documents) -> np.ndarray:
-        return needles_of(self.sets).find(documents.texts)
+        return ngram_index_of(self.sets).find(documents.texts)
 
 
 def _overlapping(documents: Candidates) -> np.ndarray | None:
-    ngram_index = documents.columns.get(OverlapColumn.name)
-    return None if ngram_index is None else documents.training & (ngram_index != CLEAN)
+    found = documents.columns.get(OverlapColumn.name)
+    return None if found is None else documents.training & (found != CLEAN)
 
 
 def _column(plan: Plan, source: Source) -> OverlapColumn | None:
@@ -127,11 +127,11 @@ class OverlapTally:
     dropped: Counter[int] = field(default_factory=Counter)
     examples: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # file and n-gram
 
-    def add(self, files: np.ndarray, ngram_index: np.ndarray) -> None:
-        sets = self.sets[ngram_index]
+    def add(self, files: np.ndarray, entries: np.ndarray) -> None:
+        sets = self.sets[entries]
         for number in np.unique(sets).tolist():
             own = np.flatnonzero(sets == number)
             self.dropped[number] += len(own)
             examples = self.examples.setdefault(number, [])
             first = own[: EXAMPLES_KEPT - len(examples)]
-            examples += zip(files[first].tolist(), ngram_index[first].tolist(), strict=True)
+            examples += zip(files[first].tolist(), entries[first].tolist(), strict=True)

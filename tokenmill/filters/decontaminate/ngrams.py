@@ -14,13 +14,18 @@ from tokenmill.filters.decontaminate.words import Words, closed_up, holding, wor
 from tokenmill.filters.scripts import UNSPACED, UNSPACED_ALPHABETS
 from tokenmill.format.arrays import runs
 from tokenmill.sources.arrays import mask_array
-from tokenmill.tokenizer.utf8 import text_buffer
+from tokenmill.sources.documents import ITEM_JOINER
+from tokenmill.tokenizer.utf8 import binary_array, text_buffer
 
 #: An item shorter than its set's n-gram must match whole. Below this many words it is too common to mean anything.
-MIN_WORDS = 8
+MIN_WORDS = 5
+MIN_CHARACTERS = 8  # the same, in scripts that have no spaces
+#: A run is an instruction, and no part of any item, once this many rows hold it and they are this share of their set.
+SHARED_ROWS, SHARED_SHARE = 5, 0.05
 #: A letter of Thai says far less than a character of Chinese, so it takes this many to count as a word.
 LETTERS_IN_A_WORD = 3
 CLEAN = -1
+_JOINER = ITEM_JOINER.encode()
 #: The quick look is at this many words. Fewer would allow longer strides, but are shared by chance too often.
 GLANCE_WORDS = 6
 #: Texts are searched in pieces of about this size, since a search takes several times their memory.
@@ -59,22 +64,53 @@ def _glances(words: Words, width: int, stride: int) -> np.ndarray:
     return hashes
 
 
+def _are_shared(hashes: np.ndarray, sets: np.ndarray, rows: np.ndarray, set_rows: np.ndarray) -> np.ndarray:
+    """Find the runs that many rows of one set hold. Runs come in the order of their rows."""
+    order = np.argsort(keys := hashes + sets.astype(np.uint64), kind="stable")
+    opens = np.ones(len(order), bool)
+    opens[1:] = keys[order][1:] != keys[order][:-1]
+    groups = np.cumsum(opens) - 1
+    holders = np.bincount(groups, opens | (np.diff(rows[order], prepend=-1) != 0))
+    shared = np.empty(len(order), bool)
+    shared[order] = holders[groups] >= np.maximum(SHARED_ROWS, SHARED_SHARE * set_rows[sets[order]])
+    return shared
+
+
+def _with_pieces(items: pa.LargeBinaryArray, sets: np.ndarray) -> tuple[pa.LargeBinaryArray, np.ndarray, np.ndarray]:
+    """Return each distinct row whole and piece by piece, with the row that each is from, and every row's first copy."""
+    firsts: dict[tuple[int, bytes], int] = {}
+    copies = [firsts.setdefault(key, row) for row, key in enumerate(zip(sets.tolist(), items.to_pylist(), strict=True))]
+    texts, rows = list[bytes](), list[int]()
+    for (_, text), row in firsts.items():
+        own = dict.fromkeys([text.replace(_JOINER, b"\n\n"), *text.split(_JOINER)])
+        texts += own
+        rows += [row] * len(own)
+    return binary_array(texts), np.array(rows, np.int64), np.array(copies, np.int64)
+
+
 class _WordRuns:
     """The runs of one way to cut words. They are numbered in the order of the items."""
 
-    def __init__(self, words: Words, sets: np.ndarray, ngram: np.ndarray, fewest: np.ndarray) -> None:
-        """Index the items. For each item: its set, its runs' length, and the fewest words with which it is checked."""
+    def __init__(self, words: Words, sets: np.ndarray, rows: np.ndarray, ngram: np.ndarray, fewest: np.ndarray) -> None:
+        """Index the items. For each: its set, its row, its runs' length, and the fewest words that are checked."""
         self._words, sizes = words, np.diff(words.firsts)
-        self.checked = sizes >= fewest
         lengths = np.minimum(sizes, ngram)
-        counts = np.where(self.checked, sizes - lengths + 1, 0)
+        counts = np.where(sizes >= fewest, sizes - lengths + 1, 0)
         item = np.repeat(np.arange(len(sizes)), counts)
         self._firsts = runs(words.firsts[:-1], counts)
         self._lengths, self.sets = lengths[item], sets[item]
-        self._kinds = np.unique(lengths[self.checked]).tolist()
 
         sums = words.running_sums()
         hashes = sums[self._firsts + self._lengths] - sums[self._firsts]
+        own = ~_are_shared(hashes, self.sets, rows[item], np.bincount(sets[np.unique(rows, return_index=True)[1]]))
+        self._firsts, self._lengths, self.sets, hashes = (
+            self._firsts[own],
+            self._lengths[own],
+            self.sets[own],
+            hashes[own],
+        )
+        self._kinds = np.unique(self._lengths).tolist()
+        self.checked = np.bincount(item[own], minlength=len(sizes)) > 0
         self._order = np.argsort(hashes, kind="stable")
         self._hashes = hashes[self._order]
         self._head = min(self._kinds, default=1)
@@ -139,18 +175,21 @@ class NgramIndex:
 
     def __init__(self, items: pa.LargeBinaryArray, sets: np.ndarray, ngrams: Sequence[int]) -> None:
         """Index the items. `sets` is the evaluation set of each item, and `ngrams` the run length of each set."""
-        ngram = np.asarray(ngrams)[sets]
-        self._spaced = _WordRuns(words_of(items), sets, ngram, np.minimum(ngram, MIN_WORDS))
+        items, rows, copies = _with_pieces(items, sets)
+        own_sets = sets[rows]
+        ngram = np.asarray(ngrams)[own_sets]
+        self._spaced = _WordRuns(words_of(items), own_sets, rows, ngram, np.minimum(ngram, MIN_WORDS))
         self._unspaced, self.sets, checked = None, self._spaced.sets, self._spaced.checked.copy()
         if (chosen := holding(items, UNSPACED)).any():
             items = items.filter(mask_array(chosen))
             scale = np.where(holding(items, UNSPACED_ALPHABETS), LETTERS_IN_A_WORD, 1)
             # A small ngram suits whole clauses. As a count of characters, it would match nearly every text.
-            lengths = np.maximum(ngram[chosen], MIN_WORDS) * scale
-            self._unspaced = _WordRuns(words_of(items, by_characters=True), sets[chosen], lengths, MIN_WORDS * scale)
+            lengths = np.maximum(ngram[chosen], MIN_CHARACTERS) * scale
+            characters = words_of(items, by_characters=True)
+            self._unspaced = _WordRuns(characters, own_sets[chosen], rows[chosen], lengths, MIN_CHARACTERS * scale)
             self.sets = np.concatenate([self.sets, self._unspaced.sets])
             checked[chosen] |= self._unspaced.checked
-        self.too_short = np.bincount(sets[~checked], minlength=len(ngrams)).tolist()
+        self.too_short = np.bincount(sets[~np.isin(copies, rows[checked])], minlength=len(ngrams)).tolist()
 
     def words(self, entry: int) -> bytes:
         if self._unspaced and entry >= len(self._spaced.sets):

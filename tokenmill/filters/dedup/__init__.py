@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.filters.dedup.signatures import SIGNATURE, signatures_of
+from tokenmill.filters.dedup.signatures import SIGNATURE, conversation_signatures, signatures_of
 from tokenmill.filters.rule import Candidates, Rule
 from tokenmill.filters.splits import PASSES_MADE
 from tokenmill.parts.columns import Column
@@ -20,6 +20,8 @@ class SignatureColumn(Column):
     dtype = SIGNATURE
 
     def values(self, documents: Documents) -> np.ndarray:
+        if documents.conversations:
+            return conversation_signatures(documents.conversations)
         return signatures_of(documents.texts)
 
 

@@ -32,7 +32,7 @@ def _leaves(
 
 class Columns:
     def __init__(self, schema: pa.Schema, reading: Reading) -> None:
-        whole = [reading.messages, *beside_names(reading.messages).values()] if reading.messages else []
+        whole = [*reading.columns, *beside_names(reading).values()] if reading.templated else []
         leaves = list(_leaves(schema, set(map(str.lower, whole))))
         self._paths = {".".join(path): path for path, _ in leaves}
         text_names = [".".join(path) for path, kind in leaves if kind in TEXT_TYPES or kind == pa.null()]

@@ -262,7 +262,8 @@ class BlockParser:
         self._reading, self._several_a_line = reading, several_a_line
         self.fields, self.shape = fields, shape
         self._arrow: TableParser | None = None
-        self._credit = 0 if reading.messages or reading.every_column else PATIENCE  # these need Python's objects
+        needs_objects = reading.templated or reading.as_items or reading.every_column
+        self._credit = 0 if needs_objects else PATIENCE
         if fields and shape:
             self._learn([], fields)
 
@@ -285,7 +286,7 @@ class BlockParser:
         return parsed
 
     def _exactly(self, block: bytes) -> tuple[ParsedBlock, list[Any]]:
-        exact = bool(self._reading.messages) and _may_round(block)
+        exact = self._reading.templated and _may_round(block)
         numbers, starts, records, bad = _parse(block, exact)
         if bad and self._several_a_line:
             lines = block.split(b"\n")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.sources.chats import is_conversation
-from tokenmill.sources.rows import BESIDE_MESSAGES, LIKELY_TEXT, OTHER_KEY, Reading, Rows, choose_columns
+from tokenmill.sources.rows import LIKELY_TEXT, OTHER_KEY, Reading, Rows, beside_names, choose_columns
 
 MAX_NESTING = 500
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
@@ -58,7 +58,7 @@ class Fields:
                 if value is None or isinstance(value, str):
                     text_names[name] = None
         texts, values = choose_columns(reading, paths, text_names)
-        self._of_messages = bool(reading.messages)
+        self._of_messages, self._beside = bool(reading.messages), beside_names(reading)
         self.texts = [paths[name] for name in texts]
         self.values = {wanted: paths[name] for wanted, name in values.items()}
 
@@ -76,15 +76,15 @@ class Fields:
         for index in [index for index, text in enumerate(texts[0]) if not text] if not all(texts[0]) else ():
             if not any(column[index] for column in texts) and (key := self.other_key(records[index])):
                 other_keys[index] = key
-        beside = self._beside_columns(records) if self._of_messages else {}
+        beside = self._beside_columns(records) if self._beside else {}
         return Rows(places, texts, values, bad, {OTHER_KEY: other_keys} if other_keys else {}, beside=beside)
 
     def _beside_columns(self, records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
         """Any row may be the first to have one."""
-        *outer, own = self.texts[0]
+        *outer, _ = self.texts[0]
         levels = [each for each in self._column(records, tuple(outer)) if isinstance(each, dict)] if outer else records
         keys = {key.lower() for key in set().union(*levels)}
-        return {name: self._column(records, (*outer, name)) for name in BESIDE_MESSAGES if name in keys - {own.lower()}}
+        return {name: self._column(records, (*outer, name)) for name in self._beside if name in keys}
 
     def other_key(self, record: dict[str, Any]) -> str | None:
         """Return where a row with no text seems to keep it. One that has the chosen key is more likely just empty."""

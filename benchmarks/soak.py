@@ -33,6 +33,7 @@ from tokenmill.storage.location import Location
 
 #: A run's rounds have the seeds from `seed * ROUNDS_A_SEED` on.
 ROUNDS_A_SEED = 100_000
+EXECUTORS = ("threads", "processes", "dask")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -43,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lanes", type=int, default=2 * usable_cores(), help="rounds at a time")
     parser.add_argument("--per-round", type=int, default=ROUND_FAULTS, help="faults tried in a round")
     parser.add_argument("--storage", choices=["disk", "s3"])
-    parser.add_argument("--executor", choices=["threads", "dask"])
+    parser.add_argument("--executor", choices=EXECUTORS)
     parser.add_argument("--only", choices=FAULTS, help="one kind of fault")
     parser.add_argument("--without", choices=GUARDS, help="take this guard out of the builders")
     parser.add_argument("--s3-port", type=int, help="of a server of the tests' that is already running")
@@ -71,10 +72,10 @@ def repeating(seed: int, arguments: argparse.Namespace) -> str:
 
 
 def report(tally: Counter[tuple[str, ...]], seconds: float) -> None:
-    settings = [f"{storage}, {executor}" for storage in ("disk", "s3") for executor in ("threads", "dask")]
-    print(f"{'':18}" + "".join(f"{setting:>15}" for setting in settings))
+    settings = [f"{storage}, {executor}" for storage in ("disk", "s3") for executor in EXECUTORS]
+    print(f"{'':18}" + "".join(f"{setting:>17}" for setting in settings))
     for fault in FAULTS:
-        print(f"{fault:18}" + "".join(f"{tally['fault', fault, setting]:15}" for setting in settings))
+        print(f"{fault:18}" + "".join(f"{tally['fault', fault, setting]:17}" for setting in settings))
     after = ", ".join(f"{name} {tally['after', name]:,}" for name in ("the old build", "a new build", "a refusal"))
     print(f"After a fault, a reader got: {after}.")
     print(f"A loader beside them finished {tally['pass', 'whole']:,} passes and refused {tally['pass', 'refused']:,}.")

@@ -15,9 +15,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 import tokenmill
 from soaking.guards import GUARDS, scale_down
 from soaking.tripwire import Moment, Tripwire, watch_files
+from tokenmill.run import resources
 
 #: Nothing here should take a tenth of this.
 PATIENCE_SECONDS = 120
@@ -31,6 +34,7 @@ class Surroundings:
     folder: str  # changes to files below it are steps
     environment: dict[str, str]
     without: str | None
+    in_processes: bool  # however little there is to read
 
 
 class Outcome(NamedTuple):
@@ -48,6 +52,9 @@ class Actor:
         orders.close()
         line.close()
         self.alive = True
+
+    def children(self) -> list[psutil.Process]:
+        return psutil.Process(self._process.pid).children()
 
     def signal(self, number: int) -> None:
         os.kill(self._process.pid, number)
@@ -81,6 +88,8 @@ def _enter(
     os.environ.update(surroundings.environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     scale_down()
+    if surroundings.in_processes:
+        resources._gains_by_processes = lambda plan: True
     if surroundings.without:
         GUARDS[surroundings.without]()
     wire = Tripwire(line)

@@ -4,7 +4,12 @@ import random
 import signal
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from threading import Event
+
+import psutil
 
 from soaking.actors import Actor, Outcome
 from soaking.checks import require
@@ -41,6 +46,29 @@ def kill(strike: Strike) -> bool:
         strike.scene.go_on(strike.chance.choice(["go", "drop the request"]))
     strike.scene.outcome()
     return held
+
+
+def kill_process(strike: Strike) -> bool:
+    """Kill one of the builder's worker processes, a moment after the first has started."""
+    strike.scene.cache.remove_folder()
+    delay, ended = strike.chance.uniform(0, 2), Event()
+
+    def strike_down() -> bool:
+        while not strike.scene.builder.children() and not ended.wait(0.01):
+            pass
+        with suppress(psutil.Error, IndexError):
+            if not ended.wait(delay):
+                strike.scene.builder.children()[0].kill()
+                return True
+        return False
+
+    with ThreadPoolExecutor(1) as beside:
+        landed = beside.submit(strike_down)
+        try:
+            strike.scene.build(strike.variant)
+        finally:
+            ended.set()
+    return landed.result()
 
 
 def interrupt(strike: Strike) -> bool:
@@ -170,6 +198,7 @@ FAULTS = {
     "repeated-request": Fault(_reply_fault("repeat"), 3, "s3"),
     "error-reply": Fault(_reply_fault(*S3_ERRORS), 2, "s3"),
     "slow-reply": Fault(slow_reply, 2, "s3"),
+    "kill-process": Fault(kill_process, 6, "processes"),
     "kill-worker": Fault(kill_worker, 4, "dask"),
     "suspend-worker": Fault(suspend_worker, 2, "dask"),
 }

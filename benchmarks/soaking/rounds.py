@@ -35,7 +35,9 @@ def play_round(seed: int, settings: Settings) -> Counter[tuple[str, ...]]:
     needs = FAULTS[settings.only].needs if settings.only else None
     drawn = chance.random() < S3_SHARE or needs == "s3", chance.random() < DASK_SHARE or needs == "dask"
     storage = settings.storage or ("s3" if drawn[0] else "disk")
-    executor = settings.executor or ("dask" if drawn[1] else "threads")
+    executor = settings.executor or (
+        "dask" if drawn[1] else "processes" if seed % 5 == 3 or needs == "processes" else "threads"
+    )
     kinds = [name for name, fault in FAULTS.items() if fault.needs in (None, storage, executor)]
     kinds = [name for name in kinds if settings.only in (None, name)]
     require(kinds, f"{settings.only} needs {needs}")
@@ -43,7 +45,7 @@ def play_round(seed: int, settings: Settings) -> Counter[tuple[str, ...]]:
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         port = settings.s3_port if storage == "s3" else None
-        scene = Scene(chance, folder, port, executor == "dask", settings.without, stack)
+        scene = Scene(chance, folder, port, executor, settings.without, stack)
         scene.build(standing := 0)
         reader = SteadyReader(scene.root.url, scene.clean, 0.4 if port else 0.05)
         reader.start()

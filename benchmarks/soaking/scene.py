@@ -25,7 +25,7 @@ class Scene:
         chance: random.Random,
         folder: Path,
         s3_port: int | None,
-        dask: bool,
+        executor: str,
         without: str | None,
         stack: ExitStack,
     ) -> None:
@@ -39,7 +39,9 @@ class Scene:
         self._output = self.root.url + ("/{id}" if chance.random() < 0.2 else "")
         # Each new process would spend longer on probing the accelerator than on its build.
         self._options = {"workers": chance.randint(1, 3), "accelerator": chance.random() < 0.15}
-        self._direct = self._watched = Surroundings(local.url, {"TOKENMILL_HOME": self.home.url}, without)
+        self._options["workers"] += executor == "processes"
+        surroundings = Surroundings(local.url, {"TOKENMILL_HOME": self.home.url}, without, executor == "processes")
+        self._direct = self._watched = surroundings
         self._proxy: WatchedProxy | None = None
         if s3_port:
             self._proxy_line, line = multiprocessing.Pipe()
@@ -53,7 +55,7 @@ class Scene:
         self._rival: Actor | None = None
         self.clean = [self._clean_build(number) for number in range(len(self.recipes))]
         self.worker: Actor | None = None
-        self._dask = self._start(actors.scheduler, self._direct).reply() if dask else None
+        self._dask = self._start(actors.scheduler, self._direct).reply() if executor == "dask" else None
         self.replace_the_dead()
         self._held: Connection | None = None
         self._steps: Counter[str] = Counter()

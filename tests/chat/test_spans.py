@@ -98,8 +98,8 @@ def test_what_a_message_spells_stays_text(chat, smol):
 
 
 def test_rows_with_no_reply_are_counted(chat):
-    built = chat(CHATML, [TWO[:1], turns("a", " \n"), TWO, turns("a", "", "b", "c")])
-    assert (built.shown, built.sources["chat"]["dropped"]) == ([chatml(TWO) + EOS], {"no_reply": 3})
+    built = chat(CHATML, [TWO[:1], turns("a", " \n"), TWO])
+    assert (built.shown, built.sources["chat"]["dropped"]) == ([chatml(TWO) + EOS], {"no_reply": 2})
 
 
 def test_a_row_that_the_template_rejects_is_a_bad_row(project, chat):

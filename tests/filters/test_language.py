@@ -60,3 +60,17 @@ def test_parliament_speeches_get_the_language_of_their_file(corpus):
     rows = [row for row in pq.read_table(corpus / "world.parquet")[::20].to_pylist() if "europarl" in row["id"]]
     found = detect(*(row["text"] for row in rows))
     assert sum(f".{code}#" in row["id"] for row, code in zip(rows, found, strict=True)) > 0.99 * len(rows) > 100
+
+
+@pytest.mark.parametrize("fence", ["```python\n{}```", "{}"])
+@pytest.mark.parametrize(
+    ("code", "prose"),
+    [
+        ("zh", "下面的函数会读取文件，并统计每个单词出现的次数。"),
+        ("ja", "この関数はファイルを読み込んで、単語の数を数えます。"),
+    ],
+)
+def test_the_prose_round_code_decides(project, fence, code, prose):
+    lines = "    # return the number of times that each word appears in the file\n    counts = read_all_words(path)\n"
+    answer = f"{prose}\n{fence.format('def count_words(path):' + chr(10) + lines * 6)}\n{prose}"
+    assert project.read("a.jsonl", [answer], language=code).texts() == [answer]

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tokenmill.filters.decontaminate import ngrams as needles
+from tokenmill.filters.decontaminate import ngrams as search
 from tokenmill.filters.decontaminate.ngrams import CLEAN, NgramIndex
 from tokenmill.tokenizer.utf8 import binary_array
 
@@ -50,7 +50,7 @@ def test_a_small_ngram_still_counts_clauses():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_earliest_set_is_found_wherever_a_run_lies(monkeypatch, seed):
-    monkeypatch.setattr(needles, "PIECE_BYTES", 500)
+    monkeypatch.setattr(search, "PIECE_BYTES", 500)
     chance = random.Random(seed)
     vocabulary = ["a", "an", "word1", "word2", "мир", "7"]
     ngrams = [chance.choice([2, 7, 8, 13, 20]) if seed % 4 == 0 else chance.choice([9, 13]) for _ in range(2)]
@@ -65,11 +65,11 @@ def test_the_earliest_set_is_found_wherever_a_run_lies(monkeypatch, seed):
         for item, number in zip(items, sets, strict=True):
             size = min(len(item), ngrams[number])
             runs = [f" {' '.join(item[at : at + size])} " for at in range(len(item) - size + 1)]
-            if size >= min(ngrams[number], 8) and any(run in f" {' '.join(text)} " for run in runs):
+            if size >= min(ngrams[number], 5) and any(run in f" {' '.join(text)} " for run in runs):
                 return number
         return CLEAN
 
     made = NgramIndex(array(map(" ".join, items)), sets, ngrams)
     found = made.find(array(chance.choice([" ", ", ", "—"]).join(text) for text in texts))
-    assert [CLEAN if needle == CLEAN else made.sets[needle] for needle in found] == list(map(earliest, texts))
+    assert [CLEAN if entry == CLEAN else made.sets[entry] for entry in found] == list(map(earliest, texts))
     assert not len(made.find(array([])))

@@ -27,10 +27,6 @@ def test_a_schedule_outlives_ctrl_c_and_its_dashboard_and_tokenizes_only_what_wa
     def runs(state):
         return [run for run in dashboard.runs("scheduled") if run["state_type"] == state]
 
-    def published(count):
-        found = [run for run in runs("COMPLETED") if "Published" in dashboard.log(run)]
-        return len(found) == count and found
-
     def serve():
         with log.open("a") as sink:
             every_five_seconds, options = "* * * * * */5", {"stdout": sink, "stderr": sink}
@@ -47,27 +43,34 @@ def test_a_schedule_outlives_ctrl_c_and_its_dashboard_and_tokenizes_only_what_wa
         server.wait(30)
         assert (len(runs("CRASHED")), runs("RUNNING")) == (1, [])
 
-        release.set()
+        reading.clear()
         server = serve()
-        wait_for(lambda: published(1), "the next scheduled run", 100)
+        assert reading.wait(100)
+        wait_for(lambda: runs("CANCELLED"), "a run that comes due meanwhile")
         dashboard.stop()
         wait_for(lambda: "Waiting for it" in log.read_text(), "word of the dashboard")
+        release.set()
+        wait_for(lambda: list(project.folder.glob("out/*/manifest.json")), "the build, with no dashboard", 100)
         project.write("second.jsonl", ["second"])
         (project.folder / "second.jsonl").rename(project.folder / "data/second.jsonl")
         dashboard.start()
-        wait_for(lambda: len(list(project.folder.glob("out/*/manifest.json"))) == 2, "a run after that", 100)
-        _, second = wait_for(lambda: published(2), "its end")
+        first, second, *_ = wait_for(lambda: runs("COMPLETED")[1:] and runs("COMPLETED"), "a run after that", 100)
     finally:
         release.set()
         children = psutil.Process(server.pid).children(recursive=True) if server.poll() is None else []
         stop(server)
         psutil.wait_procs(children, 30)
     assert "1 units tokenized, 2 cached" in dashboard.log(second)
-    assert "Traceback" not in log.read_text().partition("Stopped.")[0]
+    assert "Traceback" not in log.read_text() and len(log.read_text().splitlines()) < 20
+    assert any(
+        str(project.folder / "out") in each["data"]
+        for each in dashboard.of_run("artifacts", first)
+        if each["type"] == "markdown"
+    )
     built = sorted(Built(folder).texts() for folder in project.folder.glob("out/*/"))
     assert built == [["first", "held"], ["first", "second", "held"]]
     (deployment,) = dashboard.ask("deployments/filter", deployments={"name": {"like_": "scheduled"}})
-    assert deployment["global_concurrency_limit"]["limit"] == 1
+    assert deployment["global_concurrency_limit"] is None  # its lease would end a build in an outage
 
 
 def test_the_work_pool_deployment_runs_from_the_installed_package(project, dashboard, s3, s3_server):
@@ -89,7 +92,7 @@ def test_the_work_pool_deployment_runs_from_the_installed_package(project, dashb
     dashboard.ask("work_pools/", name="tokenmill", type="process")
     prefect("deploy", "--prefect-file", DEPLOYMENTS / "prefect.yaml", "--all")
     (deployment,) = dashboard.ask("deployments/filter", deployments={"name": {"any_": ["nightly"]}})
-    assert deployment["global_concurrency_limit"]["limit"] == 1
+    assert deployment["global_concurrency_limit"] is None
     assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
 
     assert run()[0] == "COMPLETED"

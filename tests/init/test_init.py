@@ -198,7 +198,7 @@ def test_instructions_keep_their_input(project):
         ("a.txt", "é".encode("cp1252"), "    path: a.txt"),
         ("a.csv", "".join(f"1,{text * 3}\n" for text in TEXTS[:3]), "no header"),
         ("a.pdf", b"%PDF-1.4", "Extract their text"),
-        ("a.jsonl", [{"prompt": CHAT[:1], "completion": CHAT[1:]}], "join the two"),
+        ("a.jsonl", [{"prompt": CHAT[:1], "completion": CHAT[1:]}], "has no chat template"),
     ],
 )
 def test_no_recipe_is_written_that_would_not_build(project, name, data, words):
@@ -243,11 +243,12 @@ def test_conversations_and_pairs_in_a_folder_and_on_the_hub(project, hub, tmp_pa
     hub.push("o/sums", {"data/train.jsonl.gz": gzip.compress(jsonl([{"problem": "1+1", "solution": "2 in all"}]))})
     assert drafted("d", "o/sft", "o/sums", tokenizer="tok")[1]["sources"] == {
         "d_chat": {"path": "d/chat.json", "messages": "conversations"},
-        "d_qa": {"path": "d/qa.csv", "prompt": "Question", "completion": "Answer"},
+        "d_qa": {"path": "d/qa.csv", "user": "Question", "assistant": "Answer"},
         "sft": {"hub": "o/sft", "split": "train_sft", "messages": "messages"},
-        "sums": {"hub": "o/sums", "prompt": "problem", "completion": "solution"},
+        "sums": {"hub": "o/sums", "user": "problem", "assistant": "solution"},
     }
     chat = [*b"user:hi", 257, *b"assistant:Hello.", 257]
-    expected = [chat, b"Why?Because.", chat * 2, b"1+12 in all"]
+    expected = [chat, [*b"user:Why?", 257, *b"assistant:Because.", 257], chat * 2]
+    expected.append([*b"user:1+1", 257, *b"assistant:2 in all", 257])
     documents = project.run("recipe.yaml", strict=True).documents()
     assert [each.tolist() for each in documents] == [[*each, 256] for each in expected]

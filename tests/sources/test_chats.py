@@ -213,7 +213,7 @@ def test_tools_may_first_appear_late_in_a_file(project):
         ([said("tool", [{"type": "image", "source": "x"}])], "only text can be encoded"),
         ([said("user", [{"text": "a", "audio": "x"}])], "a part with 'audio'"),
         ([said("user", "a", images=["x.png"])], 'has "images"'),
-        ([said("assistant", [{"type": "thinking", "thinking": "x"}])], "reasoning_content"),
+        ([said("assistant", [{"type": "redacted_thinking", "data": "x"}])], "'redacted_thinking'"),
         ([said("user", "a"), said("narrator", "b")], "message 1 has the unknown role 'narrator'"),
         ([{"speaker": "user", "content": "a"}], "has no role. Its keys: 'speaker', 'content'"),
         ([{"role": "assistant", "parts": ["a"]}], 'no content, but has "parts"'),
@@ -229,10 +229,9 @@ def test_tools_may_first_appear_late_in_a_file(project):
         ([said("assistant", "", tool_calls=[{"name": "f", "kwargs": {}}])], "under arguments"),
         ([said("assistant", "", tool_calls=[{"arguments": {}}])], "no name"),
         ([said("user", "", tool_calls=[call("f")])], "under the role user"),
-        ([said("assistant", "a", weight=0)], "weight: 0, which train_on: assistant would not follow"),
         ([said("assistant", "a", weight=0.5)], "weight: 0.5"),
-        ([said("assistant", "a", masked=True)], "masked: True"),
-        ([said("user", "a", train=True)], "train: True"),
+        ([said("assistant", "a", train_detail=[{"begin_offset": 0}])], "train_detail"),
+        ([said("user", "a", train=True)], "is no reply"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -298,7 +297,7 @@ def test_the_document_limit_counts_tools_too(project, monkeypatch):
 
 def test_a_large_batch_of_conversations_is_read_in_slices():
     batch = pa.record_batch({"m": [[said("user", "x" * BATCH_BYTES)]] * 3 + [HELLO] * 5})
-    assert [len(rows.places) for rows in Columns(batch.schema, Reading(messages="m")).rows(batch, 0)] == [1, 1, 6]
+    assert [len(rows.places) for rows in Columns(batch.schema, Reading(messages=("m",))).rows(batch, 0)] == [1, 1, 6]
 
 
 @every_format
@@ -312,16 +311,15 @@ def test_prompts_and_completions(project, name):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-@pytest.mark.parametrize("keys", [{}, {"prompt": "prompt", "completion": "completion"}])
-def test_prompts_that_are_lists_of_messages(project, name, keys):
+def test_prompts_that_are_lists_of_messages_are_refused_as_text_with_the_keys(project, name):
     data = WRITERS[name]([{"prompt": HELLO[:1], "completion": HELLO[1:]}])
-    assert "join the two into one column, and set messages" in plan_error(project, name, data, **keys)
+    assert "Set prompt: prompt and completion: completion" in plan_error(project, name, data)
 
 
 def test_prompts_that_are_messages_as_json_text(project):
     rows = [{"q": HELLO[:1], "a": HELLO[1:]}, {"q": "[1]", "a": "[2]"}]
     found = documents(project, "a.csv", delimited(rows), prompt="q", completion="a")
-    assert len(found) == 1 and "join the two into one column" in found.tally.bad_rows[0].why
+    assert len(found) == 1 and "a source of their own" in found.tally.bad_rows[0].why
 
 
 @every_format
@@ -334,7 +332,7 @@ def test_conversations_with_no_messages_key_are_refused_with_the_line(project, n
 
 def test_other_hints_and_what_stays_plain_text(project):
     error = plan_error(project, "a.csv", "id,Question,Answer\n1,why,because\n")
-    assert "Set text to one of them" in error and "set prompt: Question and completion: Answer." in error
+    assert "Set text to one of them" in error and "set user: Question and assistant: Answer." in error
     assert "messages: messages" in plan_error(project, "a.jsonl", [{"messages": HELLO}], text="messages")
     assert "messages: c" in plan_error(project, "a.parquet", parquet({"c": [{"from": ["human"], "value": ["a"]}]}))
     assert "Set format" in plan_error(project, "a.txt", jsonl([{"messages": HELLO}]), messages="messages")

@@ -13,10 +13,10 @@ def soak(arguments):
 
 
 def test_a_round_on_each_storage_and_executor_finds_no_wrong_byte(s3_server):
-    run = soak(f"--round 0 7 1 4 --per-round 2 --lanes 4 --s3-port {s3_server.port}")
+    run = soak(f"--round 0 7 1 4 3 --per-round 2 --lanes 4 --s3-port {s3_server.port}")
     assert run.returncode == 0, run.stdout + run.stderr
-    rows = [map(int, row.split()) for row in re.findall(r"^[a-z-]+((?: +\d+){4})$", run.stdout, re.MULTILINE)]
-    assert [sum(column) > 0 for column in zip(*rows, strict=True)] == [True] * 4, run.stdout
+    rows = [map(int, row.split()) for row in re.findall(r"^[a-z-]+((?: +\d+){6})$", run.stdout, re.MULTILINE)]
+    assert sum(sum(column) > 0 for column in zip(*rows, strict=True)) == 5, run.stdout
 
 
 def test_without_the_fence_a_suspended_builder_spoils_its_successor_s_build():

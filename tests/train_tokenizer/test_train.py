@@ -195,3 +195,12 @@ def test_going_on_to_chat_as_the_docs_say(project, train):
     assert built.documents()[0].tolist() == [*before, *reply, 399, *newline, 397]
     mask = np.unpackbits(np.fromfile(built.folder / "train.mask.bin", np.uint8), bitorder="little")
     assert mask[: built.offsets()[1]].tolist() == [0] * len(before) + [1] * (len(reply) + 1) + [0, 0]
+
+
+def test_combining_marks_stay_in_their_words(project):
+    texts = [f"किताब\nน้ำ\n{text}" for text in TEXTS[:300]]
+    recipe = project.recipe({"a": project.write("a.jsonl", texts)}, tokenizer="tok")
+    project.command("train-tokenizer", recipe, "--vocab-size", "400", "--to", "tok")
+    encode = library_encoder(project.folder / "tok/tokenizer.json")
+    assert [len(ids) for ids in encode(["किताब", "น้ำ"])] == [1, 1]
+    assert [each[:-1].tolist() for each in project.run(recipe).documents()] == encode(texts)

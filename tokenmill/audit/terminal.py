@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, pairwise
 from os.path import commonprefix
+from typing import TYPE_CHECKING
 
-import numpy as np
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -20,7 +20,9 @@ from rich.text import Text
 
 from tokenmill.concurrency import setting, ticking
 from tokenmill.format.text import one_line, printable
-from tokenmill.storage.pinned.folder import Array
+
+if TYPE_CHECKING:
+    from tokenmill.storage.pinned.folder import Array
 
 
 def line(text: str, style: str = "") -> Text:
@@ -138,15 +140,15 @@ class Stretch:
     text: str
 
 
-def stretches(ids: Array, mask: Array, decode: Decode, cuts: Iterable[int] = ()) -> list[Stretch]:
+def stretches(ids: "Array", mask: "Array", decode: Decode, cuts: Iterable[int] = ()) -> list[Stretch]:
     """A document, cut wherever its mask changes, and at `cuts`."""
-    changes = np.flatnonzero(mask[1:] != mask[:-1]) + 1
+    changes = (mask[1:] != mask[:-1]).nonzero()[0] + 1
     edges = sorted({0, len(ids), *changes.tolist(), *cuts})
     texts = _texts(ids, edges, decode)
     return [Stretch(*span, bool(mask[span[0]]), text) for span, text in zip(pairwise(edges), texts, strict=True)]
 
 
-def _texts(ids: Array, edges: list[int], decode: Decode) -> list[str]:
+def _texts(ids: "Array", edges: list[int], decode: Decode) -> list[str]:
     """Decode each stretch behind what precedes it: a decoder may drop a first token's space, and tokens may share a
     character. That character goes to the stretch that ends it.
     """
@@ -194,6 +196,6 @@ def with_marks(parts: Sequence[Stretch], *, brief: bool) -> str:
     return "".join(shown)
 
 
-def marked(ids: Array, mask: Array, decode: Decode) -> str:
+def marked(ids: "Array", mask: "Array", decode: Decode) -> str:
     """A whole document in brief, BOS and EOS included. `decode` takes several lists of ids at once."""
     return with_marks(stretches(ids, mask, decode), brief=True)

@@ -1,4 +1,7 @@
-"""List the entries of a tar or a zip, in their stored order."""
+"""List the entries of a tar or a zip, in their stored order.
+
+`tarfile` and `zipfile` parse the headers. The walk is ours, since `tarfile` takes a damaged header for the end.
+"""
 
 import lzma
 import stat

@@ -1,4 +1,7 @@
-"""Request files over HTTP, and tell when any file has changed."""
+"""Request files over HTTP, and tell when any file has changed.
+
+Requests go through fsspec's session. Its own files do not check that a reply is the range or the version asked for.
+"""
 
 import os
 import re

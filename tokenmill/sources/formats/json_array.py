@@ -1,4 +1,7 @@
-"""`.json` files: an array of objects, perhaps under a key; objects one after another; or JSON Lines."""
+"""`.json` files: an array of objects, perhaps under a key; objects one after another; or JSON Lines.
+
+Python's decoder parses each value. ijson would refuse the NaN that `json.dump` writes.
+"""
 
 import io
 import json

@@ -108,14 +108,13 @@ def small_units(monkeypatch):
     """Cut inputs of a few kB as inputs of many MB are cut."""
     from tokenmill.inputs import units
     from tokenmill.parts import slices, waves
-    from tokenmill.parts import slices as positions
 
     monkeypatch.setattr(units, "RANGE_BYTES", {"parquet": 8_000, "jsonl": 8_000})
     monkeypatch.setattr(slices, "PART_TEXT_BYTES", 20_000)
     for module, names in (
         (units, ["WHOLE_SOURCE_BYTES", "GROUP_BYTES", "SMALL_FILE_BYTES", "FILE_WEIGHT"]),
         (waves, ["WHOLE_SOURCE_BYTES", "FIRST_WAVE_BYTES", "LARGEST_WAVE_BYTES"]),
-        (positions, ["PROBE_BYTES"]),
+        (slices, ["PROBE_BYTES"]),
     ):
         for name in names:
             monkeypatch.setattr(module, name, getattr(module, name) >> 9)

@@ -25,7 +25,7 @@ _LIBRARIES += [
     *dask.config.get("distributed.worker.http.routes"),
 ]
 _NEED_PREFECT = "tokenmill.__main__", "tokenmill.cli", "tokenmill.flows", "tokenmill.tasks"
-_NEEDS_TORCH = "tokenmill.loader.delivery"
+_NEED_TORCH = "tokenmill.loader.cuda", "tokenmill.loader.delivery", "tokenmill.trainers."
 
 logging.disable(logging.CRITICAL)
 for name in (*_LIBRARIES, "tokenmill.api", "tokenmill.flows.dag", "soaking.actors", "soaking.faults", "soaking.rounds"):
@@ -33,6 +33,6 @@ for name in (*_LIBRARIES, "tokenmill.api", "tokenmill.flows.dag", "soaking.actor
 for package in pkgutil.iter_modules(tokenmill.__path__, "tokenmill."):
     if package.ispkg and package.name not in _NEED_PREFECT:
         for module in pkgutil.walk_packages(importlib.import_module(package.name).__path__, f"{package.name}."):
-            if module.name != _NEEDS_TORCH:
+            if not module.name.startswith(_NEED_TORCH):
                 importlib.import_module(module.name)
 gc.freeze()

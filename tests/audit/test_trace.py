@@ -170,6 +170,7 @@ def test_rows_of_a_file_read_in_ranges_are_counted_until_it_changes(tmp_path, ra
     assert "big.jsonl has changed" in now.note
 
 
+@pytest.mark.slow
 def test_on_s3(builds, s3, s3_server):
     built, options = builds("packed"), {"step": 5, "batch_size": 4}
     s3_server.fs.put(f"{built}/", s3, recursive=True)

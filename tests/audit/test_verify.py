@@ -13,7 +13,7 @@ from tokenmill.audit import overlap, structure
 from tokenmill.audit import overlap as traits
 from tokenmill.audit import verify as module
 from tokenmill.audit.verify import verify
-from tokenmill.format import integrity as checksums
+from tokenmill.format import files as checksums
 from tokenmill.format import splits
 from tokenmill.format.manifest import PIECE
 
@@ -72,6 +72,7 @@ def test_shortened_missing_and_flipped_files_are_all_named_and_a_rebuild_mends_t
     assert "is intact" in verify(str(built)).summary
 
 
+@pytest.mark.slow
 def test_on_s3(builds, s3, s3_server):
     s3_server.fs.put(f"{builds('packed')}/", s3, recursive=True)
     assert "is intact" in verify(s3).summary

@@ -12,6 +12,8 @@ import pytest
 from tests.docs.pages import ROOT, blocks
 from tests.support.project import Built
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def shell(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from tests.audit.builds import build, write_jsonl
 from tokenmill import TokenmillError
 from tokenmill.exports.export import FORMATS, export
-from tokenmill.format import integrity as checksums
+from tokenmill.format import files as checksums
 from tokenmill.storage.location import Location
 
 

@@ -16,7 +16,7 @@ from tokenmill import TokenmillError
 from tokenmill.exports import llmc
 from tokenmill.exports import target as portions
 from tokenmill.exports.export import export
-from tokenmill.format import integrity as checksums
+from tokenmill.format import files as checksums
 from tokenmill.format import splits
 from tokenmill.loader import TokenStore
 

@@ -48,6 +48,7 @@ def in_whole_sequences(values):
     return values[: len(values) // SEQUENCE * SEQUENCE]
 
 
+@pytest.mark.slow
 def test_megatron(written):
     module = reader("megatron.core.datasets.indexed_dataset")
     for folder, split, documents, _ in written("megatron"):

@@ -142,6 +142,7 @@ def test_a_missing_extra_is_named_and_a_recipe_that_needs_none_builds(project, w
     assert project.build({"web": web | {"redact": "email"}}, dedup="exact").texts()
 
 
+@pytest.mark.slow
 def test_the_example_keeps_its_good_pages(project, gpt2):
     root = Path(__file__).parents[2]
     for name in ("recipe.yaml", "clean.py"):

@@ -125,6 +125,7 @@ def test_words_are_cut_as_english_tokenizers_cut_them(text, expected):
     assert pieces(text) == expected.split()
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.lists(st.text(max_size=30) | st.text(".'nt/-+1aB…\r\n ", max_size=12), max_size=8))
 def test_a_text_is_measured_alike_in_any_company(texts):
@@ -218,7 +219,7 @@ def test_kernels_run_from_a_folder_that_cannot_be_written_to(tmp_path, monkeypat
     monkeypatch.setenv("XDG_CACHE_HOME", str(home))
     monkeypatch.setattr("numba.config.CACHE_DIR", "")
     (tmp_path / "own.py").write_text(
-        "from tokenmill.cleaning.compiled import kernel\n@kernel\ndef twice(n): return 2 * n"
+        "from tokenmill.filters.compiled import kernel\n@kernel\ndef twice(n): return 2 * n"
     )
     spec = importlib.util.spec_from_file_location("own", tmp_path / "own.py")
     monkeypatch.setitem(sys.modules, "own", module := importlib.util.module_from_spec(spec))

@@ -18,6 +18,8 @@ from tokenmill.packing import pack
 
 KEYS = {"shuffle": True, "validation": "2%", "shard_tokens": "300k"}
 
+pytestmark = pytest.mark.slow
+
 
 def test_dask_from_s3_to_s3_gives_the_local_bytes_though_a_worker_dies(
     project, cluster, s3, s3_server, hub, gpt2, monkeypatch

@@ -19,6 +19,8 @@ from tests.support.servers import wait_for
 
 ODD_NAME = "<b>*code*</b> [x](y)"
 
+pytestmark = pytest.mark.slow
+
 
 def edges(tasks):
     """The tasks that each task got its arguments from."""

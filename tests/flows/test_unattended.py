@@ -16,6 +16,8 @@ from tests.support.servers import BIN, stop, wait_for
 
 DEPLOYMENTS = Path(__file__).parents[2] / "deployments"
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_schedule_outlives_ctrl_c_and_its_dashboard_and_tokenizes_only_what_was_added(project, dashboard, hub):
     project.write("data/first.jsonl", ["first"])

@@ -60,9 +60,12 @@ def describe_split(name, tokens, dtype, *, spans=None, offsets=None, shard_token
     if sources is not None:
         files[f"{name}.docs.parquet"] = provenance(sources, **parquet or {})
     trained = {}
+    if sources is not None and parquet is None:  # or else as release 0.1 wrote it
+        names, numbers = np.unique(sources, return_inverse=True)
+        files[f"{name}.sources.bin"], trained = numbers.astype("<u2").tobytes(), {"sources": names.tolist()}
     if mask is not None:
         files[f"{name}.mask.bin"] = np.packbits(mask, bitorder="little").tobytes()
-        trained = {"trained": int(np.sum(mask))}
+        trained |= {"trained": int(np.sum(mask))}
     spans = spans or {"main": len(tokens)}
     return files, trained | {
         "tokens": len(tokens),

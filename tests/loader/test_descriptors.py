@@ -43,6 +43,7 @@ def test_a_blend_of_ten_holds_few_more_files_than_one_build(tmp_path):
     assert 0 < max(psutil.Process().num_fds() for _ in batches) - before <= 125
 
 
+@pytest.mark.slow
 def test_a_train_and_a_val_loader_fit_256_files(sharded):
     script = """
 import resource, sys

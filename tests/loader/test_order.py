@@ -30,6 +30,7 @@ def test_each_index_lands_everywhere_about_equally_often(size):
     assert counts.min() > 850 and counts.max() < 1150
 
 
+@pytest.mark.slow
 @given(
     sizes=stage_sizes,
     seq_len=st.integers(1, 9),

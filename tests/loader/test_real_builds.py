@@ -52,6 +52,7 @@ def make(tmp_path_factory, texts, gpt2):
     return build
 
 
+@pytest.mark.slow
 def test_batches_and_segments_of_a_sharded_build_on_s3(make, s3, texts, ids_of):
     make(s3, shuffle=False, validation=0, shard_tokens=5000)
     documents = [ids_of[text] for text in texts["web"] + texts["code"]]

@@ -154,6 +154,7 @@ def test_permanent_faults_are_not_retried(tmp_path, server, fault, message):
     assert len(server.ranges) == 1
 
 
+@pytest.mark.slow
 def test_a_loader_outlasts_a_restart_of_the_s3_server(tmp_path, s3, s3_server, monkeypatch):
     if not s3_server.durable:
         pytest.skip("needs TOKENMILL_TEST_S3=seaweedfs")

@@ -14,6 +14,7 @@ from tokenmill.loader import Loader, TokenStore
 from tokenmill.loader.order import ORDERS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_each_target_is_trained_or_not_and_each_token_has_its_source(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(search, "PAGE_ENTRIES", 7)

@@ -91,6 +91,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_later_process_group_gives_the_rank_even_to_a_spawned_worker(tmp_path):
     whole = first_ids(Loader(write_build(tmp_path, counting(1001)), batch_size=5, seq_len=10))
     (tmp_path / "script.py").write_text(SPAWNING)
@@ -105,6 +106,7 @@ def test_a_later_process_group_gives_the_rank_even_to_a_spawned_worker(tmp_path)
     assert printed == [str(whole[0::2]), str(whole[1::2])]
 
 
+@pytest.mark.slow
 def test_the_example_on_two_processes_learns_and_resumes_to_the_same_weights(tmp_path):
     tokens, spans = periodic_tokens(60 * 256 + 1), {"main": 12_000, "anneal": 60 * 256 + 1}
     val = {"tokens": periodic_tokens(100), "spans": {"web": 100}, "sources": ["web"]}
@@ -127,6 +129,7 @@ def test_the_example_on_two_processes_learns_and_resumes_to_the_same_weights(tmp
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_torchdata_resumes_at_another_batch_size_and_world_size(context):
     stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader

@@ -60,6 +60,7 @@ def train(built, steps, world_size=1, **keys):
     return seen - {EOS, -100}, edges, state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_no_served_document_comes_again_and_no_other_is_lost(project, small_units, seed):
     chance = random.Random(seed)

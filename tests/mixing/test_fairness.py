@@ -20,6 +20,8 @@ from tokenmill.parts import slices
 TOPICS = {"c": (240_000, 120, "ab"), "d": (200_000, 20, "abcdefgh"), "m": (170_000, 60, "abcd")}
 TOPICS |= {"p": (60_000, 40, "abcdefghijklmnop"), "w": (330_000, 40, "aäöü")}
 
+pytestmark = pytest.mark.slow
+
 
 def _corpus():
     chance, texts = random.Random(0), []

@@ -21,6 +21,7 @@ from tokenmill.tables import records as sorting
 few_texts = st.lists(st.sampled_from([f"text {n:02}" for n in range(25)]), min_size=1, max_size=40)
 
 
+@pytest.mark.slow
 @given(few_texts, few_texts, st.lists(st.tuples(st.integers(0, 4), st.integers(1, 4)), min_size=1, max_size=3))
 def test_dedup_against_an_obvious_reference(a, b, asks):
     """Every document has 8 tokens. The earliest stage keeps a text, then the source listed first."""
@@ -77,6 +78,7 @@ def disguised(words, chance):
     return "".join(chance.choice(spellings)(word) + chance.choice(gaps) for word in words)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 10**6), st.sampled_from([3, 8, 13]))
 def test_decontamination_against_an_obvious_reference(seed, ngram):
     chance = random.Random(seed)
@@ -89,7 +91,7 @@ def test_decontamination_against_an_obvious_reference(seed, ngram):
         planted = planted if chance.random() < 0.8 else chance.sample(planted, len(planted))
         texts.append(disguised(chance.choices(WORDS, k=chance.randint(0, 3)) + planted, chance) or "!")
 
-    checked = [words for item in items if len(words := plain_words(" ".join(item))) >= min(ngram, 8)]
+    checked = [words for item in items if len(words := plain_words(" ".join(item))) >= min(ngram, 5)]
     runs = {" ".join(words[n : n + ngram]) for words in checked for n in range(max(len(words) - ngram, 0) + 1)}
     expected = [text for text in texts if not any(f" {run} " in f" {' '.join(plain_words(text))} " for run in runs)]
     with tempfile.TemporaryDirectory() as folder:
@@ -210,6 +212,7 @@ def test_packed_rows_hold_the_same_documents_with_stages_and_shards_on_row_edges
     assert [tenth.mean() for tenth in np.array_split(from_a, 10)] == pytest.approx([0.75] * 10, abs=0.08)
 
 
+@pytest.mark.slow
 def test_the_corpus_packs_with_under_one_percent_of_padding(project, gpt2, corpus):
     sources = {path.stem: str(path) for path in sorted(corpus.glob("*.parquet"))}
     plain = project.build(sources, tokenizer=gpt2, shuffle=True)

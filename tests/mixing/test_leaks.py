@@ -26,7 +26,7 @@ TEXTS = [f"{text} x@example.org" for text in sentences(100, words=(240, 260), pr
 
 
 def chat(text):
-    return [{"role": "user", "content": text[:150]}, {"role": "assistant", "content": text[150:]}]
+    return [{"role": "user", "content": text[:750]}, {"role": "assistant", "content": text[750:]}]
 
 
 def rows_in(built, split="train"):
@@ -34,7 +34,8 @@ def rows_in(built, split="train"):
 
 
 @pytest.fixture
-def keys(project):
+def keys(project, monkeypatch):
+    monkeypatch.setattr("tokenmill.run.resources._can_use_processes", lambda plan: False)  # each takes a second
     project.write("maps.py", MAPS)
     for name, ending in (("a", ""), ("near", " more")):
         project.write(f"{name}.jsonl", [{"text": text + ending, "messages": chat(text + ending)} for text in TEXTS])

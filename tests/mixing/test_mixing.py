@@ -31,6 +31,7 @@ def test_sources_follow_one_another_and_a_budget_is_met_by_the_first_document_th
         assert source["rows_read"] == source["kept"]["train"] + source["dropped"]["unused"]
 
 
+@pytest.mark.slow
 def test_stages_take_consecutive_slices_and_hold_their_shares_throughout(project, two):
     stages = [{"mix": {"a": "120k", "b": "40k"}}, {"name": "anneal", "tokens": "100k", "mix": {"a": "30%", "b": "70%"}}]
     built = project.build(two, stages=stages, shuffle=True)
@@ -125,6 +126,7 @@ def test_the_default_share_of_a_tiny_source_warns_that_val_is_empty(project):
     assert "val is empty" in built.manifest["warnings"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validation", ["2%", {"a": "3k", "b": "1k"}])
 @pytest.mark.parametrize("extra", [{}, {"dedup": "exact", "packing": {"best_fit": 128}}])
 def test_changing_the_last_stage_leaves_the_earlier_bytes(project, two, validation, extra):
@@ -154,6 +156,7 @@ def test_shards_cut_anywhere_and_leave_the_id_alone(project):
     assert len(fewer.manifest["splits"]["train"]["shards"]) == 1
 
 
+@pytest.mark.slow
 def test_300_sources_keep_their_names(project):
     sources = {f"s{n}": project.write(f"{n}.jsonl", [f"s{n} {row}" for row in range(3)]) for n in range(300)}
     built = project.build(sources, stages=[{"mix": dict.fromkeys(sources, "all")}], shuffle=True)

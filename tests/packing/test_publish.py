@@ -50,6 +50,7 @@ def test_placeholders_keep_earlier_builds_and_name_the_newest(project, placehold
     assert Built(first.folder).texts() == (["one"] if placeholder == "{id}" else ["two"])
 
 
+@pytest.mark.slow
 def test_a_fault_in_mid_upload_leaves_the_earlier_build_and_no_upload(project, s3, s3_server, monkeypatch):
     monkeypatch.setattr(s3_requests, "UPLOAD_BYTES", 5 << 20)
     before = project.build({"a": project.write("a.jsonl", ["one"])}, output=s3)
@@ -111,6 +112,7 @@ def test_builds_that_publish_at_the_same_moment_leave_one_of_them(project, monke
     assert found == {name: file["sha256"] for name, file in built.manifest["files"].items()}
 
 
+@pytest.mark.slow
 def test_a_lock_outlasts_its_lease_while_held_and_expires_when_not(s3, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 2.0)
     folder, events = Location(s3), []

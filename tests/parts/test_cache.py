@@ -35,6 +35,7 @@ def parts(project):
     return sorted(project.folder.glob("cache/parts/*/*.part"))
 
 
+@pytest.mark.slow
 def test_the_same_bytes_whatever_the_workers_the_cache_or_the_folder(project, sources, tmp_path):
     first = contents(project.build(sources, {"workers": 1}, **KEYS))
     assert contents(project.build(sources, {"workers": 4}, output="four", cache="cold", **KEYS)) == first
@@ -45,6 +46,7 @@ def test_the_same_bytes_whatever_the_workers_the_cache_or_the_folder(project, so
     assert contents(Project(tmp_path / "moved").build(sources, **KEYS)) == first
 
 
+@pytest.mark.slow
 def test_the_same_bytes_from_s3_to_s3_through_a_cache_on_s3(project, sources, s3, s3_server):
     local = project.build(sources, **KEYS)
     for name in ("data/a.jsonl", "data/b.parquet", "c.jsonl.gz"):
@@ -184,6 +186,7 @@ def test_a_failing_source_leaves_no_output_and_the_others_cached(project):
     assert project.build(sources).cached == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 def test_pruning_everything_under_a_running_build_changes_nothing(project, sources, monkeypatch, request, remote):
     cache = Location.of(request.getfixturevalue("s3") if remote else project.folder / "cache")

@@ -11,6 +11,7 @@ from tokenmill.parts.prune import parse_age, parse_size
 from tokenmill.storage.location import scratch_folder
 
 
+@pytest.mark.slow
 def test_prune_by_age_and_size_with_a_dry_run(project):
     def cached():
         return len(list(project.folder.glob("cache/parts/*/*.part")))
@@ -41,9 +42,9 @@ def test_prune_clears_what_a_killed_run_left_and_spares_a_live_one(project, s3, 
     script = f"""
 import sys
 from tokenmill.storage.location import Location
-from tokenmill.storage.owner import owner_name
-from tokenmill.storage.writing.staging import staging_folder
-from tokenmill.storage.writing.writer import FileWriter
+from tokenmill.storage.sync import owner_name
+from tokenmill.storage.staging import staging_folder
+from tokenmill.storage.writer import FileWriter
 Location.of("cache/parts/ab/{"ab" * 16}.part." + owner_name() + ".tmp").write(b"half")
 with staging_folder(Location("{s3}")) as folder:
     FileWriter(folder / "train.bin")._file._start_sending(0)

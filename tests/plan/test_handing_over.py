@@ -2,10 +2,13 @@
 
 import shutil
 
+import pytest
+
 import tokenmill
 from tests.support.project import sentences
 
 
+@pytest.mark.slow
 def test_inputs_says_where_a_manifests_files_are_now(project, tmp_path):
     for name in ("x/a", "y/a"):
         project.write(f"data/{name}.jsonl", sentences(200, prefix=name))

@@ -214,6 +214,7 @@ def test_sources_that_cannot_be_validated_are_named(project):
     assert few.startswith('[no-validation] source "few"')
 
 
+@pytest.mark.slow
 def test_a_warning_shows_in_the_plan_the_terminal_and_the_report_and_again_when_up_to_date(project):
     sources = dict.fromkeys(("a", "spare"), project.write("a.jsonl", ["one"]))
     recipe, wide = project.recipe(sources, stages=[{"mix": {"a": "all"}}]), {"COLUMNS": "500"}

@@ -76,6 +76,7 @@ def test_each_releases_states_resume_to_the_same_batches(name):
             assert [[each.tolist() for each in loader.get_batch()] for _ in range(3)] == saved["next"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDS)
 @pytest.mark.parametrize("key", ["after", "splits_from"])
 def test_a_new_map_lets_no_row_of_an_earlier_releases_build_in(stored, name, key):

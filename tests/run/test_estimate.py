@@ -55,6 +55,7 @@ def test_the_head_of_a_compressed_stream_stands_for_the_rest(project, hub, monke
     assert source.download_bytes == len(hub.files["a.jsonl.gz"])
 
 
+@pytest.mark.slow
 def test_estimates_on_the_corpus_are_within_15_percent(project, gpt2, corpus):
     sources = {path.stem: str(path) for path in corpus.glob("*.parquet")}
     recipe = project.recipe(sources, tokenizer=gpt2, validation="2%")
@@ -67,6 +68,7 @@ def test_estimates_on_the_corpus_are_within_15_percent(project, gpt2, corpus):
     assert sum(source.cache_bytes for source in figures.sources.values()) == pytest.approx(cached, rel=0.15)
 
 
+@pytest.mark.slow
 def test_the_yield_of_the_rules_is_foreseen_and_so_is_a_budget_that_it_cannot_meet(project):
     project.write("clean.py", "def fix(text):\n    return None if text.startswith('1') else text")
     prose = [f"The {text} and that is to be with them." for text in sentences(400, words=(20, 100))]

@@ -4,6 +4,8 @@ import resource
 import time
 import tracemalloc
 
+import pytest
+
 from tests.support.project import finish, jsonl, sentences
 from tokenmill import filters as document_filter
 from tokenmill.mixing import order
@@ -11,6 +13,7 @@ from tokenmill.tables import records as untaken
 from tokenmill.tokenizer import encoder
 
 
+@pytest.mark.slow
 def test_250_files_build_with_256_descriptors(project):
     for number in range(250):
         project.write(f"d/{number}.jsonl", [f"{number} {row}" for row in range(400)])
@@ -23,6 +26,7 @@ def test_250_files_build_with_256_descriptors(project):
     assert len(project.run(recipe).origins()) > 99_000
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_sources(project, monkeypatch):
     monkeypatch.setattr(order, "WINDOW_DOCUMENTS", 30_000)
     project.build({"a": project.write("a.jsonl", [str(row) for row in range(30_000)])})

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -23,6 +24,7 @@ def workers_of(pid):
     return [child for child in psutil.Process(pid).children() if "tokenmill.run.worker" in child.cmdline()]
 
 
+@pytest.mark.slow
 def test_processes_give_the_bytes_columns_and_errors_of_threads_and_nothing_outlives_the_build(
     project, gpt2, monkeypatch
 ):
@@ -64,14 +66,15 @@ def test_a_job_is_heard_lent_idle_cores_stopped_and_its_death_is_a_passing_fault
             assert heard == [running.next_result()] != [os.getpid()]
             running.submit(wait_for_cores, 3)
             wait_for(lambda: len(heard) == 2, "the second job")
-        with pytest.raises(TransientError, match="ended with status 7"):
-            workers.submit(os._exit, 7).result(60)
+        with pytest.raises(TransientError, match="ended by signal 9"):
+            workers.submit(signal.raise_signal, 9).result(60)
         assert not psutil.pid_exists(heard[0])  # the stopped job had left that process idle
         assert workers.submit(abs, -1).result(60) == 1
     finally:
         workers.shutdown()
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_runs_once_and_its_workers_die_with_it(project):
     for number in range(2):
         project.write(f"d/{number}.jsonl", jsonl(["word " * 2000]) * 2600)

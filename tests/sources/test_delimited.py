@@ -144,7 +144,7 @@ def test_arrow_gives_what_the_exact_reader_gives(project, monkeypatch, cases=300
         project.write("a.csv", saved + chance.choice([end, b""]))
         more = chance.choice([{}, {"where": (parse_comparison("n != a"),)}, {"score": "n"}, {"text": ("n", "text")}])
         reading = Reading(quotes=chance.choice([None, "csv", "none"]), **(more if names[1:] else {}))
-        monkeypatch.setattr(delimited.blocks, "BLOCK_BYTES", chance.randint(10, 60))
+        monkeypatch.setattr(delimited, "BLOCK_BYTES", chance.randint(10, 60))
         monkeypatch.setattr(delimited, "ARROW_BYTES", 1 << 20)
         expected, _ = outcome(project, reading)
         monkeypatch.setattr(delimited, "ARROW_BYTES", 0)
@@ -154,6 +154,7 @@ def test_arrow_gives_what_the_exact_reader_gives(project, monkeypatch, cases=300
     assert taken > cases
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("unit", "limit"),
     [(b"a", "limit of 64 MiB"), (b"ab,", "limit of 8,388,608"), (b"a" * 99 + b'","', "64 MiB")],

@@ -40,6 +40,7 @@ def data_requests(hub):
     return [path for method, path, _ in hub.requests if method == "GET" and path.endswith(".parquet")]
 
 
+@pytest.mark.slow
 def test_the_tinystories_example(hub, build, example, gpt2):
     stories = [*sentences(1700), *sentences(300), "", "", "long " * 2000]
     files = {f"data/train-0000{n}-of-00004.parquet": parquet({"text": stories[n::4]}) for n in range(4)}
@@ -58,6 +59,7 @@ def test_the_tinystories_example(hub, build, example, gpt2):
     assert source["duplicate_rate"] == pytest.approx(0.15, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_curriculum_example(hub, build, example, gpt2):
     def table(name, count, **others):
         columns = {key: [value] * count for key, value in others.items()}
@@ -106,6 +108,7 @@ def test_mistakes_about_hub_datasets_come_together(project, hub, build):
         assert expected in message
 
 
+@pytest.mark.slow
 def test_faults_in_mid_file_are_waited_out_and_a_revision_pins_the_bytes(project, hub, build):
     texts, hub.token = sentences(30_000), "hf_madeUpToken"
     files = {"data/train.parquet": parquet({"text": texts}, row_group_size=500), "data/test.jsonl": jsonl(["x"])}
@@ -134,6 +137,7 @@ def test_faults_in_mid_file_are_waited_out_and_a_revision_pins_the_bytes(project
     assert sorted(moved_on.texts()) == sorted([*texts, "new"])
 
 
+@pytest.mark.slow
 def test_what_only_datasets_can_read_is_streamed_with_its_own_validation_split(project, hub, build):
     hub.push("some/lines", {"train.txt": b"one\ntwo\nheld\n", "validation.txt": b"held\nalso held\n"})
     source = {"hub": "some/lines", "validation_split": "validation", "separator": "\n"}

@@ -175,6 +175,7 @@ def test_a_stream_gives_the_rows_of_all_its_files(project, hub, files):
     assert sorted(project.build({"a": {"hub": REPO}}).texts()) == sorted(sentences(90))
 
 
+@pytest.mark.slow
 def test_a_split_of_many_text_files_is_sampled_file_by_file(project, hub, small_units):
     files = {f"train/{number:02}.txt": sentences(100, number, prefix=f"{number}:") for number in range(64)}
     hub.push(REPO, {name: "\n".join(lines).encode() for name, lines in files.items()})

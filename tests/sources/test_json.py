@@ -143,6 +143,7 @@ def compare(monkeypatch, blocks, reading):
     return by_arrow
 
 
+@pytest.mark.slow
 def test_arrow_agrees_on_every_odd_value_in_a_field_of_every_kind(monkeypatch):
     usual = {b"text": b'"a"', b"id": b'"b"', b"n": b"1", b"x": b"0.5", b"ok": b"true", b"meta": b'{"lang":"en"}'}
     usual |= {b"tags": b"[0.5]", b"none": b"null"}
@@ -152,6 +153,7 @@ def test_arrow_agrees_on_every_odd_value_in_a_field_of_every_kind(monkeypatch):
         assert compare(monkeypatch, [lines[0], lines[1]], reading)
 
 
+@pytest.mark.slow
 def test_arrow_gives_what_the_exact_reader_gives(monkeypatch, cases=500):
     taken = 0
     for seed in range(cases):

@@ -33,6 +33,7 @@ def bomb(head, unit):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "head"),
     [("a.jsonl", b'{"text": "'), ("a.json", b'[{"text": "'), ("a.csv", b"text\n"), ("a.txt", b"a")],
@@ -44,6 +45,7 @@ def test_a_small_file_that_unpacks_to_one_huge_document_is_refused(project, name
     assert "limit of 64 MiB" in message
 
 
+@pytest.mark.slow
 def test_a_small_file_that_unpacks_to_endless_rows_stops_at_the_budget(project):
     project.write("a.jsonl.zst", bomb(b"\n", b'{"text": "%s"}\n' % (b"word " * 200)))
     capped(project, project.recipe({"a": {"path": "a.jsonl.zst", "tokens": "1M"}}), ok=True)

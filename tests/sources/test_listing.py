@@ -43,6 +43,7 @@ def test_a_file_named_twice_is_read_once(project):
     assert project.build({"a": {"path": ["data", "data/a.jsonl"]}}).texts() == ["one"]
 
 
+@pytest.mark.slow
 def test_many_small_files_share_parts_and_a_new_one_redoes_only_its_group(project):
     texts = sentences(5000, words=(1, 3))
     for number, text in enumerate(texts):

@@ -30,12 +30,12 @@ import json, resource, sys
 import psutil
 from tokenmill import TokenmillError
 from tokenmill.recipe.model import Input
-from tokenmill.sources.listing import list_paths
+from tokenmill.inputs.listing import list_paths
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.read import rows_of
 from tokenmill.sources.rows import Reading
-from tokenmill.sources.units import InputFile
-from tokenmill.sources.units import cut_units
+from tokenmill.inputs.units import InputFile
+from tokenmill.inputs.units import cut_units
 import pandas, pyarrow.parquet
 
 memory = psutil.Process().memory_info().data + (int(sys.argv[1]) << 20)

@@ -121,6 +121,7 @@ def test_faults_beyond_the_budget_do_not_matter(project, small_units):
 lines = st.lists(st.one_of(st.text(max_size=60), st.none(), st.just(0)), min_size=1, max_size=40)
 
 
+@pytest.mark.slow
 @given(lines, st.integers(5, 400), st.integers(10, 300), st.sampled_from(["\n", "\r\n"]), st.booleans())
 def test_however_jsonl_is_cut_each_row_is_read_once_and_can_be_found(rows, unit, part, newline, shuffle):
     """None stands for a blank line, and 0 for a bad row."""
@@ -142,6 +143,7 @@ def test_however_jsonl_is_cut_each_row_is_read_once_and_can_be_found(rows, unit,
     )
 
 
+@pytest.mark.slow
 @given(st.lists(st.one_of(st.text(max_size=60), st.none()), max_size=60), st.integers(100, 900), st.integers(1, 20))
 def test_however_parquet_is_cut_each_row_is_read_once(rows, unit, row_group):
     rows = ["first", *rows]

@@ -86,6 +86,7 @@ def test_a_copy_that_the_server_finishes_late_is_noticed(proxy, s3):
 
 def test_a_copy_fits_the_limit_on_requests_and_sends_them_side_by_side(proxy, s3, monkeypatch):
     monkeypatch.setattr(s3_requests, "MAX_REQUESTS", 2)
+    monkeypatch.setattr(s3_requests, "UPLOAD_BYTES", 16 << 20)
     together, ranges = threading.Barrier(2), []
 
     def answer(request):

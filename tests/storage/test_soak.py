@@ -7,6 +7,8 @@ from pathlib import Path
 
 SOAK = Path(__file__).parents[2] / "benchmarks" / "soak.py"
 
+pytestmark = pytest.mark.slow
+
 
 def soak(arguments):
     return subprocess.run([sys.executable, SOAK, *arguments.split()], capture_output=True, text=True, timeout=400)

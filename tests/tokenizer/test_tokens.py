@@ -134,6 +134,7 @@ def test_random_unicode_gives_the_librarys_ids(project, name):
     assert built.manifest["tokenizer"]["encoders"][0].startswith("tokenizers" if "Smol" in name else "gigatoken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accelerate", [True, False])
 def test_the_corpus_has_the_librarys_encoding(project, gpt2, corpus, accelerate):
     pattern = "*" if accelerate else "prose"  # the accelerated run meets the library on every document

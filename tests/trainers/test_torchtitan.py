@@ -11,6 +11,8 @@ from tests.loader.builds import counting, write_build
 from tokenmill.loader import Loader
 from tokenmill.trainers.torchtitan import DataLoader
 
+pytestmark = pytest.mark.slow
+
 
 def made(path, rank=0, world_size=1, **loader):
     shape = {"max_context_length": 10, "num_tokens_per_microbatch": 20, "tokenizer": None}

@@ -20,6 +20,8 @@ TEMPLATE = "{% for m in messages %}|{% if loop.last %}{% generation %}{{ m.conte
 TEMPLATE += "{% else %}{{ m.content }}{% endif %}{% endfor %}"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

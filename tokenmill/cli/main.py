@@ -70,10 +70,10 @@ def _run() -> int:
 def main() -> None:
     log = logging.getLogger("tokenmill")
     log.addHandler(WarningsToTerminal(logging.WARNING))
+    logging.getLogger().addHandler(logging.NullHandler())  # or Python would print the warnings of libraries
     log.propagate = logging.raiseExceptions = False  # Prefect would print each batch of its log that it cannot send
     serving = sys.argv[1:2] == ["serve"]
-    if not serving:  # Prefect's log goes to its server; the terminal has ours
-        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # its log goes to its server
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a pool that nothing here uses
     gc.set_threshold(50_000)  # imports and JSON rows make many objects and no garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # as stderr does

@@ -69,8 +69,9 @@ def _response(error: BaseException) -> tuple[int | None, Any]:
         if isinstance(response, dict):
             metadata = response.get("ResponseMetadata", {})
             return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
-        for holder, name in ((response, "status_code"), (cause, "status"), (cause, "code")):
-            if isinstance(status := getattr(holder, name, None), int) and 100 <= status < 600:
+        own = "code" if type(cause).__name__ == "HttpError" else "status"  # aiohttp gives a cut reply the code 400
+        for holder, name in ((response, "status_code"), (cause, own)):
+            if isinstance(status := getattr(holder, name, None), int):
                 return status, getattr(holder, "headers", None) or {}
     return None, {}
 

@@ -30,7 +30,9 @@ from tokenmill.recipe.quality import RULE_SETS, thresholds
 CLEAN = {"quality": list(RULE_SETS), "language": "en"}
 _ONE_DOCUMENT = """
 import json, sys, time, pyarrow as pa
-from tokenmill.cleaning import language, redact, signals
+from tokenmill.filters import language
+from tokenmill.filters.quality import signals
+from tokenmill.parts import redact
 def clean(size):
     texts = pa.array([sys.argv[1].encode() * (size // len(sys.argv[1].encode()))], pa.large_binary())
     began = time.process_time()

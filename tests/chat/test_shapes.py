@@ -1,8 +1,10 @@
 """Conversations as people ship them: each shape trains its replies, and gives the same tokens however it is saved."""
 
 import csv
+import html
 import io
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -262,3 +264,12 @@ def test_near_duplicates_need_both_the_prompt_and_the_reply(project, smol, reply
     source = {"path": project.write("a.jsonl", [{"messages": each} for each in chats]), "messages": "messages"}
     built = project.build({"a": source}, tokenizer={"path": smol, "eos": EOS}, dedup="near")
     assert [each["row"] for each in built.origins()] == list(range(8))
+
+
+@pytest.mark.parametrize("exchanges", [1, 7])
+def test_a_long_conversation_in_the_report_keeps_its_headers(chat, exchanges):
+    long = "word " * 200
+    built = chat(CHATML, [[said("system", long), *[said("user", long), said("assistant", long)] * exchanges]])
+    page = html.unescape((built.folder / "report.html").read_text()).partition("<h2>Samples")[2]
+    roles = re.findall(r"<\|im_start\|>(\w+)\n", page)
+    assert roles == ["system", *["user", "assistant"] * min(exchanges, 4)] and " … " in page

@@ -116,3 +116,19 @@ def test_the_compose_file_is_valid():
     services = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["services"]
     assert set(services) == {"server", "deploy", "worker", "dask-scheduler", "dask-worker", "s3"}
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
+
+
+def test_two_outputs_of_one_recipe_have_two_schedules(project, dashboard):
+    recipe = project.recipe({"a": project.write("a.jsonl", ["one"])}, "twice.yaml")
+    arguments = "serve", recipe, "--cron", "0 0 1 1 *", "--output"
+    servers = [project.start(*arguments, output, environment=dashboard.environment) for output in ("x", "y")]
+
+    def outputs():
+        found = dashboard.ask("deployments/filter", deployments={"name": {"like_": "twice"}})
+        return {Path(each["parameters"]["output"]).name for each in found}
+
+    try:
+        wait_for(lambda: outputs() == {"x", "y"}, "both deployments")
+    finally:
+        for each in servers:
+            stop(each)

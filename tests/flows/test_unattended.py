@@ -48,7 +48,8 @@ def test_a_schedule_outlives_ctrl_c_and_its_dashboard_and_tokenizes_only_what_wa
         reading.clear()
         server = serve()
         assert reading.wait(100)
-        wait_for(lambda: runs("CANCELLED"), "a run that comes due meanwhile")
+        cancelled = {"state": {"type": {"any_": ["CANCELLED"]}}}
+        wait_for(lambda: dashboard.ask("flow_runs/filter", flow_runs=cancelled), "a run that comes due meanwhile")
         dashboard.stop()
         wait_for(lambda: "Waiting for it" in log.read_text(), "word of the dashboard")
         release.set()

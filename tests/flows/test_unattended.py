@@ -46,7 +46,10 @@ def test_a_schedule_outlives_ctrl_c_and_its_dashboard_and_tokenizes_only_what_wa
         assert (len(runs("CRASHED")), runs("RUNNING")) == (1, [])
 
         reading.clear()
+        hold, hub.fault = hub.fault, lambda *_: None
         server = serve()
+        wait_for(lambda: log.read_text().count("Building scheduled") == 2, "serve again")
+        hub.fault = hold
         assert reading.wait(100)
         cancelled = {"state": {"type": {"any_": ["CANCELLED"]}}}
         wait_for(lambda: dashboard.ask("flow_runs/filter", flow_runs=cancelled), "a run that comes due meanwhile")

@@ -68,7 +68,9 @@ class ServedDeployment:
                     stderr=self._output,
                     process_group=0,  # Ctrl-C is ours to pass on
                 )
-                self._say(f"A run has started: {str(client.api_url).removesuffix('api/')}runs/flow-run/{run.id}")
+                api = redact(str(client.api_url))  # Prefect Cloud's does not lead to its pages
+                page = f"{api.removesuffix('api/')}v2/runs/flow-run/" if api.endswith("/api/") else ""
+                self._say(f"A run has started: {page}{run.id}")
 
     def _close_ended_runs(self, client: Any) -> None:
         for run, process in list(self._runs.items()):

@@ -23,7 +23,7 @@ from tokenmill.sources.rows import Reading
 
 #: A part ends with the document that reaches either limit.
 PART_TEXT_BYTES = 64 << 20
-PART_DOCUMENTS = 1 << 20
+PART_DOCUMENTS = 1 << 18  # a worker holds their signatures twice, at 256 bytes each
 #: A template may add thousands of tokens to each, which the limit on text does not see.
 PART_CONVERSATIONS = 1 << 14
 #: A sampled unit's parts also end at these stored bytes, so that a small budget reads little of it.

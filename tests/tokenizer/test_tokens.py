@@ -131,7 +131,7 @@ def test_random_unicode_gives_the_librarys_ids(project, name):
     )
     assert [document.tolist() for document in built.documents()] == [[*ids, eos] for ids in expected if ids]
     assert not built.manifest["warnings"]
-    assert built.manifest["tokenizer"]["encoders"][0].startswith("tokenizers" if "Smol" in name else "gigatoken")
+    assert built.manifest["tokenizer"]["encoders"][0].startswith("gigatoken")
 
 
 @pytest.mark.slow
@@ -225,3 +225,18 @@ def test_rendered_text_gets_no_second_bos(project, gpt2):
     source = {"path": project.write("a.jsonl", ["<|endoftext|>a", "a", "<|endoftext|>"]), "special_tokens": "parse"}
     built = project.build({"a": source}, tokenizer={"path": gpt2, "bos": E})
     assert (built.tokens().tolist(), built.sources["a"]["dropped"]) == ([E, 64, E] * 2, {"empty": 1})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_digits_numerals_and_missing_bytes_under_smollm2(project, seed):
+    from huggingface_hub import hf_hub_download
+
+    path, chance = hf_hub_download("HuggingFaceTB/SmolLM2-135M", "tokenizer.json"), random.Random(seed)
+    usual = [*"0123456789", " ", "  ", "\n", "\n  ", "a", "the", "'s", ".", "é", "中", "<|im_end|>"]
+    rare = ["²", "½", "٣", "Ⅷ", "①", "𝟗", "〇", "\x04", "\x1d", "\U00040000"]
+    texts = [f"x{n}" + "".join(chance.choices(usual + rare[n % 20 :][:1], k=30)) for n in range(600)]
+    built = project.build(
+        {"a": project.write("a.jsonl", texts)}, tokenizer=path, accept=["lost-text", "special-tokens"]
+    )
+    assert [each[:-1].tolist() for each in built.documents()] == library_encoder(path)(texts)
+    assert built.manifest["tokenizer"]["encoders"][0].startswith("gigatoken")

@@ -203,4 +203,6 @@ def test_combining_marks_stay_in_their_words(project):
     project.command("train-tokenizer", recipe, "--vocab-size", "400", "--to", "tok")
     encode = library_encoder(project.folder / "tok/tokenizer.json")
     assert [len(ids) for ids in encode(["किताब", "น้ำ"])] == [1, 1]
-    assert [each[:-1].tolist() for each in project.run(recipe).documents()] == encode(texts)
+    built = project.run(recipe)
+    assert [each[:-1].tolist() for each in built.documents()] == encode(texts)
+    assert built.manifest["tokenizer"]["encoders"][0].startswith("gigatoken")

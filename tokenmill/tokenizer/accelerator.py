@@ -8,13 +8,17 @@ with a character on which they disagree goes to the reference. And every part is
 import random
 from concurrent.futures import Future
 from importlib.metadata import version
+from itertools import count
+from string import digits
 from typing import Any
+from unicodedata import category
 
 import numpy as np
 import orjson
 import psutil
 import pyarrow as pa
 
+from tokenmill.tokenizer.config import byte_characters
 from tokenmill.tokenizer.reference import Encoded, Reference
 from tokenmill.tokenizer.resolve import Tokenizer
 from tokenmill.tokenizer.utf8 import code_points, text_buffer
@@ -24,59 +28,13 @@ CACHE_BYTES = 192 << 20
 _SETTLING_TOKENS = 12 << 20
 
 _UNSEEN, _AGREED, _DISPUTED = 0, 1, 2
-_FRAGMENTS = [
-    *("the", "The", "HTTPServer", "don", "x", "naïve", "e\u0301", "Straße", "İ", "ǅ", "ﬁ", "Ⅷ", "²", "٣"),
-    *(
-        "привет",
-        "ελλάδα",
-        "中文",
-        "한국어",
-        "\u1112\u1161\u11ab",
-        "ไทย",
-        "हिन्दी",
-        "😀",
-        "👩\u200d💻",
-        "\ufffd",
-        "\ufeff",
-    ),
-    *("'s", "'S", "'t", "'re", "'VE", "'m", "'ll", "'d", "’s", "'", '"', "0", "12", "345", "6789012", "3.14"),
-    *(
-        " ",
-        " ",
-        " ",
-        "  ",
-        "    ",
-        " " * 25,
-        "\t",
-        "\n",
-        "\n\n",
-        "\r\n",
-        "\r",
-        "\v",
-        "\f",
-        "\x1c",
-        "\x85",
-        "\0",
-    ),
-    *(
-        "\xa0",
-        "\u2003",
-        "\u2028",
-        "\u2029",
-        "\u3000",
-        "\u200b",
-        "▁",
-        "Ġ",
-        ".",
-        ",",
-        "...",
-        "/",
-        "_",
-        "-",
-        "=>",
-        "##",
-    ),
-]
+_WORDS = (
+    "the The HTTPServer don x naïve e\u0301 Straße İ ǅ ﬁ Ⅷ ² ٣ привет ελλάδα 中文 한국어 \u1112\u1161\u11ab ไทย हिन्दी"
+)
+_SIGNS = "😀 👩\u200d💻 \ufffd \ufeff 's 'S 't 're 'VE 'm 'll 'd ’s ' \" 0 12 345 6789012 3.14 ▁ Ġ . , ... / _ - => ##"
+_SPACES = [*"   \t\n\r\v\f\x1c\x85\0\xa0\u2003\u2028\u2029\u3000\u200b", "  ", "    ", " " * 25, "\n\n", "\r\n"]
+_FRAGMENTS = [*_WORDS.split(" "), *_SIGNS.split(" "), *_SPACES]
+_SINGLE_DIGITS = {"type": "Digits", "individual_digits": True}
 
 
 def _probe_set(definition: dict[str, Any]) -> list[str]:
@@ -93,6 +51,32 @@ def _probe_set(definition: dict[str, Any]) -> list[str]:
 def _trial(point: int) -> str:
     """Text in which a character's class (letter, digit, space, mark) and normal form decide the tokens."""
     return "{0}'s {0}  {0}1{0}.e{0}\u0301\u0323".format(chr(point))
+
+
+def _is_numeral(character: str) -> bool:
+    return not character.isascii() and category(character).startswith("N")
+
+
+def _with_digits_as_tokens(definition: dict[str, Any]) -> dict[str, Any] | None:
+    """Rewrite a tokenizer that cuts text at each digit, as SmolLM2's does, into a shape that gigatoken takes.
+
+    An added token cuts text in the same way. That does not cover other numerals, whose texts go to the reference.
+    """
+    match definition.get("pre_tokenizer"), definition.get("normalizer"):
+        case {"pretokenizers": [first, {"type": "ByteLevel", "add_prefix_space": False} as rest]}, None:
+            vocab = definition["model"]["vocab"]
+            if first == _SINGLE_DIGITS and all(digit in vocab for digit in digits):
+                plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+                added = [{"id": vocab[digit], "content": digit, **plain} for digit in digits]
+                return definition | {"pre_tokenizer": rest, "added_tokens": [*definition["added_tokens"], *added]}
+    return None
+
+
+def _with_every_byte(definition: dict[str, Any], first_id: int) -> dict[str, Any]:
+    """Give placeholder ids to the bytes that a vocabulary lacks. A text that yields one goes to the reference."""
+    model = definition["model"]
+    lacking = [each for each in byte_characters() if each not in model["vocab"]]
+    return definition | {"model": model | {"vocab": model["vocab"] | dict(zip(lacking, count(first_id)))}}
 
 
 def _as_awkward(texts: pa.LargeBinaryArray) -> Any:
@@ -134,12 +118,16 @@ class Accelerator:
         self._dtype, self._instances = tokenizer.dtype, 1
         # With the specials left out, their text stays text.
         ordinary = [token for token in definition.get("added_tokens") or [] if not token["special"]]
-        self._json = orjson.dumps(definition | {"added_tokens": ordinary})
+        own, self._vocab_size = definition | {"added_tokens": ordinary}, tokenizer.vocab_size
+        rewritten = _with_digits_as_tokens(own)
+        self._is_rewritten = rewritten is not None
+        self._json = orjson.dumps(_with_every_byte(rewritten, self._vocab_size) if rewritten else own)
         # The last one back is the first one out, so that a thread tends to get its own, still warm.
         self._idle = [_Instance(self._json)]
         self._reference = reference.result()
         self._verdicts = np.zeros(0x110000, np.uint8)
-        if self.disagreements(_probe_set(definition)):
+        probes = _probe_set(definition)
+        if self.disagreements([text for text in probes if not (rewritten and any(map(_is_numeral, text)))]):
             raise ValueError("it fails the probe set")
         self._try_characters(np.arange(0x800))
         disputed = np.flatnonzero(self._verdicts == _DISPUTED)
@@ -148,7 +136,8 @@ class Accelerator:
         # Characters of one and two bytes are settled now, so most text needs only a glance.
         self._lowest_lead = 0xC0 | int(disputed[0]) >> 6 if len(disputed) else 0xE0
 
-    def _encode(self, texts: Any) -> Encoded:
+    def _encode(self, texts: Any) -> tuple[Encoded, list[int]]:
+        """Return the ids, and the texts that gave a placeholder."""
         try:
             instance = self._idle.pop()
         except IndexError:
@@ -158,19 +147,22 @@ class Accelerator:
             self._instances -= 1
         else:
             self._idle.append(instance)
-        return Encoded(np.asarray(layout.content.data).astype(self._dtype), np.asarray(layout.offsets.data))
+        ids, offsets = np.asarray(layout.content.data), np.asarray(layout.offsets.data)
+        placeholders = np.flatnonzero(ids >= self._vocab_size) if self._is_rewritten else []
+        return Encoded(ids.astype(self._dtype), offsets), (np.searchsorted(offsets, placeholders, "right") - 1).tolist()
 
     def disagreements(self, texts: list[str]) -> list[int]:
-        ours, theirs = self._encode([text.encode() for text in texts]), self._reference.encode(texts)
+        (ours, lacking), theirs = self._encode([text.encode() for text in texts]), self._reference.encode(texts)
         if all(map(np.array_equal, ours, theirs)):
             return []
-        return [
-            index for index in range(len(texts)) if not np.array_equal(ours.document(index), theirs.document(index))
-        ]
+        checked = sorted(set(range(len(texts))) - set(lacking))
+        return [index for index in checked if not np.array_equal(ours.document(index), theirs.document(index))]
 
     def _try_characters(self, points: np.ndarray) -> None:
         verdicts = np.full(len(points), _AGREED, np.uint8)
         verdicts[self.disagreements([_trial(point) for point in points.tolist()])] = _DISPUTED
+        if self._is_rewritten:
+            verdicts[[_is_numeral(chr(point)) for point in points.tolist()]] = _DISPUTED
         self._verdicts[points] = verdicts
 
     def _disputed(self, texts: pa.LargeBinaryArray) -> list[int]:
@@ -185,8 +177,8 @@ class Accelerator:
         return np.unique(np.searchsorted(offsets, at[self._verdicts[points] == _DISPUTED], "right") - 1).tolist()
 
     def encode(self, texts: pa.LargeBinaryArray, as_bytes: list[bytes]) -> Encoded:
-        encoded = self._encode(_as_awkward(texts))
-        if not (disputed := self._disputed(texts)):
+        encoded, lacking = self._encode(_as_awkward(texts))
+        if not (disputed := sorted({*lacking, *self._disputed(texts)})):
             return encoded
         documents = np.split(encoded.tokens, encoded.offsets[1:-1])
         redone = self._reference.encode([as_bytes[index].decode() for index in disputed])

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from tokenmill.concurrency import Stopped, Threads, pause
-from tokenmill.digest import digest
+from tokenmill.digest import cache_key
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.location import home
 from tokenmill.storage.sync import try_lock
@@ -48,7 +48,7 @@ def _accelerator(
     """
     try:
         verdict = tokenizer.sha256, tokenizer.eos, tokenizer.bos, parse_specials, version("gigatoken"), Reference.name
-        if (refusal := home() / f"refused/{digest(verdict)}").size() is not None:
+        if (refusal := home() / f"refused/{cache_key(verdict)}").size() is not None:
             return None
         try:
             return Accelerator(tokenizer, definition, reference)

@@ -1,6 +1,6 @@
 """tokenmill beside its peers, on any Parquet files with a `text` column.
 
-python benchmarks/build.py FILE... [--only peers,slow,refused,lock,warm,filters,prefect] [--chart chart.svg]
+python benchmarks/build.py FILE... [--only peers,slow,smollm2,lock,warm,filters,prefect] [--chart chart.svg]
 """
 
 import argparse
@@ -20,7 +20,7 @@ from huggingface_hub import hf_hub_download
 from measure import EOS, GPT2, SMOL, Bench, Run, as_web_jsonl, in_turns, print_table, require_equal, scratch, timed
 from peers import text_column
 
-GROUPS = "peers", "slow", "refused", "lock", "warm", "filters", "prefect"
+GROUPS = "peers", "slow", "smollm2", "lock", "warm", "filters", "prefect"
 COLD = "tokenmill"
 
 
@@ -52,8 +52,8 @@ def fast_peers(bench: Bench, files: list[str], rounds: int) -> dict[str, Run]:
     return {name: run for name, run in runs.items() if "earlier" not in name}
 
 
-def refused(bench: Bench, files: list[str], rounds: int) -> None:
-    """A tokenizer that gigatoken does not take."""
+def smollm2(bench: Bench, files: list[str], rounds: int) -> None:
+    """A tokenizer that gigatoken takes only once it is rewritten."""
     cases = {
         "tokenmill, SmolLM2": partial(bench.build, files, "--direct", tokenizer=SMOL),
         "tokenizers loop": partial(peer, bench, "tokenizers_loop", files, SMOL),
@@ -191,7 +191,7 @@ def main() -> None:
         bench.build(files[:1], "--direct", tokenizer=SMOL)
         runs = fast_peers(bench, files, arguments.rounds) if "peers" in only else {}
         runs |= slow_peers(bench, files, arguments.datatrove_python) if "slow" in only else {}
-        for group in (refused, lock, warm, filters, prefect):
+        for group in (smollm2, lock, warm, filters, prefect):
             if group.__name__ in only:
                 group(bench, files, arguments.rounds)
     if runs:

@@ -121,6 +121,9 @@ def test_a_permanent_fault_fails_the_run_at_once_and_no_credential_is_stored(pro
     b = dashboard.tasks(run, 4)["tokenize b"]
     assert (run["state_type"], b["state_type"], b["run_count"]) == ("FAILED", "FAILED", 1)
     assert "access denied (HTTP 401)" in failed.stderr
+    lines = dashboard.ask("logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}})
+    said = [line for line in lines if "HTTP 401" in line["message"] and not line["task_run_id"]]
+    assert min(line["created"] for line in said) < run["state"]["timestamp"]  # or the run's page would lack it
     assert "access denied (HTTP 401)" in run["state"]["message"]
     assert not (project.folder / "out").exists()
 
@@ -211,6 +214,10 @@ def test_a_run_shows_a_source_move_and_outlives_its_server(project, dashboard, h
     assert float(seen[1]) * 1e6 == pytest.approx(printed["tokens"]["train"], rel=0.3)
     assert 0 < int(seen[2]) < 100
     assert Built(project.folder / "out").id == printed["id"]
+    (run,) = dashboard.runs("watched")
+    assert run["state_type"] == "COMPLETED" and printed["id"] in run["state"]["message"]
+    assert "watched-output" in [each["key"] for each in dashboard.of_run("artifacts", run)]
+    assert {each["state_type"] for each in dashboard.of_run("task_runs", run)} == {"COMPLETED"}
 
 
 def test_a_run_that_is_cancelled_through_prefect_stops(project, dashboard, hub):

@@ -4,12 +4,16 @@ import json
 import logging
 import os
 import signal
+from contextlib import nullcontext
 
 import psutil
 import pytest
 
+from tests.support.project import sentences
 from tests.support.servers import wait_for
+from tokenmill import api
 from tokenmill.plan import make
+from tokenmill.plan.plan import Options
 from tokenmill.run import processes
 
 CELL = """
@@ -124,3 +128,20 @@ def test_a_fault_of_ours_is_not_blamed_on_the_user(project, monkeypatch):
     monkeypatch.setattr(make, "resolve_tokenizer", lambda: None)
     with pytest.raises(TypeError):
         project.read("a.jsonl", ["one"])
+
+
+def test_progress_says_who_waits_and_what_survives(project, small_units):
+    heard, texts = [], sentences(3000)
+    sources = {
+        "a": {"path": project.write("a.jsonl", texts), "tokens": "2k"},
+        "b": {"path": "a.jsonl", "language": "en"},
+    }
+    sources["b"]["path"] = project.write(
+        "b.jsonl", ["This is a sentence in the English language.", "1 2 3 4 5 6 7 8 9"]
+    )
+    recipe = project.recipe(sources, shuffle=True, accept="no-validation")
+    api.run(recipe, Options(), True, lambda plan: nullcontext(heard.append))
+    of_a, of_b = ([each for each in heard if each.source == name] for name in "ab")
+    assert of_a[0].tokens == of_b[0].tokens == 0
+    assert max(each.tokens for each in of_a) > 2000  # a wave holds more than the budget, and the figure goes on
+    assert (of_b[-1].done, of_b[-1].tokens) == (True, 44)

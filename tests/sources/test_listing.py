@@ -89,3 +89,10 @@ def test_s3_folders_globs_and_an_input_overwritten_in_one_process(project, s3, s
     assert project.read(f"{s3}/data/0*.jsonl").texts() == texts[:10]
     s3_server.fs.pipe_file(f"{s3}/data/00.jsonl", jsonl([texts[0].upper()]))
     assert project.read(f"{s3}/data/0*.jsonl").texts() == [texts[0].upper(), *texts[1:10]]
+
+
+@pytest.mark.parametrize("note", ["README_zh.md", "Readme.zh-CN.md", "LICENSE-DATA.txt"])
+def test_a_note_in_another_language_is_left_out_beside_data(project, note):
+    project.write(f"data/{note}", "About the data.")
+    project.write("data/a.jsonl", ["one"])
+    assert project.read("data").texts() == ["one"]

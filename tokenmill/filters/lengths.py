@@ -1,4 +1,4 @@
-"""Lengths count a document's text, without its BOS and EOS."""
+"""Drop documents by the length of their text, without its BOS and EOS."""
 
 import numpy as np
 

@@ -1,1 +1,1 @@
-"""Parts into a layout: rules, splits, budgets and order."""
+"""Choose and order the documents of each split, from the indexes of cached parts."""

@@ -1,4 +1,4 @@
-"""Mistakes that lie between keys, each of which is valid alone."""
+"""Load a recipe or a manifest, and find its mistakes, also those between keys that are each valid alone."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence

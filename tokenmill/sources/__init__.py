@@ -1,1 +1,1 @@
-"""List a source's units, and read a unit as Arrow batches."""
+"""Read a unit's rows, and turn them into documents."""

@@ -48,6 +48,10 @@ SHAPES = {
         ],
     ),
     "a number": ({"question": "Add 48 and 12", "answer": 60}, [("user", "Add 48 and 12"), ("assistant", "!60")]),
+    "a reply that is JSON": (
+        {"instruction": "Mail it.", "output": '{"from": "ann", "text": "Hi."}'},
+        [("user", "Mail it."), ("assistant", '!{"from": "ann", "text": "Hi."}')],
+    ),
     "pair of texts": ({"prompt": "Sides?", "chosen": "Four.", "rejected": BAD["content"]}, ONE),
     "pair of lists": ({"prompt": [ASKED], "rejected": [BAD], "chosen": [REPLY]}, ONE),
     "pair that repeats its prompt": ({"prompt": "Sides?", "rejected": [ASKED, BAD], "chosen": [ASKED, REPLY]}, ONE),

@@ -252,3 +252,12 @@ def test_conversations_and_pairs_in_a_folder_and_on_the_hub(project, hub, tmp_pa
     expected.append([*b"user:1+1", 257, *b"assistant:2 in all", 257])
     documents = project.run("recipe.yaml", strict=True).documents()
     assert [each.tolist() for each in documents] == [[*each, 256] for each in expected]
+
+
+@pytest.mark.parametrize(
+    "other", [{"accepted": "in May", "rejected": "in April"}, {"mail": {"from": "ann", "text": "Hi."}}]
+)
+def test_columns_that_only_look_like_replies_leave_the_text_alone(project, other):
+    project.write("a.jsonl", [{"text": text, **other} for text in TEXTS])
+    drafted("a.jsonl")
+    assert built_texts(project) == sorted(TEXTS)

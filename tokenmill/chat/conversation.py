@@ -66,7 +66,7 @@ def _in_json(text: str, change: Callable[[str], str]) -> str:
     """Change a text or, if it is JSON, each string in it: an escape would hide what follows it."""
 
     def literal(found: re.Match[str]) -> str:
-        new = change(old := json.loads(found[0]))
+        new = _in_json(old := json.loads(found[0]), change)
         return found[0] if new == old else json.dumps(new, ensure_ascii=False)
 
     with suppress(ValueError, RecursionError):
@@ -82,7 +82,7 @@ def _with_keys_changed(value: Any, change: Callable[[str], str]) -> Any:
         return _changed(value, lambda text: _in_json(text, change))
     changed: dict[str, Any] = {}
     for key, inner in value.items():
-        new = change(key)
+        new = _changed(key, change)
         changed[f"{new} {len(changed)}" if new in changed else new] = _with_keys_changed(inner, change)
     return changed
 

@@ -57,6 +57,10 @@ def shown(value: Any) -> str:
     return repr(value[:40] if isinstance(value, str | bytes) else value)[:40]
 
 
+def is_role(name: Any) -> bool:
+    return str(name).strip().lower() in _ROLES
+
+
 def is_blank(value: Any) -> bool:
     return value is None or value in ("", [], {}) or value != value  # pandas writes NaN for no value
 

@@ -83,13 +83,16 @@ def _of_replies(head: Head, sizes: Mapping[str, int], file: InputFile) -> Guesse
     chats = conversation_columns(head)
     own |= {name.strip().lower(): name for name in chats}
     usable = {key: name for key, name in own.items() if name in chats or name in sizes}
-    chosen = next((name for key, name in usable.items() if _CHOSEN.fullmatch(key)), None)
     prompt = next((usable[key] for key in _PROMPTS if key in usable), None)
     rivals = [name for key, name in usable.items() if _RIVAL.fullmatch(key)]
+    has_text = not usable.keys().isdisjoint(LIKELY_TEXT)
+    sides = [name for key, name in usable.items() if _CHOSEN.fullmatch(key) and (rivals or key == "chosen")]
+    chosen = sides[0] if sides and (not has_text or usable.keys() >= {"chosen", "rejected"}) else None
     numbers = [name for name, cells in head.items() if all(type(cell) in (int, float) for cell in cells)]
     pair = (prompt or "", chosen) if chosen else exchange_columns([*usable.values(), *numbers])
     whole = [name for name in chats if name.lower() in USUAL_CHATS]
-    if not chosen and not whole and (rivals[1:] or any(name.lower().startswith("rejected") for name in rivals)):
+    is_contested = rivals[1:] or any("rejected" in name.lower() for name in rivals)
+    if is_contested and not (chosen or whole or has_text):
         fix = "Write the recipe by hand, with where and assistant or messages for the replies that you want."
         return GuessedKeys(fault=f"{file.name} has rival replies in {some(rivals)}, and none is called chosen. {fix}")
     keys: dict[str, Any]
@@ -101,7 +104,7 @@ def _of_replies(head: Head, sizes: Mapping[str, int], file: InputFile) -> Guesse
         keys = {"messages": list(pair), "train_on": "completion"}
     elif chats and not chosen:
         keys = {"messages": chats[0]}
-    elif pair and pair[0] and (chosen or not usable.keys() & set(LIKELY_TEXT)):
+    elif pair and pair[0] and (chosen or not has_text):
         contexts = [usable[key] for key in _CONTEXTS if usable.get(key) not in (None, *pair)]
         contexts += [own[key] for key in _CONTEXTS[:1] if own.get(key) not in (None, *pair, *contexts)]
         keys = _of_turns([pair[0], *contexts], pair[1], head, own)

@@ -19,6 +19,7 @@ from tokenmill.chat.messages import (
     UnknownFlag,
     content_of,
     is_blank,
+    is_role,
     messages_of,
     parsed,
     shown,
@@ -70,8 +71,8 @@ def is_conversation(cell: Any) -> bool:
             if cell.lstrip("[{ ").startswith(tuple(f"'{key}':" for key in (*ROLE_KEYS, "content"))):
                 return True  # as Python prints one
             cell = json.loads(cell)
-        if isinstance(cell, dict):  # a single message
-            cell = [cell]
+        if isinstance(cell, dict) and any(key.lower() in ROLE_KEYS and is_role(value) for key, value in cell.items()):
+            cell = [cell]  # a single message
         if isinstance(cell, list) and cell:
             first = json.loads(cell[0]) if isinstance(cell[0], str) else cell[0]
             keys = {key.lower() for key in first} if isinstance(first, dict) else set()
@@ -85,10 +86,10 @@ def conversation_columns(head: Mapping[str, list[Any]]) -> list[str]:
     for name, cells in head.items():
         filled = [cell for cell in cells if not is_blank(cell)]
         outer, _, inner = name.rpartition(".")
-        has_content = any(f"{outer}.{key}".lower() in map(str.lower, head) for key in ("content", "value", "text"))
-        as_lists = outer and inner.lower() in ROLE_KEYS and (has_content or all(isinstance(c, list) for c in filled))
-        if filled and (as_lists or 2 * sum(map(is_conversation, filled)) > len(filled)):
-            found.append(outer if as_lists else name)
+        are_roles = all(isinstance(cell, list) or is_role(cell) for cell in filled)
+        is_struct = outer and inner.lower() in ROLE_KEYS and are_roles  # Arrow gives each of its fields by itself
+        if filled and (is_struct or 2 * sum(map(is_conversation, filled)) > len(filled)):
+            found.append(outer if is_struct else name)
     return sorted(dict.fromkeys(found), key=lambda name: name.lower() not in USUAL_CHATS)
 
 
@@ -170,10 +171,8 @@ def _own_turns(row: dict[str, Any], reading: Reading) -> tuple[list[dict[str, An
     """Return a row's messages, and how many of them its last column gave."""
     if reading.assistant:
         asked = "\n\n".join(text for name in reading.user if (text := _text(row[name], name)).strip())
-        reply = _turns(row[reading.assistant], "assistant", reading.assistant, reading)
-        return [{"role": "user", "content": asked}, *reply] if asked or any(m["content"] for m in reply) else [], len(
-            reply
-        )
+        reply = _text(row[reading.assistant], reading.assistant)
+        return [{"role": "user", "content": asked}, {"role": "assistant", "content": reply}] * bool(asked or reply), 1
     *firsts, last = reading.messages
     if not firsts:
         return (messages := messages_of(row[last], reading.style)), len(messages)

@@ -30,8 +30,12 @@ else:
     settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The few long tests start first, so that no worker is left with them at the end."""
+    """Tests that need a server or the corpus are slow. The longest start first, so that none is left to the end."""
+    for item in items:
+        if {"s3_server", "corpus"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.parent.name not in ("flows", "docs"))
 
 

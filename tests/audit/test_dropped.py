@@ -170,6 +170,7 @@ _MEASURE = """() => {
 }"""
 
 
+@pytest.mark.slow
 def test_the_report_is_legible_in_chromium(cleaned):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):

@@ -14,6 +14,8 @@ from tokenmill.loader import Loader
 
 SEQUENCE = 32
 
+pytestmark = pytest.mark.slow
+
 
 def reader(module):
     with warnings.catch_warnings():
@@ -48,7 +50,6 @@ def in_whole_sequences(values):
     return values[: len(values) // SEQUENCE * SEQUENCE]
 
 
-@pytest.mark.slow
 def test_megatron(written):
     module = reader("megatron.core.datasets.indexed_dataset")
     for folder, split, documents, _ in written("megatron"):

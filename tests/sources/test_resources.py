@@ -108,6 +108,7 @@ def zip_of_bzip2(name, megabytes):
     return bytes(data)
 
 
+@pytest.mark.slow
 def test_small_files_that_unpack_to_gigabytes_are_refused_with_nothing_written(project):
     bombs = {
         "x.parquet.zst": (zstd(b"", b"\0"), "does not begin as that format does"),

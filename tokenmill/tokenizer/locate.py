@@ -45,6 +45,10 @@ def _downloaded(repo: str, name: str, revision: str | None) -> Any:
     return try_to_load_from_cache(repo, name, revision=revision)
 
 
+def _absence_mark(repo: str, commit: str, name: str) -> Location:
+    return home() / f"absent/{digest(repo, commit, name)}"
+
+
 def _is_offline() -> bool:
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
@@ -63,7 +67,7 @@ def _cannot_get(repo: str, name: str, error: Exception) -> TokenmillError:
 
 def _hub_file(repo: str, commit: str, name: str) -> bytes | None:
     """Return a file of a model, or None if it has none. The Hub is asked once."""
-    absent = home() / f"absent/{digest(repo, commit, name)}"
+    absent = _absence_mark(repo, commit, name)
     if isinstance(path := _downloaded(repo, name, commit), str):
         return Location(path).read()
     if path or absent.size() is not None:
@@ -147,14 +151,16 @@ def _holds_another_kind(folder: Location) -> bool:
 def _from_hub(choice: TokenizerChoice) -> Location:
     """A tokenizer that has been downloaded is used without a request, so builds work offline and stay the same."""
     if isinstance(path := _downloaded(choice.path, FILE, choice.revision), str):
-        return Location(path)
+        commit = Location(path).parent.name
+        if _downloaded(choice.path, CONFIG, commit) or _absence_mark(choice.path, commit, CONFIG).size() is not None:
+            return Location(path)
     from huggingface_hub import hf_hub_download
 
     try:
         location = Location(hf_hub_download(choice.path, FILE, revision=choice.revision))
     except Exception as error:
         raise _cannot_get(choice.path, FILE, error) from None
-    for name in (SPECIAL_MAP, ADDED, CONFIG):  # so that the next build needs no network
+    for name in (SPECIAL_MAP, ADDED, CONFIG):  # the config last, so that it stands for a whole download
         _hub_file(choice.path, location.parent.name, name)
     return location
 

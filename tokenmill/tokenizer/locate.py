@@ -46,7 +46,9 @@ def _downloaded(repo: str, name: str, revision: str | None) -> Any:
 
 
 def _absence_mark(repo: str, commit: str, name: str) -> Location:
-    return home() / f"absent/{digest(repo, commit, name)}"
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return home() / f"absent/{digest(HF_HUB_CACHE, repo, commit, name)}"
 
 
 def _is_offline() -> bool:

@@ -148,7 +148,7 @@ class Accelerator:
         else:
             self._idle.append(instance)
         ids, offsets = np.asarray(layout.content.data), np.asarray(layout.offsets.data)
-        placeholders = np.flatnonzero(ids >= self._vocab_size) if self._is_rewritten else []
+        placeholders = np.flatnonzero(ids >= self._vocab_size) if self._is_rewritten else offsets[:0]
         return Encoded(ids.astype(self._dtype), offsets), (np.searchsorted(offsets, placeholders, "right") - 1).tolist()
 
     def disagreements(self, texts: list[str]) -> list[int]:

@@ -28,6 +28,7 @@ def publish(request, tmp_path):
     return to_place
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard_tokens", [None, 1100])
 def test_ranges_and_rows_cross_blocks_and_shards(publish, monkeypatch, shard_tokens):
     monkeypatch.setattr(remote, "BLOCK_BYTES", 2048)

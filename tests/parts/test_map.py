@@ -103,6 +103,7 @@ def test_redaction_follows_it_and_reaches_the_examples_of_dropped_rows(project):
     assert built.texts()[0].startswith("keep ") and "mail.org" not in built.texts()[0] + json.dumps(built.manifest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "file"),
     [

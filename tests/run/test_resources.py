@@ -7,9 +7,9 @@ import tracemalloc
 import pytest
 
 from tests.support.project import finish, jsonl, sentences
-from tokenmill import filters as document_filter
+from tokenmill import filters
 from tokenmill.mixing import order
-from tokenmill.tables import records as untaken
+from tokenmill.tables import records
 from tokenmill.tokenizer import encoder
 
 
@@ -45,23 +45,23 @@ def test_memory_does_not_grow_with_the_sources(project, monkeypatch):
 
 def test_windows_that_wait_on_disk_give_the_same_bytes(project, monkeypatch):
     monkeypatch.setattr(order, "WINDOW_DOCUMENTS", 600)
-    monkeypatch.setattr(untaken, "HELD_ROWS", 10)
+    monkeypatch.setattr(records, "HELD_ROWS", 10)
     sources = {f"s{n}": project.write(f"{n}.jsonl", sentences(500, n)) for n in range(6)}
     keys = {"stages": [{"mix": dict.fromkeys(sources, amount)} for amount in ("9k", "all")], "shuffle": True}
     on_disk = project.build(sources, **keys)
     monkeypatch.setattr(order, "SOURCES_IN_MEMORY", 6)
-    monkeypatch.setattr(untaken, "HELD_ROWS", 500)
+    monkeypatch.setattr(records, "HELD_ROWS", 500)
     assert project.build(sources, output="in-memory", **keys).id == on_disk.id
 
 
 def test_many_small_stages_judge_few_rows(project, monkeypatch):
-    judged, judge = [], document_filter.DocumentFilter.judge
+    judged, judge = [], filters.DocumentFilter.judge
 
     def counting(self, columns, asked, claims):
         judged.append(len(columns["length"]) * bool(claims))
         return judge(self, columns, asked, claims)
 
-    monkeypatch.setattr(document_filter.DocumentFilter, "judge", counting)
+    monkeypatch.setattr(filters.DocumentFilter, "judge", counting)
     project.write("a.jsonl", [f"{row:09}" for row in range(50_000)])
     built = project.build({"a": "a.jsonl"}, dedup="exact", stages=[{"mix": {"a": 2000}}] * 100)
     assert len(built.origins()) == 20_000 < sum(judged) < 50_000

@@ -92,8 +92,9 @@ class _PartMaker:
             return parts, not goal or goal.is_met_by(parts)
 
         needs = self._timeline.likely_needs(time)
-        is_local = self._jobs[0].cache.root.is_local
-        for parts, enough in map(look_up, needs) if is_local else ordered_map(lookups, look_up, needs, REMOTE_LOOKUPS):
+        # The pool bounds how many indexes are in memory, however many sources ask at once.
+        ahead = 1 if self._jobs[0].cache.root.is_local else REMOTE_LOOKUPS
+        for parts, enough in ordered_map(lookups, look_up, needs, ahead):
             self._add(parts)
             if not enough:
                 return

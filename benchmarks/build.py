@@ -36,6 +36,7 @@ def fast_peers(bench: Bench, files: list[str], rounds: int) -> dict[str, Run]:
     parquet: dict[str, Callable[[], Run]] = {
         COLD: partial(bench.build, files, "--direct"),
         "gigatoken loop": partial(peer, bench, "gigatoken_loop", files),
+        "reading and encoding alone": partial(peer, bench, "gigatoken_alone", files),
     }
     jsonl: dict[str, Callable[[], Run]] = {
         "tokenmill, JSONL": partial(bench.build, lines, "--direct"),
@@ -47,29 +48,32 @@ def fast_peers(bench: Bench, files: list[str], rounds: int) -> dict[str, Run]:
     runs = in_turns(parquet | jsonl, rounds)
     for cases in (parquet, jsonl):
         require_equal("token counts", {name: runs[name].tokens for name in cases})
-    against = {COLD: "gigatoken loop", "earlier release": COLD}
+    against = {COLD: "gigatoken loop", "earlier release": COLD, "reading and encoding alone": "gigatoken loop"}
     print_table(runs, against | {f"{name}, JSONL": f"{other}, JSONL" for name, other in against.items()})
     return {name: run for name, run in runs.items() if "earlier" not in name}
 
 
 def smollm2(bench: Bench, files: list[str], rounds: int) -> None:
-    """A tokenizer that gigatoken takes only once it is rewritten."""
+    """A tokenizer that gigatoken takes only once it is rewritten, also beside transformers' `tokenizers`."""
     cases = {
         "tokenmill, SmolLM2": partial(bench.build, files, "--direct", tokenizer=SMOL),
         "tokenizers loop": partial(peer, bench, "tokenizers_loop", files, SMOL),
     }
+    if bench.old:
+        cases["on tokenizers 0.2x"] = partial(cases["tokenmill, SmolLM2"], environment={"PYTHONPATH": bench.old})
     runs = in_turns(cases, rounds)
     require_equal("token counts", {name: run.tokens for name, run in runs.items()})
-    print_table(runs, {"tokenmill, SmolLM2": "tokenizers loop"})
+    require_equal("builds", {name: run.printed["id"] for name, run in runs.items() if "loop" not in name})
+    print_table(runs, {"tokenmill, SmolLM2": "tokenizers loop", "on tokenizers 0.2x": "tokenmill, SmolLM2"})
 
 
 def lock(bench: Bench, files: list[str], rounds: int) -> None:
-    """How long the builder's process holds Python's lock, imports aside, against the time of all processes."""
+    """How long the builder holds Python's lock, imports aside, where there are enough workers for processes."""
     record = bench.folder / "samples.txt"
     spy = "py-spy", "record", "--gil", "--nonblocking", "--rate", "250", "--format", "raw", "-o", str(record), "--"
     for name, inputs in (("Parquet", files), ("JSONL", as_web_jsonl(files, bench.folder / "jsonl"))):
-        total = bench.build(inputs, "--direct").processor_seconds
-        bench.build(inputs, "--direct", under=spy)
+        total = bench.build(inputs, "--direct", "--workers", "8").processor_seconds
+        bench.build(inputs, "--direct", "--workers", "8", under=spy)
         stacks = [line.rsplit(" ", 1) for line in record.read_text().splitlines()]
         held = sum(int(samples) for stack, samples in stacks if "importlib._bootstrap" not in stack) / 250
         print(f"\n{name}: the lock is held for {held:.2f} s of {total:.1f} processor seconds, {held / total:.1%}.")
@@ -183,10 +187,11 @@ def main() -> None:
     parser.add_argument("--chart", help="where to write an SVG")
     parser.add_argument("--datatrove-python", help="a Python with datatrove, which needs tokenizers 0.2x")
     parser.add_argument("--earlier", help="a checkout of an earlier release, to measure beside this one")
+    parser.add_argument("--old", help="a folder that `pip install --target` has given tokenizers 0.2x")
     arguments = parser.parse_args()
     files, only = sorted(str(Path(file).resolve()) for file in arguments.files), arguments.only.split(",")
     with scratch(arguments.scratch) as bench:
-        bench.earlier = arguments.earlier
+        bench.earlier, bench.old = arguments.earlier, arguments.old
         bench.build(files[:1], "--direct")  # downloads the tokenizers and warms the disk cache
         bench.build(files[:1], "--direct", tokenizer=SMOL)
         runs = fast_peers(bench, files, arguments.rounds) if "peers" in only else {}

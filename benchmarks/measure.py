@@ -69,6 +69,7 @@ class Bench:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.earlier: str | None = None  # a checkout of an earlier release
+        self.old: str | None = None  # a folder with tokenizers 0.2x
         os.environ.update(TOKENMILL_HOME=str(folder / "home"), PREFECT_HOME=str(folder / "prefect"))
         os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", AWS_EC2_METADATA_DISABLED="true")
         os.environ.pop("PREFECT_API_URL", None)

@@ -33,18 +33,28 @@ def synced(path: Path) -> Iterator[IO[bytes]]:
         os.fsync(sink.fileno())
 
 
-def gigatoken_loop(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
-    """Parquet with a `text` column, or JSONL. Nothing but gigatoken and NumPy is imported."""
+def _by_gigatoken(tokenizer: str, files: list[str]) -> Iterator[Any]:
+    """Encode Parquet with a `text` column, or JSONL. Nothing but gigatoken and NumPy is imported."""
     import gigatoken
-    import numpy as np
 
     definition = json.loads(Path(tokenizer).read_text())
     definition["added_tokens"] = [token for token in definition["added_tokens"] if not token["special"]]
     encoder = gigatoken.Tokenizer.from_json(json.dumps(definition))
+    for file in files:
+        source = gigatoken.ParquetFileSource if file.endswith(".parquet") else gigatoken.JsonlFileSource
+        yield encoder.encode_files(source([file])).layout
+
+
+def gigatoken_alone(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    """Read and encode, and write nothing."""
+    return sum(len(layout.content) + len(layout) for layout in _by_gigatoken(tokenizer, files))
+
+
+def gigatoken_loop(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    import numpy as np
+
     with synced(out / "train.bin") as sink:
-        for file in files:
-            source = gigatoken.ParquetFileSource if file.endswith(".parquet") else gigatoken.JsonlFileSource
-            layout = encoder.encode_files(source([file])).layout
+        for layout in _by_gigatoken(tokenizer, files):
             sink.write(np.insert(np.asarray(layout.content.data).astype(np.uint16), layout.offsets.data[1:], eos))
         return sink.tell() // 2
 

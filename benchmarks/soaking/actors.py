@@ -90,6 +90,7 @@ def _enter(
     scale_down()
     if surroundings.in_processes:
         resources._gains_by_processes = lambda plan: True
+        resources.THREADS_PER_PROCESS = 1
     if surroundings.without:
         GUARDS[surroundings.without]()
     wire = Tripwire(line)

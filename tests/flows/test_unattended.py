@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,9 @@ from tests.support.servers import BIN, stop, wait_for
 
 DEPLOYMENTS = Path(__file__).parents[2] / "deployments"
 
+#: Prefect's client would retry for a minute. Without retries, any outage outlasts them, as one of five minutes does.
+SHORT_CLOCKS = {"PREFECT_CLIENT_MAX_RETRIES": "0"}
+OUTAGE_SECONDS = float(os.environ.get("TOKENMILL_TEST_OUTAGE", 0))
 pytestmark = pytest.mark.slow
 
 
@@ -32,14 +36,13 @@ def test_a_schedule_outlives_ctrl_c_and_its_dashboard_and_tokenizes_only_what_wa
     def serve():
         with log.open("a") as sink:
             every_five_seconds, options = "* * * * * */5", {"stdout": sink, "stderr": sink}
-            return project.start(
-                "serve", recipe, "--cron", every_five_seconds, environment=dashboard.environment, **options
-            )
+            environment = dashboard.environment | ({} if OUTAGE_SECONDS else SHORT_CLOCKS)
+            return project.start("serve", recipe, "--cron", every_five_seconds, environment=environment, **options)
 
     server = serve()
     try:
         wait_for(lambda: "Building scheduled" in log.read_text(), "serve")
-        hub.fault = lambda path, start, end: None if end == 1 or reading.set() or release.wait(100) else 500
+        hub.fault = lambda path, start, end: None if end == 1 or reading.set() or release.wait(1000) else 500
         assert reading.wait(100)
         server.send_signal(signal.SIGINT)
         server.wait(30)
@@ -55,6 +58,7 @@ def test_a_schedule_outlives_ctrl_c_and_its_dashboard_and_tokenizes_only_what_wa
         wait_for(lambda: dashboard.ask("flow_runs/filter", flow_runs=cancelled), "a run that comes due meanwhile")
         dashboard.stop()
         wait_for(lambda: "Waiting for it" in log.read_text(), "word of the dashboard")
+        time.sleep(OUTAGE_SECONDS)
         release.set()
         wait_for(lambda: list(project.folder.glob("out/*/manifest.json")), "the build, with no dashboard", 100)
         project.write("second.jsonl", ["second"])
@@ -67,6 +71,7 @@ def test_a_schedule_outlives_ctrl_c_and_its_dashboard_and_tokenizes_only_what_wa
         stop(server)
         psutil.wait_procs(children, 30)
     assert "1 units tokenized, 2 cached" in dashboard.log(second)
+    assert f"{dashboard.url}/v2/" in log.read_text()
     assert "Traceback" not in log.read_text() and len(log.read_text().splitlines()) < 20
     assert any(
         str(project.folder / "out") in each["data"]
@@ -79,8 +84,9 @@ def test_a_schedule_outlives_ctrl_c_and_its_dashboard_and_tokenizes_only_what_wa
     assert deployment["global_concurrency_limit"] is None  # its lease would end a build in an outage
 
 
-def test_the_work_pool_deployment_runs_from_the_installed_package(project, dashboard, s3, s3_server):
-    recipe = project.recipe({"a": project.write("a.jsonl", ["one"])}, "pooled.yaml", output=s3)
+def test_the_work_pool_deployment_builds_on_dask_to_s3(project, dashboard, cluster, s3, s3_server):
+    cluster.add_worker()
+    recipe = project.recipe({"a": project.write("a.jsonl", ["one"])}, "pooled.yaml", output=s3, cache=f"{s3}-cache")
     environment = (
         os.environ | dashboard.environment | {"PREFECT_API_URL": f"{dashboard.url}/api", "TOKENMILL_RECIPE": recipe}
     )
@@ -101,7 +107,9 @@ def test_the_work_pool_deployment_runs_from_the_installed_package(project, dashb
     assert deployment["global_concurrency_limit"] is None
     assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
 
-    assert run()[0] == "COMPLETED"
+    assert run(dask=cluster.address)[0] == "COMPLETED"
+    with cluster.client(workers=1) as client:
+        assert list(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) == [1]
     assert s3_server.fs.cat_file(f"{s3}/train.bin") == b"o\0n\0e\0\0\1"
     written = s3_server.fs.info(f"{s3}/manifest.json")
     state, log = run()

@@ -1,11 +1,13 @@
 """Worker processes, and how many of them a machine gets."""
 
 import gzip
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
+from collections import Counter
 
 import psutil
 import pytest
@@ -16,7 +18,6 @@ from tests.support.servers import wait_for
 from tokenmill.concurrency import CORES, LISTENER, Submissions, pause, setting, tell
 from tokenmill.errors import TransientError
 from tokenmill.run import processes, resources
-from tokenmill.run import resources as machine
 from tokenmill.run.processes import ProcessWorkers
 
 
@@ -36,12 +37,13 @@ def test_processes_give_the_bytes_columns_and_errors_of_threads_and_nothing_outl
     expected = project.build(sources, {"workers": 2}, **keys)
 
     monkeypatch.setattr(resources, "PROCESS_BYTES", 0)
+    monkeypatch.setattr(resources, "THREADS_PER_PROCESS", 2)
     monkeypatch.setattr("tokenmill.parts.tokenize.unit_slices", None)  # so that this process can read no unit
-    built = project.build(sources, {"workers": 2}, output="processes", cache="cold", **keys)
+    built = project.build(sources, {"workers": 4}, output="processes", cache="cold", **keys)
     assert (built.id, built.tokenized, built.sources) == (expected.id, 2, expected.sources)
     assert built.sources["a"]["dropped"] == {"contaminated": 18}
     project.write("d/c.jsonl", jsonl([{"text": "a", "n": 1}]) + b"broken\n")
-    assert 'source "a": d/c.jsonl, line 2' in project.error(project.build, sources, {"workers": 2})
+    assert 'source "a": d/c.jsonl, line 2' in project.error(project.build, sources, {"workers": 4})
     assert not workers_of(os.getpid())
     wait_for(
         lambda: not any(each.name.startswith("tokenmill") for each in set(threading.enumerate()) - threads),
@@ -57,9 +59,27 @@ def wait_for_cores(count):
     return os.getpid()
 
 
+def meet(folder, count):
+    """Wait until so many jobs run at once, and warn as each of them does."""
+    (folder / str(threading.get_native_id())).touch()
+    wait_for(lambda: len(list(folder.iterdir())) == count, "the other jobs")
+    logging.getLogger("tokenmill").warning("the same words")
+    return os.getpid()
+
+
+def test_jobs_share_a_process_until_its_threads_are_busy_and_their_warning_is_given_once(tmp_path, caplog):
+    workers = ProcessWorkers(4, 2, 1, ())
+    try:
+        jobs = [workers.submit(meet, tmp_path, 4) for _ in range(4)]
+        assert sorted(Counter(job.result(60) for job in jobs).values()) == [2, 2]
+    finally:
+        workers.shutdown()
+    assert caplog.messages == ["the same words"]
+
+
 def test_a_job_is_heard_lent_idle_cores_stopped_and_its_death_is_a_passing_fault(monkeypatch):
     monkeypatch.setattr(processes, "LENDING_SECONDS", 0)
-    workers, heard = ProcessWorkers(2, 1, ()), []
+    workers, heard = ProcessWorkers(2, 1, 1, ()), []
     try:
         with setting(LISTENER, heard.append), Submissions(workers) as running:
             running.submit(wait_for_cores, 2)
@@ -79,7 +99,7 @@ def test_a_script_with_no_main_guard_runs_once_and_its_workers_die_with_it(proje
     for number in range(2):
         project.write(f"d/{number}.jsonl", jsonl(["word " * 2000]) * 2600)
     recipe = project.recipe({"a": "d"})
-    script = f"print('ran', flush=True)\nimport tokenmill\ntokenmill.build({recipe!r}, direct=True, workers=2)\n"
+    script = f"print('ran', flush=True)\nimport tokenmill\ntokenmill.build({recipe!r}, direct=True, workers=5)\n"
     run = subprocess.Popen(
         [sys.executable, project.folder / project.write("script.py", script)], stdout=-1, stderr=-1, text=True
     )
@@ -104,8 +124,8 @@ def test_a_script_with_no_main_guard_runs_once_and_its_workers_die_with_it(proje
 def test_the_default_follows_the_mask_and_the_container(project, monkeypatch, membership, files, workers):
     for name, text in (files | {"membership": membership}).items():
         project.write(name, text + "\n")
-    monkeypatch.setattr(machine, "CGROUPS", project.folder)
-    monkeypatch.setattr(machine, "MEMBERSHIPS", project.folder / "membership")
+    monkeypatch.setattr(resources, "CGROUPS", project.folder)
+    monkeypatch.setattr(resources, "MEMBERSHIPS", project.folder / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     monkeypatch.setattr(os, "sysconf", lambda name: 1 << 20)
-    assert machine.default_workers() == workers
+    assert resources.default_workers() == workers

@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 from huggingface_hub import hf_hub_download
 
 from tests.support.project import library, library_encoder, sentences
 from tokenmill.audit.verify import verify
 from tokenmill.loader import TokenStore
 from tokenmill.tokenizer import accelerator, encoder
+from tokenmill.train_tokenizer import trainer
 
 E = 50256
 
@@ -156,12 +158,12 @@ def test_a_failed_spot_check_redoes_every_accelerated_part(project, gpt2, monkey
     sources = {name: project.write(f"{name}.jsonl", rows) for name, rows in texts.items()}
     honest_encode, honest_agrees = accelerator.Accelerator.encode, encoder.CheckedTokenizer._agrees
 
-    def faulty(self, texts, as_bytes):
-        encoded = honest_encode(self, texts, as_bytes)
+    def faulty(self, texts):
+        encoded = honest_encode(self, texts)
         return encoded._replace(tokens=encoded.tokens ^ 1)
 
     def half_blind(self, texts, *rest):
-        return texts[0].startswith(b"unseen") or honest_agrees(self, texts, *rest)
+        return texts[0].as_py().startswith(b"unseen") or honest_agrees(self, texts, *rest)
 
     monkeypatch.setattr(accelerator.Accelerator, "encode", faulty)
     monkeypatch.setattr(encoder.CheckedTokenizer, "_agrees", half_blind)
@@ -240,3 +242,34 @@ def test_digits_numerals_and_missing_bytes_under_smollm2(project, seed):
     )
     assert [each[:-1].tolist() for each in built.documents()] == library_encoder(path)(texts)
     assert built.manifest["tokenizer"]["encoders"][0].startswith("gigatoken")
+
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+#: By family: the pattern that cuts words, the normalizer, and whether a known word skips the merges.
+SHAPES = {
+    "llama3": (_CONTRACTIONS + r"\p{N}{1,3}" + _REST, None, True),
+    "qwen": (_CONTRACTIONS + r"\p{N}" + _REST, {"type": "NFC"}, False),
+}
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_the_shapes_of_llama_and_qwen_are_accelerated(project, family):
+    (pattern, normalizer, ignore_merges), chance = SHAPES[family], random.Random(1)
+    pieces = [*"0123456789", " ", "  ", "\n", "\r\n", ".", "):", "the", "The", "'S", "'ll", "e\u0301", "é", "中", "²"]
+    texts = [f"x{n}" + "".join(chance.choices(pieces, k=40)) for n in range(1000)]
+    merges = trainer.by_rustbpe(trainer.SEPARATOR.join(map(str.encode, texts[::2])), 500, pattern)
+    definition = json.loads(trainer.tokenizer_files(merges, ["<|endoftext|>"], pattern)["tokenizer.json"])
+    definition |= {"normalizer": normalizer, "model": definition["model"] | {"ignore_merges": ignore_merges}}
+    path = project.folder / project.write(f"{family}.json", json.dumps(definition))
+    built = project.build({"a": project.write("a.jsonl", texts)}, tokenizer=str(path))
+    assert [each[:-1].tolist() for each in built.documents()] == library_encoder(path)(texts)
+    assert built.manifest["tokenizer"]["encoders"][0].startswith("gigatoken")
+
+
+def test_the_slow_way_is_said_with_its_cure_where_there_is_one(project, monkeypatch, caplog):
+    monkeypatch.setattr(encoder, "_loaded", {})
+    project.build({"a": project.write("a.jsonl", ["Hello."])}, tokenizer="google-t5/t5-small")
+    said = [each for each in caplog.messages if "gigatoken cannot encode google-t5/t5-small" in each]
+    assert len(said) == tokenizers.__version__.startswith("0.")
+    assert all("pip install 'tokenizers>=1'" in each for each in said)

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache, partial
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ PAGE_BYTES = 1 << 20
 MAPPED_PARTS = 8192
 #: Arrow keeps a string of up to this size inside its view.
 INLINE_BYTES = 12
+#: The splits are packed side by side. With these, only one of them checks a part.
+_CHECKING = [Lock() for _ in range(64)]
 
 
 @lru_cache(maxsize=4)
@@ -78,7 +81,7 @@ class PartPool:
             with pa.memory_map(location.url) as file:  # unlike Python's own map, this one holds no descriptor
                 return file.read_buffer(receipt.token_bytes)
 
-        with reading_part(receipt):
+        with reading_part(receipt), _CHECKING[part % len(_CHECKING)]:
             mapping, status = mapped(), os.stat(location.url)
             if self._checked.get(part) != (stamp := (status.st_ino, status.st_size, status.st_ctime_ns)):
                 # The check has a mapping of its own, whose pages are let go at once.

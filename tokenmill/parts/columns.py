@@ -8,34 +8,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from tokenmill.digest import cache_key
 from tokenmill.parts.cache import OF_TOKENS, Index, PartCache, Receipt
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
 from tokenmill.tables.hashing import HASH
-from tokenmill.tokenizer.utf8 import text_buffer
-
-#: Above this mean size, copying documents costs more than slicing them one by one.
-_COPIED_BYTES = 512
+from tokenmill.tokenizer.utf8 import run_hashes, text_buffer
 
 
 def identities(tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Hash the tokens of documents that lie end to end, BOS and EOS included, in the tokenizer's own dtype."""
     offsets = np.append(0, np.cumsum(lengths, dtype=np.int64)) * tokens.itemsize
-    if tokens.nbytes > _COPIED_BYTES * len(lengths):
-        edges = offsets.tolist()
-        documents = list(map(tokens.view(np.uint8).data.__getitem__, map(slice, edges, edges[1:])))
-    else:
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(tokens)]
-        documents = pa.Array.from_buffers(pa.large_binary(), len(lengths), buffers).to_pylist()
-    return np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, documents)), HASH)
+    return np.frombuffer(run_hashes(tokens.view(np.uint8), offsets), HASH)
 
 
 def text_hashes(texts: pa.LargeBinaryArray) -> np.ndarray:
-    data, offsets = text_buffer(texts)
-    return identities(data, np.diff(offsets))
+    return np.frombuffer(run_hashes(*text_buffer(texts)), HASH)
 
 
 @dataclass(frozen=True)

@@ -195,6 +195,11 @@ class Source(Input):
         """Whether the text that is encoded may differ from the text that is read."""
         return bool(self.map or self.redact or self.masked)
 
+    @property
+    def runs_python(self) -> bool:
+        """Whether each document goes through code that holds Python's lock."""
+        return bool(self.transforms or self.language)
+
 
 class Evaluation(Input):
     name: Text | None = None

@@ -22,7 +22,7 @@ from tokenmill.inputs.hub import STREAMED
 from tokenmill.inputs.stored import check_unchanged, open_bytes
 from tokenmill.inputs.units import InputFile
 from tokenmill.plan.preflight import probe_name
-from tokenmill.run.worker import hear, packed_job, run_packed
+from tokenmill.run.worker import LogLine, hear, packed_job, run_packed
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
 
@@ -112,6 +112,7 @@ class Cluster(Workers):
         self._name, self._address, self._residents = f"tokenmill-{uuid.uuid4().hex}", address, residents
         self._jobs: dict[int, tuple[Future[Any], Context]] = {}
         self._numbers, self._idle_since, self._stack = count(), 0.0, ExitStack()
+        self._logged: set[LogLine] = set()
         self.lost = False
         try:
             self._client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -180,7 +181,7 @@ class Cluster(Workers):
     def _hear(self, event: tuple[float, tuple[int, bytes]]) -> None:
         number, news = event[1]
         if job := self._jobs.get(number):
-            job[1].copy().run(hear, pickle.loads(news))
+            job[1].copy().run(hear, pickle.loads(news), self._logged)
 
     def _settle(self, number: int, error: BaseException | None, result: Any = None) -> None:
         if (job := self._jobs.pop(number, None)) and job[0].set_running_or_notify_cancel():

@@ -9,8 +9,10 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from math import ceil
 from multiprocessing.connection import Connection, Pipe
 from threading import Lock
 from typing import Any, TypeVar
@@ -19,7 +21,7 @@ import psutil
 
 from tokenmill.concurrency import STOP, Stopped, Threads, Workers, check_stop
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.run.worker import hear, packed_job
+from tokenmill.run.worker import LogLine, hear, packed_job
 
 R = TypeVar("R")
 log = logging.getLogger("tokenmill")
@@ -50,26 +52,25 @@ class _Lane:
 
 
 class ProcessWorkers(Workers):
-    def __init__(self, cores: int, lanes: int, residents: Sequence[object]) -> None:
-        """A process for each core, started when a job finds none idle. Each takes `lanes` jobs at once."""
-        self.slots, self._cores, self._lanes_each, self._residents = cores * lanes, cores, lanes, residents
+    def __init__(self, cores: int, threads: int, lanes: int, residents: Sequence[object]) -> None:
+        """Share the cores among processes of `threads` each, which start when a job finds the others full.
+
+        Each thread takes `lanes` jobs at once.
+        """
+        self._cores, self._threads_each, self._lanes_each, self._residents = cores, threads, threads * lanes, residents
+        self.slots, self._most_processes = cores * lanes, ceil(cores / threads)
         self._threads, self._lock = Threads(self.slots, "tokenmill-lane"), Lock()
         self._lanes: list[_Lane] = []
         self._busy: set[_Lane] = set()
+        self._logged: set[LogLine] = set()
         self._closed = False
 
     def _start_process(self) -> None:
         ours, theirs = zip(*(Pipe() for _ in range(self._lanes_each)), strict=True)
         descriptors = [each.fileno() for each in theirs]
+        numbers = self._threads_each, self._cores, *descriptors
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "tokenmill.run.worker",
-                str(self._cores),
-                *map(str, descriptors),
-            ],
+            [sys.executable, "-P", "-m", "tokenmill.run.worker", *map(str, numbers)],
             stdin=subprocess.PIPE,  # which closes when the builder ends, and so ends the worker
             stdout=2,  # what a `map` prints must not reach the output of --json
             pass_fds=descriptors,
@@ -85,18 +86,16 @@ class ProcessWorkers(Workers):
             if self._closed:
                 raise Stopped("the build was stopped")
             self._lanes = [lane for lane in self._lanes if lane.process.poll() is None]
-            working = {lane.process for lane in self._busy}
-            if len(self._lanes) < self.slots and all(lane.process in working for lane in self._lanes):
+            jobs, processes = Counter(lane.process for lane in self._busy), {lane.process for lane in self._lanes}
+            if len(processes) < self._most_processes and all(jobs[each] >= self._threads_each for each in processes):
                 self._start_process()
-            lane = min(
-                (each for each in self._lanes if each not in self._busy), key=lambda each: each.process in working
-            )
+            lane = min((each for each in self._lanes if each not in self._busy), key=lambda each: jobs[each.process])
             self._busy.add(lane)
             return lane
 
     def _share(self) -> int:
         with self._lock:
-            return self._cores // len({lane.process for lane in self._busy})
+            return max(self._cores // len({lane.process for lane in self._busy}), self._threads_each)
 
     def _see_through(self, lane: _Lane, packed: bytes, subject: object) -> tuple[bool, Any]:
         connection, stop = lane.connection, STOP.get()
@@ -105,7 +104,7 @@ class ProcessWorkers(Workers):
             connection.send(("residents", (self._residents, settings)))
             lane.greeted = True
         connection.send(("job", packed))
-        lending_from, cores = time.monotonic() + LENDING_SECONDS, 1
+        lending_from, cores = time.monotonic() + LENDING_SECONDS, self._threads_each
         heard, patience = time.monotonic(), SILENT_SECONDS
         while True:
             if (silence := time.monotonic() - heard) > patience:
@@ -119,7 +118,7 @@ class ProcessWorkers(Workers):
                 kind, content = connection.recv()
                 if kind != "news":
                     return kind == "result", content
-                hear(content)
+                hear(content, self._logged)
             if stop and stop.is_set():
                 connection.send(("stop", None))
                 stop = None

@@ -93,6 +93,9 @@ REMOTE_LOOKUPS = 16
 PROCESS_BYTES = 48 << 20
 #: A byte that goes through a template or the user's function holds that lock about this many times as long.
 PYTHON_WEIGHT = 4
+#: Arrow reads these outside that lock. So several threads can share a process, and load the tokenizer once.
+_NATIVE_FORMATS = {"parquet", "arrow", "jsonl"}
+THREADS_PER_PROCESS = 4
 #: Other file systems may exist only in the caller's process, and an HTTP server with no ranges is downloaded once.
 _PROCESS_PROTOCOLS = {"file", "s3", "s3a", "gs", "gcs", "az", "abfs", "hf", "hub"}
 
@@ -103,13 +106,19 @@ def _can_use_processes(plan: Plan) -> bool:
     return protocols <= _PROCESS_PROTOCOLS and bool(sys.executable)
 
 
+def _threads_each(plan: Plan) -> int:
+    """Return how many threads can share a process without waiting for Python's lock."""
+    formats = {unit.files[0].format for inputs in plan.sources.values() for unit in inputs.units}
+    in_python = any(plan.recipe.sources[name].runs_python for name in plan.sources)
+    return 1 if in_python or not formats <= _NATIVE_FORMATS else THREADS_PER_PROCESS
+
+
 def _gains_by_processes(plan: Plan) -> bool:
-    """Tell whether worker processes would be faster. One unit shares its batches among threads."""
+    """Tell whether there is enough to read to pay for processes. One unit shares its batches among threads."""
     to_read = 0
     for name, inputs in plan.sources.items():
         stored, budget = sum(unit.size for unit in inputs.units), plan.curriculum.budget(name)
-        given = plan.recipe.sources[name]
-        weight = PYTHON_WEIGHT if given.masked or given.map else 1
+        weight = PYTHON_WEIGHT if plan.recipe.sources[name].runs_python else 1
         to_read += weight * (stored if budget is None else min(stored, 2 * budget))
     return sum(len(inputs.units) for inputs in plan.sources.values()) > 1 and to_read >= PROCESS_BYTES
 
@@ -135,7 +144,9 @@ class Resources:
         self._lanes = 1 if local else 2
         # Only a process can be stopped while a `map` is stuck, and only its crash leaves anyone to report it.
         has_map = any(plan.recipe.sources[name].map for name in plan.sources)
-        self._in_processes = _can_use_processes(plan) and (has_map or (self._cores > 1 and _gains_by_processes(plan)))
+        self._threads_each = min(_threads_each(plan), self._cores)
+        gains = self._cores > self._threads_each and _gains_by_processes(plan)
+        self._in_processes = _can_use_processes(plan) and (has_map or gains)
         self._refusal: TokenmillError | None = None
         self._staging: Location | None = None
 
@@ -168,7 +179,8 @@ class Resources:
             return self._connected(plan.options.dask)
         with self._lock:
             if self._in_processes and self._processes is None:
-                self._processes = ProcessWorkers(self._cores, self._lanes, (plan.tokenizer, plan.evaluation_sets))
+                residents = plan.tokenizer, plan.evaluation_sets
+                self._processes = ProcessWorkers(self._cores, self._threads_each, self._lanes, residents)
                 self._stack.callback(self._processes.shutdown, cancel_futures=True)
             return self._processes or self._threads
 
@@ -183,7 +195,7 @@ class Resources:
     def for_shards(self) -> tuple[Workers, bool]:
         """Return the workers that pack, and whether to cut the packing into jobs.
 
-        And whether to cut the packing into jobs. One machine alone would fetch a remote part once for each.
+        One machine alone would fetch a remote part once for each.
         """
         plan = self._plan
         if not plan.recipe.shard_tokens:

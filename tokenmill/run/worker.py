@@ -63,12 +63,13 @@ def run_packed(
         return cores.run_job(job, *arguments)
 
 
-def hear(news: object) -> None:
-    """Back in the builder, in the context of the job's submitter."""
-    if isinstance(news, LogLine):
-        log.log(news.level, "%s", news.text)
-    else:
+def hear(news: object, logged: set[LogLine]) -> None:
+    """Pass on a job's news in the builder. What several workers log alike is logged once."""
+    if not isinstance(news, LogLine):
         tell(news)
+    elif news not in logged:
+        logged.add(news)
+        log.log(news.level, "%s", news.text)
 
 
 #: Errors of these packages are sure to survive the way back.
@@ -76,8 +77,8 @@ _KNOWN = "builtins", "tokenmill"
 
 
 class _Server:
-    def __init__(self, most_cores: int) -> None:
-        self._cores, self._sending = Cores(1, most_cores), Lock()
+    def __init__(self, own_cores: int, most_cores: int) -> None:
+        self._own_cores, self._cores, self._sending = own_cores, Cores(own_cores, most_cores), Lock()
         self._residents: Any = None
 
     def _send(self, connection: Connection, kind: str, content: object) -> None:
@@ -104,7 +105,7 @@ class _Server:
 
                             fsspec.config.conf.update(settings)
                     case "job", packed:
-                        self._cores.count, stop = 1, Event()
+                        self._cores.count, stop = self._own_cores, Event()
                         thread.submit(self._run, connection, packed, stop)
                     case "cores", count:
                         self._cores.count = count
@@ -119,11 +120,11 @@ def _end_with_builder() -> None:
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
 
-def main(most_cores: int, *descriptors: int) -> None:
+def main(own_cores: int, most_cores: int, *descriptors: int) -> None:
     _end_with_builder()
     sys.stdout = sys.stderr
     gc.set_threshold(50_000)  # imports and JSON rows make many objects and no garbage
-    server = _Server(most_cores)
+    server = _Server(own_cores, most_cores)
     first, *others = (partial(server.serve, Connection(each)) for each in descriptors)
     import tokenmill.parts.tokenize  # noqa: F401  # on one thread, before any lane unpacks a job
 
@@ -133,4 +134,6 @@ def main(most_cores: int, *descriptors: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    from tokenmill.run import worker  # by its own name, or the builder could not unpickle a `LogLine`
+
+    worker.main(*map(int, sys.argv[1:]))

@@ -176,12 +176,12 @@ class Accelerator:
             self._try_characters(unseen)
         return np.unique(np.searchsorted(offsets, at[self._verdicts[points] == _DISPUTED], "right") - 1).tolist()
 
-    def encode(self, texts: pa.LargeBinaryArray, as_bytes: list[bytes]) -> Encoded:
+    def encode(self, texts: pa.LargeBinaryArray) -> Encoded:
         encoded, lacking = self._encode(_as_awkward(texts))
         if not (disputed := sorted({*lacking, *self._disputed(texts)})):
             return encoded
         documents = np.split(encoded.tokens, encoded.offsets[1:-1])
-        redone = self._reference.encode([as_bytes[index].decode() for index in disputed])
+        redone = self._reference.encode([texts[index].as_py().decode() for index in disputed])
         for order, index in enumerate(disputed):
             documents[index] = redone.document(order)
         return Encoded.of(documents, self._dtype)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
 from tokenmill.concurrency import Stopped, Threads, pause
 from tokenmill.digest import cache_key
@@ -22,11 +21,16 @@ from tokenmill.storage.sync import try_lock
 from tokenmill.tokenizer.accelerator import Accelerator
 from tokenmill.tokenizer.reference import Encoded, Reference, plain_definition
 from tokenmill.tokenizer.resolve import Tokenizer
+from tokenmill.tokenizer.utf8 import run_hashes, strings, text_buffer
 
 log = logging.getLogger("tokenmill")
 
 SPOT_CHECK_BYTES = 16 << 10
 LARGE_BATCH_BYTES = 14 << 20
+_SLOW_WAY = (
+    "gigatoken cannot encode %s (%s), and %s is over ten times slower than version 1. To be fast, build in an "
+    "environment without transformers: pip install 'tokenizers>=1'."
+)
 
 
 class SpotCheckFailed(Exception):
@@ -48,14 +52,15 @@ def _accelerator(
     """
     try:
         verdict = tokenizer.sha256, tokenizer.eos, tokenizer.bos, parse_specials, version("gigatoken"), Reference.name
-        if (refusal := home() / f"refused/{cache_key(verdict)}").size() is not None:
-            return None
-        try:
-            return Accelerator(tokenizer, definition, reference)
-        except (ValueError, RuntimeError, NotImplementedError) as error:
-            refusal.write(str(error).encode())
-            log.info("gigatoken does not support %s: %s", tokenizer.name, error)
-            return None
+        refusal = home() / f"refused/{cache_key(verdict)}"
+        if (why := refusal.read_if_present()) is None:
+            try:
+                return Accelerator(tokenizer, definition, reference)
+            except (ValueError, RuntimeError, NotImplementedError) as error:
+                refusal.write(why := str(error).encode())
+        if Reference.is_slow:
+            log.warning(_SLOW_WAY, tokenizer.name, why.decode()[:200], Reference.name)
+        return None
     except (KeyboardInterrupt, SystemExit, Stopped):
         raise
     except BaseException as error:  # a Rust panic is no Exception
@@ -104,14 +109,13 @@ class CheckedTokenizer:
             return self._encode(texts, spot_check)
 
     def _encode(self, texts: pa.LargeBinaryArray, spot_check: bool) -> tuple[Encoded, bytes]:
-        as_bytes = texts.to_pylist()
-        hashes = b"".join(map(xxhash.xxh3_128_digest, as_bytes))
-        if self._accelerator:
-            encoded = self._accelerator.encode(texts, as_bytes)
-            if spot_check and as_bytes and not self._agrees(as_bytes, encoded, hashes[0]):
-                raise SpotCheckFailed
-            return encoded, hashes
-        return self.by_reference(list(map(bytes.decode, as_bytes))), hashes
+        hashes = run_hashes(*text_buffer(texts))
+        if not self._accelerator:
+            return self.by_reference(strings(texts)), hashes
+        encoded = self._accelerator.encode(texts)
+        if spot_check and len(texts) and not self._agrees(texts, encoded, hashes[0]):
+            raise SpotCheckFailed
+        return encoded, hashes
 
     def by_reference(self, texts: list[str]) -> Encoded:
         try:
@@ -155,13 +159,11 @@ class CheckedTokenizer:
         offsets = np.append(0, np.cumsum(ends - starts - opens - closes))
         return Encoded(np.delete(encoded.tokens, np.append(starts[opens], ends[closes] - 1)), offsets)
 
-    def _agrees(self, texts: list[bytes], encoded: Encoded, luck: int) -> bool:
+    def _agrees(self, texts: pa.LargeBinaryArray, encoded: Encoded, luck: int) -> bool:
         """Compare a stretch of the batch, of at least one document, with the reference's tokens for it."""
-        first = last = luck * len(texts) >> 8
-        size = 0
-        while last < len(texts) and size < SPOT_CHECK_BYTES:
-            size, last = size + len(texts[last]), last + 1
-        expected = self._reference.encode([text.decode() for text in texts[first:last]])
+        first, edges = luck * len(texts) >> 8, text_buffer(texts)[1]
+        last = min(int(np.searchsorted(edges, edges[first] + SPOT_CHECK_BYTES)), len(texts))
+        expected = self._reference.encode(strings(texts[first:last]))
         offsets = encoded.offsets[first : last + 1]
         same_tokens = np.array_equal(expected.tokens, encoded.tokens[offsets[0] : offsets[-1]])
         return same_tokens and np.array_equal(expected.offsets, offsets - offsets[0])

@@ -43,6 +43,7 @@ def plain_definition(tokenizer: Tokenizer, parse_specials: bool = False) -> dict
 
 class Reference:
     name = f"tokenizers {tokenizers.__version__}"
+    is_slow = tokenizers.__version__.startswith("0.")
 
     def __init__(self, tokenizer: Tokenizer, definition: dict[str, Any]) -> None:
         self._dtype = tokenizer.dtype

@@ -4,6 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import xxhash
+
+#: Above this mean size, copying runs of bytes costs more than slicing them one by one.
+_COPIED_BYTES = 512
 
 
 def binary_array(values: Sequence[bytes]) -> pa.LargeBinaryArray:
@@ -19,6 +23,22 @@ def text_buffer(texts: pa.LargeBinaryArray) -> tuple[np.ndarray, np.ndarray]:
         return np.empty(0, np.uint8), np.zeros(len(texts) + 1, np.int64)
     offsets = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, 8 * texts.offset)
     return np.frombuffer(texts.buffers()[2], np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def strings(texts: pa.LargeBinaryArray) -> list[str]:
+    return texts.view(pa.large_string()).to_pylist()
+
+
+def run_hashes(data: np.ndarray, offsets: np.ndarray) -> bytes:
+    """Return 16 bytes of hash for each run of bytes between the offsets."""
+    count = len(offsets) - 1
+    if len(data) > _COPIED_BYTES * count:
+        edges = offsets.tolist()
+        runs = map(data.data.__getitem__, map(slice, edges, edges[1:]))
+    else:
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+        runs = pa.Array.from_buffers(pa.large_binary(), count, buffers).to_pylist()
+    return b"".join(map(xxhash.xxh3_128_digest, runs))
 
 
 def code_points(data: np.ndarray, lowest_lead: int = 0xC0) -> tuple[np.ndarray, np.ndarray]:

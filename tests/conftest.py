@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.servers import S3Server, free_port, wait_for
+from tests.support.servers import DaskCluster, S3Server, free_port, wait_for
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -89,6 +89,15 @@ def s3_server(tmp_path_factory):
 def s3(s3_server):
     """The URL of an empty prefix on the S3 server. `s3_server.fs` is a client for it."""
     return f"s3://tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def cluster(tmp_path, s3_server):
+    """Started after S3, so that workers have its credentials in their environment."""
+    (tmp_path / "dask").mkdir()
+    running = DaskCluster(tmp_path / "dask")
+    yield running
+    running.close()
 
 
 @pytest.fixture

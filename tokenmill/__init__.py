@@ -11,13 +11,19 @@ from tokenmill.version import VERSION
 
 if TYPE_CHECKING:
     from tokenmill.api import build
+    from tokenmill.audit.tracing.find import find
     from tokenmill.audit.tracing.trace import trace
     from tokenmill.recipe.model import Recipe
 
 __version__ = VERSION
-__all__ = ["Recipe", "TokenmillError", "build", "trace"]
+__all__ = ["Recipe", "TokenmillError", "build", "find", "trace"]
 
-_HOMES = {"build": "tokenmill.api", "Recipe": "tokenmill.recipe.model", "trace": "tokenmill.audit.tracing.trace"}
+_HOMES = {
+    "build": "tokenmill.api",
+    "Recipe": "tokenmill.recipe.model",
+    "trace": "tokenmill.audit.tracing.trace",
+    "find": "tokenmill.audit.tracing.find",
+}
 
 
 def __getattr__(name: str) -> Any:

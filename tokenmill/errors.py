@@ -58,6 +58,13 @@ class TransientError(TokenmillError):
     """A network or server fault that outlasted its retries. The same command may work later."""
 
 
+def needs_clean(what: str, package: str, other_way: str = "") -> TokenmillError:
+    return TokenmillError(
+        f"{what} needs {package}. Install tokenmill's clean extra: pip install '.[clean]' in its folder, "
+        f"or pip install {package}.{other_way}"
+    )
+
+
 def raise_together(problems: list[str], where: str) -> None:
     """Report every problem in one error, so that one edit can fix them all."""
     if len(problems) == 1:

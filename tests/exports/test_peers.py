@@ -100,3 +100,18 @@ def test_olmo_core_reads_the_masks_and_finds_the_same_documents(project, tmp_pat
     assert list(edges) == list(pairwise(built.offsets()))
     with pytest.raises(TokenmillError, match="holds loss masks"):
         Loader(tmp_path / "to", dtype="uint16", batch_size=1, seq_len=8)
+
+
+def test_what_their_own_writers_make_is_a_source(project):
+    import torch
+
+    documents = [[*text.encode(), 256] for text in ("one text", "another", "a third")]
+    builder = reader("megatron.core.datasets.indexed_dataset").IndexedDatasetBuilder(str(project.folder / "m.bin"))
+    tokenized = reader("datatrove.pipeline.tokens.tokenizer").TokenizedFile(str(project.folder / "d"), "a.ds")
+    for ids in documents:
+        builder.add_document(torch.tensor(ids), [2, len(ids) - 2])
+        tokenized.write(ids, None)
+    builder.finalize(str(project.folder / "m.idx"))
+    tokenized.close()
+    for source in ("m.idx", {"path": "d", "format": "tokens"}):
+        assert [each.tolist() for each in project.build({"a": source}).documents()] == documents

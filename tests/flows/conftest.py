@@ -7,7 +7,7 @@ import urllib.request
 import pytest
 
 from tests.support.project import COMMAND
-from tests.support.servers import BIN, answers, free_port, listening, stop, wait_for
+from tests.support.servers import answers, free_port, listening, wait_for
 from tokenmill.storage.retry import http_status, retrying
 
 FINAL = "COMPLETED", "FAILED", "CANCELLED", "CRASHED"
@@ -75,42 +75,3 @@ def dashboard(tmp_path_factory):
     server.stop()
     with pytest.raises(ConnectionError):
         listening(server.port)
-
-
-class DaskCluster:
-    def __init__(self, folder):
-        self.folder, self.workers, port = folder, [], free_port()
-        self.address = f"tcp://127.0.0.1:{port}"
-        self.scheduler = self._start("scheduler", "--port", str(port), "--dashboard-address", "127.0.0.1:0")
-
-    def _start(self, *arguments, environment=None):
-        command = [BIN / "dask", *arguments, "--host", "127.0.0.1", "--no-dashboard"]
-        with open(self.folder / "dask.log", "ab") as log:
-            return subprocess.Popen(
-                command, env=os.environ | (environment or {}), cwd=self.folder, stdout=log, stderr=log
-            )
-
-    def add_worker(self, **environment):
-        options = "--nthreads", "1", "--no-nanny", "--dashboard-address", "127.0.0.1:0"
-        self.workers.append(self._start("worker", self.address, *options, environment=environment))
-        return self.workers[-1]
-
-    def client(self, workers):
-        from distributed import Client
-
-        client = Client(self.address, set_as_default=False)
-        wait_for(lambda: len(client.nthreads()) == workers, "the Dask workers")
-        return client
-
-    def close(self):
-        for process in (*self.workers, self.scheduler):
-            stop(process)
-
-
-@pytest.fixture
-def cluster(tmp_path, s3_server):
-    """Started after S3, so that workers have its credentials in their environment."""
-    (tmp_path / "dask").mkdir()
-    running = DaskCluster(tmp_path / "dask")
-    yield running
-    running.close()

@@ -97,3 +97,33 @@ class S3Server:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+
+class DaskCluster:
+    def __init__(self, folder):
+        self.folder, self.workers, port = folder, [], free_port()
+        self.address = f"tcp://127.0.0.1:{port}"
+        self.scheduler = self._start("scheduler", "--port", str(port), "--dashboard-address", "127.0.0.1:0")
+
+    def _start(self, *arguments, environment=None):
+        command = [BIN / "dask", *arguments, "--host", "127.0.0.1", "--no-dashboard"]
+        with open(self.folder / "dask.log", "ab") as log:
+            return subprocess.Popen(
+                command, env=os.environ | (environment or {}), cwd=self.folder, stdout=log, stderr=log
+            )
+
+    def add_worker(self, **environment):
+        options = "--nthreads", "1", "--no-nanny", "--dashboard-address", "127.0.0.1:0"
+        self.workers.append(self._start("worker", self.address, *options, environment=environment))
+        return self.workers[-1]
+
+    def client(self, workers):
+        from distributed import Client
+
+        client = Client(self.address, set_as_default=False)
+        wait_for(lambda: len(client.nthreads()) == workers, "the Dask workers")
+        return client
+
+    def close(self):
+        for process in (*self.workers, self.scheduler):
+            stop(process)

@@ -100,7 +100,7 @@ def _inputs(manifest: Manifest, names: list[str]) -> RenderableType:
             f"{len(source['inputs']):,}" + (f" of {source['files']:,}" if source.get("unread") else ""),
             size(sum(record["size"] for record in source["inputs"])),
             facts.used(source),
-            f"{source['bytes_per_token']:.2f}",
+            facts.bytes_per_token(source),
             source["revision"] or "-",
         ]
         for name, source in manifest["sources"].items()

@@ -1,10 +1,11 @@
-"""The rows of documents that are known by their byte in a JSONL input."""
+"""The rows of documents that are known by their byte in a JSONL or token file."""
 
 import numpy as np
 
 from tokenmill.audit.terminal import advance, working
 from tokenmill.errors import TokenmillError
 from tokenmill.format.manifest import InputRecord, Manifest, sources_of
+from tokenmill.inputs.files import row_ends
 from tokenmill.inputs.stored import InputChanged, check_unchanged, open_bytes
 from tokenmill.inputs.units import InputFile
 from tokenmill.storage.location import Location
@@ -32,7 +33,7 @@ class _LineCounter:
         with open_bytes(self._file, spans) as stored, working(f"counting the rows of {self._file.name}", len(spans)):
             for block, (start, end) in zip(needed, spans, strict=True):
                 stored.seek(start)
-                feeds = start + np.flatnonzero(np.frombuffer(stored.read(end - start), np.uint8) == ord("\n"))
+                feeds = row_ends(self._file, start, stored.read(end - start))
                 if block + 1 == len(self._before):
                     self._before.append(self._before[block] + len(feeds))
                 chosen = blocks == block

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -19,7 +20,18 @@ Build = Annotated[
 ]
 Split = Annotated[str, Option(help="train, val or test.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-_LOADER = "With --step or --document: the run's loader options"
+_loader_option = partial(Option, rich_help_panel="The run's loader options")
+BatchSize = Annotated[int | None, _loader_option(help="Sequences in a batch, per rank.")]
+SeqLen = Annotated[int | None, _loader_option(help="Tokens in a sequence.")]
+Order = Annotated[str | None, _loader_option(help="curriculum (default), stages, sequential, shuffled or random.")]
+MaxSeqLen = Annotated[int | None, _loader_option(help="Of a length warm-up.")]
+Seed = Annotated[int | None, _loader_option(help="The loader's seed; 0 by default.")]
+Rank = Annotated[int | None, _loader_option(help="0 by default; for a document or a text, any rank.")]
+WorldSize = Annotated[int | None, _loader_option(help="1 by default.")]
+Epochs = Annotated[int | None, _loader_option(help="1 by default.")]
+DropLast = Annotated[bool | None, _loader_option(help="Whether a last partial batch was dropped.")]
+SkipSteps = Annotated[list[str] | None, _loader_option(metavar="N", help="The steps that it skips, as in 136-151.")]
+State = Annotated[str | None, _loader_option(metavar="FILE", help="A checkpoint of it, or its state as JSON.")]
 
 
 @contextmanager
@@ -124,35 +136,23 @@ def trace(
         list[str] | None,
         Option(metavar="N", help="A document's number. With --batch-size and --seq-len, lists its steps."),
     ] = None,
-    batch_size: Annotated[int | None, Option(help="Sequences in a batch, per rank.")] = None,
-    seq_len: Annotated[int | None, Option(help="Tokens in a sequence.")] = None,
     split: Split = "train",
     full: Annotated[bool, Option("--full", help="Print whole documents.")] = False,
     as_json: AsJson = False,
-    order: Annotated[
-        str | None,
-        Option(help="curriculum (default), stages, sequential, shuffled or random.", rich_help_panel=_LOADER),
-    ] = None,
-    max_seq_len: Annotated[int | None, Option(help="Of a length warm-up.", rich_help_panel=_LOADER)] = None,
-    seed: Annotated[int | None, Option(help="The loader's seed; 0 by default.", rich_help_panel=_LOADER)] = None,
-    rank: Annotated[int | None, Option(help="0 by default.", rich_help_panel=_LOADER)] = None,
-    world_size: Annotated[int | None, Option(help="1 by default.", rich_help_panel=_LOADER)] = None,
-    epochs: Annotated[int | None, Option(help="1 by default.", rich_help_panel=_LOADER)] = None,
-    source: Annotated[str | None, Option(help="One source of val or test.", rich_help_panel=_LOADER)] = None,
-    drop_last: Annotated[
-        bool | None, Option(help="Whether a last partial batch was dropped.", rich_help_panel=_LOADER)
-    ] = None,
-    skip_steps: Annotated[
-        list[str] | None, Option(metavar="N", help="The steps that it skips, as in 136-151.", rich_help_panel=_LOADER)
-    ] = None,
-    state: Annotated[
-        str | None,
-        Option(
-            metavar="FILE", help="A checkpoint of it, if its weights or batch size changed.", rich_help_panel=_LOADER
-        ),
-    ] = None,
+    batch_size: BatchSize = None,
+    seq_len: SeqLen = None,
+    order: Order = None,
+    max_seq_len: MaxSeqLen = None,
+    seed: Seed = None,
+    rank: Rank = None,
+    world_size: WorldSize = None,
+    epochs: Epochs = None,
+    source: Annotated[str | None, _loader_option(help="One source of val or test.")] = None,
+    drop_last: DropLast = None,
+    skip_steps: SkipSteps = None,
+    state: State = None,
     member: Annotated[
-        str | None, Option(metavar="BUILD", help="The build of a blend that --document means.", rich_help_panel=_LOADER)
+        str | None, _loader_option(metavar="BUILD", help="In a blend, the one that --document means.")
     ] = None,
 ) -> None:
     """Find the documents behind a token, a window or a training step, or the steps that serve a document.
@@ -195,6 +195,45 @@ def trace(
 
 
 @_with_progress()
+def find(
+    builds: Annotated[
+        list[str], Argument(metavar="BUILD", help="A build or its recipe, or each of a blend as BUILD=WEIGHT.")
+    ],
+    text: Annotated[str, Argument(metavar="TEXT", help="The exact text, in quotes.")],
+    limit: Annotated[int, Option(metavar="N", min=0, help="Stop after so many documents. 0 finds them all.")] = 20,
+    as_json: AsJson = False,
+    batch_size: BatchSize = None,
+    seq_len: SeqLen = None,
+    order: Order = None,
+    max_seq_len: MaxSeqLen = None,
+    seed: Seed = None,
+    rank: Rank = None,
+    world_size: WorldSize = None,
+    epochs: Epochs = None,
+    drop_last: DropLast = None,
+    skip_steps: SkipSteps = None,
+    state: State = None,
+) -> None:
+    """Find the documents that hold a text, and the steps at which a run reads it.
+
+    Example: tokenmill find out/mix "Call me Ishmael" --batch-size 32 --state run.safetensors
+    """
+    from dataclasses import asdict
+
+    from tokenmill.audit.tracing.find import as_text, find
+
+    shape = dict(batch_size=batch_size, seq_len=seq_len, max_seq_len=max_seq_len, rank=rank, world_size=world_size)
+    course = dict(
+        order=order, seed=seed, epochs=epochs, drop_last=drop_last, skip_steps=skip_steps or None, state=state
+    )
+    matches = find(_blend(builds), text, limit=limit, **shape, **course)
+    if as_json:
+        print(json.dumps({"matches": list(map(asdict, matches))}))
+    else:
+        _show(as_text(matches, limit))
+
+
+@_with_progress()
 def export(
     build: Build,
     format_name: Annotated[str, Option("--format", help="parquet, megatron, llmc, nanotron, olmo or tokenstore.")],
@@ -215,4 +254,4 @@ def export(
     _show(message(exported.lines(), exported.notes, label="note"))
 
 
-COMMANDS = (inspect, diff, verify, trace, export)
+COMMANDS = (inspect, diff, verify, trace, find, export)

@@ -13,7 +13,7 @@ import typer
 from tokenmill.cli import look, make
 from tokenmill.cli import start as init
 from tokenmill.cli.console import INTERRUPTED, WarningsToTerminal, console, handle_interrupts, leave, say
-from tokenmill.cli.train_tokenizer import train_tokenizer
+from tokenmill.cli.train import train_classifier, train_tokenizer
 from tokenmill.concurrency import EXIT_WOULD_WAIT
 from tokenmill.errors import TokenmillError
 from tokenmill.version import VERSION
@@ -29,6 +29,7 @@ for command in (
     make.build,
     make.plan,
     train_tokenizer,
+    train_classifier,
     *look.COMMANDS,
     make.serve,
     make.dashboard,

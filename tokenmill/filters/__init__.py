@@ -16,8 +16,8 @@ from tokenmill.filters.language import LANGUAGE
 from tokenmill.filters.lengths import EMPTY, TOO_LONG, TOO_SHORT
 from tokenmill.filters.quality import QUALITY
 from tokenmill.filters.rule import Candidates, Claims
-from tokenmill.filters.score import NO_SCORE
-from tokenmill.filters.splits import HELD_OUT, SERVED
+from tokenmill.filters.score import LOW_SCORE, NO_SCORE, TIMES, ranked
+from tokenmill.filters.splits import HELD_OUT, SERVED, GroupColumn
 from tokenmill.parts.columns import AnyColumn, NamedColumns
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.model import Source
@@ -30,6 +30,7 @@ RULES = (
     TOO_LONG,
     LANGUAGE,
     *QUALITY,
+    LOW_SCORE,
     HELD_OUT,
     CONTAMINATED,
     NO_SCORE,
@@ -46,9 +47,9 @@ OUTCOMES = (*Destination.__members__, *(rule.reason for rule in RULES))
 def columns_for(plan: Plan, source: str, own_validation: bool = False) -> tuple[AnyColumn, ...]:
     """Return the columns that the rules need beside the source's parts, or beside its own validation split's."""
     rules = (rule for rule in RULES if not (own_validation and rule.training_only))
-    return tuple(
-        {each.name: each for rule in rules if (each := rule.column(plan, plan.recipe.sources[source]))}.values()
-    )
+    columns = [each for rule in rules if (each := rule.column(plan, source))]
+    columns += [GroupColumn(field)] if (field := plan.recipe.sources[source].split_by) else []
+    return tuple({each.name: each for each in columns}.values())
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,10 @@ class DocumentFilter:
 
     def judge(self, columns: NamedColumns, asked: Destination, claims: Claims | None) -> tuple[np.ndarray, np.ndarray]:
         """Return each document's outcome, and whether it counts for what was `asked`: those held out do not."""
-        outcomes = np.zeros(len(columns["length"]), np.uint8)
+        columns, outcomes = ranked(self.source, columns, None), np.zeros(len(columns["length"]), np.uint8)
         if self.val_share or self.test_share:
             # The shares grow from opposite ends, so that changing one leaves the other's texts alone.
-            luck = scramble(columns["origin"], salt("split", self.seed))
+            luck = scramble(columns.get(GroupColumn.name, columns["origin"]), salt("split", self.seed))
             outcomes[luck < int(self.val_share * 2**64)] = Destination.val
             outcomes[~luck < int(self.test_share * 2**64)] = Destination.test
         unshared = outcomes == Destination.train
@@ -84,4 +85,6 @@ class DocumentFilter:
 
     def usable(self, columns: NamedColumns) -> int:
         """The training tokens that the rules leave, as far as these columns and this source alone can tell."""
-        return int(columns["length"].sum(where=self.judge(columns, Destination.train, None)[1], dtype=np.int64))
+        columns = ranked(self.source, columns, None)
+        tokens = columns["length"] * columns[TIMES].astype(np.int64) if TIMES in columns else columns["length"]
+        return int(tokens.sum(where=self.judge(columns, Destination.train, None)[1], dtype=np.int64))

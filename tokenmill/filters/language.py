@@ -10,7 +10,6 @@ import pyarrow as pa
 from tokenmill.filters.rule import Candidates, Rule
 from tokenmill.parts.columns import Column
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.model import Source
 from tokenmill.recipe.quality import LANGUAGES
 from tokenmill.sources.documents import Documents
 from tokenmill.tokenizer.utf8 import text_buffer
@@ -96,8 +95,8 @@ def _foreign(documents: Candidates) -> np.ndarray | None:
     return None if codes is None else ~np.isin(codes, [code.encode() for code in documents.source.language])
 
 
-def _column(plan: Plan, source: Source) -> LanguageColumn | None:
-    return LanguageColumn() if source.language else None
+def _column(plan: Plan, source: str) -> LanguageColumn | None:
+    return LanguageColumn() if plan.recipe.sources[source].language else None
 
 
 LANGUAGE = Rule("language", _foreign, _column)

@@ -42,8 +42,8 @@ class Rule:
     reason: str  # one of format/manifest.py
     #: Which to drop, or None when the rule does not apply. It may look at a document and at those before it.
     drops: Callable[[Candidates], np.ndarray | None]
-    #: The column that it needs beside a source's parts, if any.
-    column: Callable[[Plan, Source], AnyColumn | None] = lambda plan, source: None
+    #: The column that it needs beside the parts of the source with this name, if any.
+    column: Callable[[Plan, str], AnyColumn | None] = lambda plan, source: None
     #: Whether a row that it drops was usable, and only lost to another source, split or set.
     outranks: bool = False
     #: Whether it looks at training documents alone, so that a dataset's own validation split needs no column for it.
@@ -53,13 +53,19 @@ class Rule:
 class Claims:
     def __init__(self, plan: Plan, spill: Spill) -> None:
         recipe = plan.recipe
-        # A share goes by the origin. Only a transform can give two origins the same text, and so put
-        # one text in two splits. Then each split holds its texts, unless dedup does.
-        transforms = any(source.transforms for source in recipe.sources.values())
+        # A share goes by the origin, or by the group. Where two of those may have the same text, each split
+        # holds its texts, unless dedup does.
+        used = {name: recipe.sources[name] for name in plan.sources}
+        transforms = plan.goes_by_tokens or any(
+            each.transforms or each.split_by or each.shape or plan.extracts(name, unseen=True)
+            for name, each in used.items()
+        )
         shares = any(map(plan.curriculum.share, ("val", "test")))
         self.holds_shares = transforms and shares and not recipe.dedup
         #: The origins and texts that each split has taken.
         self.held = {split: HashSet(spill) for split in Destination if split or self.holds_shares}
+        #: The groups that val and test have taken, in order.
+        self.groups: dict[Destination, np.ndarray] = {}
         self.chosen = HashSet(spill) if recipe.dedup else None
         self.near: NearIndex | None = None
         self.near_served: NearIndex | None = None
@@ -83,6 +89,13 @@ class Claims:
         changed = np.flatnonzero(origins != hashes["high"])
         found[changed] |= self.held[split].contains(widened(origins[changed]))
         return found
+
+    def hold_groups(self, split: Destination, groups: np.ndarray) -> None:
+        if len(groups):
+            self.groups[split] = np.union1d(self.groups.get(split, groups[:0]), groups)
+
+    def has_group(self, split: Destination, groups: np.ndarray) -> np.ndarray:
+        return self.groups[split].take(np.searchsorted(self.groups[split], groups), mode="clip") == groups
 
     def claim(self, table: Table) -> None:
         if self.chosen is None or not len(table["hash"]):

@@ -1,18 +1,49 @@
-"""Keep a text in one split, and leave out what earlier runs were served."""
+"""Keep a text, and a group of `split_by`, in one split, and leave out what earlier runs were served."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from tokenmill.filters.rule import Candidates, Rule
-from tokenmill.parts.columns import IdentityColumn
+from tokenmill.filters.score import TIMES
+from tokenmill.parts.columns import Column, IdentityColumn, text_hashes
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.model import Source
+from tokenmill.sources.documents import Documents
+from tokenmill.sources.rows import Reading
+from tokenmill.tokenizer.utf8 import binary_array
+
+
+@dataclass(frozen=True)
+class GroupColumn(Column):
+    """A hash of the value that `split_by` names. A row with none is a group of its own."""
+
+    field: str
+    name = "group"
+    dtype = np.dtype("<u8")
+
+    def reading(self, reading: Reading) -> Reading:
+        return reading.with_fields(self.field)
+
+    def values(self, documents: Documents) -> np.ndarray:
+        cells = (
+            int(each) if isinstance(each, float) and each.is_integer() else each
+            for each in documents.column(self.field)
+        )
+        names = [str("" if cell is None else cell).strip().encode(errors="replace") for cell in cells]
+        groups, unnamed = text_hashes(binary_array(names))["high"], np.array([not name for name in names], bool)
+        if not unnamed.any():
+            return groups
+        return np.where(
+            unnamed, text_hashes(documents.texts)["high"] if documents.origins is None else documents.origins, groups
+        )
+
 
 #: A column that the cursor adds: whether the document is in a split that `splits_from` carries over.
 CARRIED = "carried"
 
 
-def _column(plan: Plan, source: Source) -> IdentityColumn | None:
-    return IdentityColumn() if plan.splits_from else None
+def _column(plan: Plan, source: str) -> IdentityColumn | None:
+    return IdentityColumn() if plan.splits_from or plan.goes_by_tokens else None
 
 
 def _after_another_split(documents: Candidates) -> np.ndarray:
@@ -29,6 +60,9 @@ def _in_another_split(documents: Candidates) -> np.ndarray | None:
         hashes, origins = documents.columns["hash"], documents.columns["origin"]
         splits = [split for split, texts in claims.held.items() if texts]
         found = [(documents.outcomes != split) & claims.is_held(split, hashes, origins) for split in splits]
+        if GroupColumn.name in documents.columns:
+            groups = documents.columns[GroupColumn.name]
+            found += [(documents.outcomes != split) & claims.has_group(split, groups) for split in claims.groups]
         found += [_after_another_split(documents)] if claims.holds_shares else []
     if CARRIED in documents.columns:
         found.append(documents.columns[CARRIED])
@@ -43,7 +77,9 @@ PASSES_MADE = "passes"
 
 
 def _served(documents: Candidates) -> np.ndarray | None:
-    return documents.columns[PASSES_MADE] > 0 if PASSES_MADE in documents.columns else None
+    return (
+        documents.columns[PASSES_MADE] >= documents.columns.get(TIMES, 1) if PASSES_MADE in documents.columns else None
+    )
 
 
 SERVED = Rule("served", _served, outranks=True)

@@ -15,6 +15,8 @@ FORMAT_VERSION = 1
 #: Of a build with masks, which a reader of the first version would train on whole.
 MASKED_VERSION = 2
 CHAT_TEMPLATE = "chat_template.jinja"
+#: In val and test under `split_by`: a hash of each group, so that a later build keeps them out.
+GROUPS_SUFFIX = ".groups.bin"
 #: What the runs before this build had served, for a build that is made `after` this one.
 SERVED = "served.bin"
 SERVED_SIGNATURES = "served.signatures.bin"
@@ -42,6 +44,7 @@ class Span(TypedDict):
     asked: dict[str, int | None]  # tokens by source; None stands for all, or for a share
     delivered: dict[str, int]
     trained: NotRequired[dict[str, int]]  # of the delivered, in a split with masks
+    text_bytes: NotRequired[int]  # in val and test, of its documents' UTF-8. Ready-made ids have none
     ramp: NotRequired[dict[str, list[float]]]  # each source's share at the start and at the end, from 0 to 1
 
 
@@ -158,13 +161,19 @@ class SourceRecord(TypedDict):
     languages: NotRequired[dict[str, int]]  # documents by code, under `language`
     trained: NotRequired[dict[str, int]]  # tokens by split, for splits with masks
     masked: NotRequired[bool]  # it holds conversations, or prompts and completions
-    parsed: NotRequired[bool]  # it has `special_tokens: parse`
+    parsed: NotRequired[bool]  # its documents may hold special tokens: it is rendered text, or ready-made ids
     served: NotRequired[ServedRecord]
     unread: NotRequired[list[str]]  # the names of the files that it has and did not read, up to a thousand
     files: NotRequired[int]  # how many it has, read or not
     bytes: NotRequired[int]  # of them all, as stored
     read_whole: NotRequired[bool]
     code: NotRequired[str]  # the SHA-256 of the file that `map` names
+    scorer: NotRequired[str]  # a hash of the model or the file that `score` names
+    blocked: NotRequired[str]  # a hash of each list of `block_domains`
+    cutoffs: NotRequired[dict[str, list[float]]]  # by condition of `keep` and `repeat`: its score, and its tie-break
+    repeated: NotRequired[int]  # the training tokens of a pass that `repeat` has added
+    split_by: NotRequired[str]
+    fim: NotRequired[list[int]]  # the markers before the prefix, the suffix and the middle
 
 
 class Contamination(TypedDict):
@@ -307,26 +316,34 @@ TOKENSTORE_FIELDS = {
 }
 
 
-#: Those of `mixing/rules`, which judge a document that has been encoded.
+#: The reasons of `filters`, which judge a document that has been encoded.
 BY_RULES = {
     "empty": "no text",
     "too_short": "below min_length",
     "too_long": "above max_length",
     "language": "in another language, or in none",
     **{name: f"fails a threshold of {name}" for name in ("gopher", "repetition", "fineweb")},
-    "held_out": "its text is in another split",
+    "low_score": "outside what keep takes",
+    "held_out": "its text, or its group, is in another split",
     "contaminated": "shares words with an evaluation set",
-    "no_score": "no number for order_by",
+    "no_score": "no number for score or order_by",
     "duplicate": "an earlier document has its text",
     "near_duplicate": "an earlier document has most of its text",
     "served": "an earlier run was served it",
 }
-MEANINGS = {
+#: The reasons for which a row is never encoded.
+BEFORE_ENCODING = {
     "bad_row": "could not be read",
     "repeated_header": "a table's header again",
+    "not_a_page": "a crawl's own record, such as a request",
+    "http_status": "a redirect or an error",
+    "undecodable": "a body that is not packed as its headers say",
+    "not_text": "neither HTML nor plain text",
     "where": "left out by the source's where",
+    "blocked_domain": "listed in block_domains",
+    "page_limit": "a page that is too large or too deeply nested",
+    "no_main_text": "a page with no main text",
     "map": "the source's map function returned None",
     "no_reply": "a conversation with no reply to train on",
-    **BY_RULES,
-    "unused": "read, but past the budget",
 }
+MEANINGS = BEFORE_ENCODING | BY_RULES | {"unused": "read, but past the budget"}

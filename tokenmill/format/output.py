@@ -24,14 +24,14 @@ from tokenmill.storage.location import Location
 
 _PLACEHOLDER = re.compile(r"\{(date|id)\}")
 BUILD_FILE = re.compile(
-    r"(train|val|test)(-\d+\.bin|\.(bin|(offsets|origins|sources|pieces|piece_order|mask)\.bin|docs\.parquet))"
+    r"(train|val|test)(-\d+\.bin|\.(bin|(offsets|origins|sources|pieces|piece_order|mask|groups)\.bin|docs\.parquet))"
     r"|tokenizer\.json|report\.html|manifest\.json|chat_template\.jinja|served(\.signatures)?\.bin"
 )
 OPTIONAL_FILES = {
     CHAT_TEMPLATE,
     SERVED,
     SERVED_SIGNATURES,
-    *(f"{split}.mask.bin" for split in ("train", "val", "test")),
+    *(f"{split}.{kind}.bin" for split in ("train", "val", "test") for kind in ("mask", "groups")),
 }
 
 

@@ -13,7 +13,7 @@ from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.init.draft import some
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.hub import STREAMED
-from tokenmill.inputs.units import ARCHIVES, InputFile
+from tokenmill.inputs.units import ARCHIVES, BUILD, InputFile
 from tokenmill.sources.chats import USUAL_CHATS, conversation_columns, exchange_columns, text_columns
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.formats.json_array import likely_field
@@ -30,6 +30,12 @@ _PROMPTS = ("conversations", "prompt", "instruction", "question", "query", "inpu
 _CHOSEN = re.compile(r"(\w+_)?(chosen|accepted|preferred)(_(response|answer|text|completion|output|messages))?")
 _RIVAL = re.compile(r"(\w+_)?rejected(_\w+)?|(response|answer|completion|output|conversation)_?[ab0-2jk]")
 _VERDICTS = ("label", "kto_tag", "is_good", "is_correct", "correct", "desirable")
+_IDS = ("input_ids", "token_ids")
+_REPOSITORY = re.compile(r"(\w+\.)?(max_stars_)?(repo|repository)(_?(name|id|url|path))?")
+_PAGE = re.compile(
+    r"\s*(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)*+<(!doctype html|html|head|body)\b", re.IGNORECASE | re.DOTALL
+)
+EXTRACTED = "Each page's main text is extracted. extract: precise is better and slower, and none keeps the HTML."
 _LETTER = re.compile(r"[^\W\d]")
 
 Head = Mapping[str, list[Any]]
@@ -122,6 +128,22 @@ def _of_replies(head: Head, sizes: Mapping[str, int], file: InputFile) -> Guesse
 
 
 def _of_head(head: Head, file: InputFile) -> GuessedKeys:
+    guess, own = _of_texts(head, file), {name.strip().lower(): name for name in head}
+    ids = next((own[name] for name in _IDS if name in own), None)
+    if ids and not guess.sure:
+        return GuessedKeys({"ids": ids}, "These ids are taken as they are. Set tokenizer to the one that made them.")
+    keys, comments = dict(guess.keys), [guess.comment]
+    cells = [cell for cell in head.get(keys.get("text", ""), []) if isinstance(cell, str)]
+    if 2 * sum(bool(_PAGE.match(cell)) for cell in cells) > len(cells):
+        keys["extract"] = "fast"
+        comments.append(EXTRACTED)
+    if keys and (group := next((name for key, name in own.items() if _REPOSITORY.fullmatch(key)), None)):
+        keys["split_by"] = group
+        comments.append(f"Rows with the same {group} stay in one split.")
+    return replace(guess, keys=keys, comment=" ".join(comments).strip())
+
+
+def _of_texts(head: Head, file: InputFile) -> GuessedKeys:
     sizes = text_columns(head)
     if guess := _of_replies(head, sizes, file):
         return guess
@@ -176,6 +198,8 @@ def _start_of(file: InputFile) -> bytes:
 
 def guess_of(file: InputFile) -> GuessedKeys:
     """Guess which keys a file needs. An encoding is set only where the file itself says it, with a byte-order mark."""
+    if file.format in ("warc", "tokens", BUILD):
+        return GuessedKeys(comment=EXTRACTED if file.format == "warc" and ".wet" not in file.name.lower() else "")
     reading = Reading()
     if file.format not in ("parquet", "arrow", STREAMED, *ARCHIVES):
         with suppress(TokenmillError):  # the reader has better words

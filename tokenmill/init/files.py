@@ -15,7 +15,7 @@ from typing import Any
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.format.output import BUILD_FILE
-from tokenmill.init.columns import GuessedKeys, guess_of
+from tokenmill.init.columns import EXTRACTED, GuessedKeys, guess_of
 from tokenmill.init.draft import DraftSource, some
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.folders import TOKENIZER_FILES, is_data, is_note, stray_files
@@ -105,6 +105,8 @@ def _format_keys(typed: Sequence[str]) -> dict[str, str]:
     largest = max(files, key=lambda file: file.size)
     with blamed_on(as_text := replace(largest, format="text"), Reading()), open_stream(as_text, []) as stream:
         start = stream.read(FIRST_BYTES).removeprefix(codecs.BOM_UTF8)
+    if start.startswith(b"WARC/1."):
+        return {"format": "warc"}
     if start.startswith(b"PAR1"):
         return {"format": "parquet"}
     if b"\0" in start or start.startswith(b"%PDF"):
@@ -138,7 +140,7 @@ def _guesses(files: Sequence[InputFile]) -> dict[InputFile, GuessedKeys]:
 
 def _separator(files: Sequence[InputFile], encoding: str) -> tuple[dict[str, str], list[str]]:
     """Guess a separator for plain text, where a file seems to hold many documents."""
-    if not all(file.format == "text" for file in files):
+    if not all(file.format == "text" and not file.is_page for file in files):
         return {}, []
     largest, reading = max(files, key=lambda file: file.size), Reading(encoding=encoding)
     with blamed_on(largest, reading), open_stream(largest, []) as stream:
@@ -153,6 +155,12 @@ def _separator(files: Sequence[InputFile], encoding: str) -> tuple[dict[str, str
         return {}, []
     separator = next((each for each in ("\n\n\n", "\n\n") if text.count(each) >= 10), "\n")
     return {"separator": separator}, ["A guess: set separator to what lies between its documents."]
+
+
+def _are_repositories(files: Sequence[InputFile]) -> bool:
+    """Tell whether the files lie in several folders that are each a checkout."""
+    folders = {file.url.removesuffix(file.order_name) + file.order_name.partition("/")[0] for file in files}
+    return sum(os.path.exists(f"{folder}/.git") for folder in folders) > 1
 
 
 def _is_ours(file: InputFile, names: set[str]) -> bool:
@@ -230,12 +238,14 @@ def file_sources(typed: Sequence[str], name: str, recipe: Location) -> list[Draf
     guesses, comments = _chosen(listing, keep_notes=not forced)
     sources = []
     for files in (groups := _by_keys(guesses)):
-        guess = next((guesses[file] for file in files if guesses[file].keys), GuessedKeys())
+        guess = next((guesses[file] for file in files if guesses[file].keys), guesses[files[0]])
         if len({repr(guesses[file].keys).lower() for file in files if guesses[file].keys}) > 1:
             guess = replace(guess, keys={key: value for key, value in guess.keys.items() if key != "text"})
         cut, doubts = _separator(files, guess.keys.get("encoding", "utf-8"))
         own = name if len(groups) == 1 else f"{name}_{re.split(r'[./0-9]', files[0].order_name)[0]}"
         said = [*filter(None, [guess.comment]), *doubts]
+        said += [EXTRACTED] if any(file.is_page for file in files) and EXTRACTED not in said else []
+        cut |= {"split_by": "folder"} if _are_repositories(files) and "split_by" not in guess.keys else {}
         said += comments if files is groups[0] else []
         sources.append(
             DraftSource(own, {"path": _paths(typed, listing, files, recipe, forced)} | forced | guess.keys | cut, said)

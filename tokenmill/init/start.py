@@ -177,7 +177,7 @@ def _without_strays(inputs: list[str]) -> tuple[list[str], list[str]]:
     return kept, [f"Left out, as {why}: {some(own)}." for why, own in left.items() if own]
 
 
-def _sources(typed: Sequence[str], recipe: Location) -> list[DraftSource]:
+def draft_sources(typed: Sequence[str], recipe: Location) -> list[DraftSource]:
     """Draft the sources of one input, or of numbered files that are read alike."""
     if not (repo := _hub_name(typed[0])):
         name = _stem(typed[0]) if len(typed) == 1 else re.split(r"\d", _stem(typed[0]))[0]
@@ -253,7 +253,7 @@ def write_recipe(
     sources: dict[str, DraftSource] = {}
     for typed in _together(kept):
         tell(f"Looking at {redact(typed[0])}")
-        for source in _sources(typed, recipe):
+        for source in draft_sources(typed, recipe):
             name = _free(source.name, sources.__contains__)
             sources[name] = replace(source, name=name)
 

@@ -118,7 +118,7 @@ class _TarChoice:
                 continue
             kind, saved = format_of(path, forced), leaf_of(path) in DATASET_NOTES
             doubtful = self._archive.option("for_training") and may_be_stray(path)
-            if saved or doubtful or is_note(path) or kind in ("arrow", "parquet"):
+            if saved or doubtful or is_note(path) or kind in ("arrow", "parquet", "json"):
                 surveyed = self._surveyed
                 if path in surveyed:
                     kind = surveyed[path]

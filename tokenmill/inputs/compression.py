@@ -94,7 +94,7 @@ class PieceReader(io.RawIOBase):
     """Pieces of bytes as a file. A read is short only at the end, and a fault is raised by every later read."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._piece = pieces, memoryview(b"")
+        self._pieces, self._piece, self._position = pieces, memoryview(b""), 0
         self._fault: Exception | None = None
 
     def readinto(self, buffer: Any) -> int:
@@ -113,7 +113,11 @@ class PieceReader(io.RawIOBase):
             size = min(len(self._piece), len(buffer) - filled)
             buffer[filled : filled + size] = self._piece[:size]
             filled, self._piece = filled + size, self._piece[size:]
+        self._position += filled
         return filled
+
+    def tell(self) -> int:
+        return self._position
 
     def readable(self) -> bool:
         return True

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from tempfile import TemporaryFile
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from tokenmill.concurrency import check_stop
 from tokenmill.inputs.compression import BUFFER_BYTES, decompressed
@@ -91,12 +91,21 @@ def unpacked_copy(stream: io.BufferedReader, magic: bytes) -> Iterator[IO[bytes]
         yield copy
 
 
-def count_lines(file: InputFile, starts: Sequence[int]) -> list[int]:
-    """How many lines of a plain file end before each of these bytes, which are in ascending order."""
-    counts, lines, position = [], 0, 0
+def row_ends(file: InputFile, position: int, block: bytes) -> Any:
+    """Return the bytes at which a file's line feeds or EOS tokens lie, in a block that starts at `position`."""
+    import numpy as np
+
+    items = np.frombuffer(block, file.option("dtype", "uint8"))
+    found = position + np.flatnonzero(items == file.option("eos", ord("\n"))) * items.itemsize
+    return found[found >= file.option("header", 0)]
+
+
+def count_rows(file: InputFile, starts: Sequence[int]) -> list[int]:
+    """Count the rows of a plain file that end before each of these bytes, which are in ascending order."""
+    counts, rows, position = [], 0, 0
     with open_stream(file, [(0, starts[-1])]) as stream:
         for start in starts:
             while position < start and (block := stream.read(min(start - position, 1 << 20))):
-                lines, position = lines + block.count(b"\n"), position + len(block)
-            counts.append(lines)
+                rows, position = rows + len(row_ends(file, position, block)), position + len(block)
+            counts.append(rows)
     return counts

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 
@@ -91,12 +91,28 @@ def is_table(kind: str | None) -> bool:
     return kind not in ("text", None)
 
 
-def formats_of(paths: Collection[str], extras: Collection[str], forced: str | None) -> dict[str, str | None]:
-    """Return each file's format.
+_NOT_CODE = re.compile(r"\.(txt|text|md|markdown|rst|x?html?|xml|log|srt|vtt)$")
+_PROJECT_FILE = re.compile(r"(package(-lock)?|npm-shrinkwrap|composer|deno|bower|[tj]sconfig.*|.*\.config)\.json")
+_TOKEN_FILE = re.compile(r".*(?<!\.offsets)(?<!\.origins)(?<!\.sources)(?<!\.mask)\.(bin|idx|npy|ds)(\.(gz|zst))?")
 
-    None for a file that is left out and reported. One that is passed over has no entry.
-    """
-    kinds = {path: format_of(path, forced) for path in paths if not is_hidden(path)}
+
+def _tables_among_code(sizes: Mapping[str, int], kinds: Mapping[str, str | None]) -> set[str]:
+    """Find a project's settings and fixtures. Where most is code, in files and in bytes, every table is one."""
+    code = [path for path, kind in kinds.items() if kind == "text" and not _NOT_CODE.search(path.lower())]
+    tables = {path for path, kind in kinds.items() if is_table(kind) and kind not in ARCHIVES}
+    settings = {path for path in tables if code and _PROJECT_FILE.fullmatch(leaf_of(path))}
+    data = tables - settings
+    is_code = len(code) > len(data) and sum(map(sizes.__getitem__, code)) > sum(map(sizes.__getitem__, data))
+    return tables if is_code else settings
+
+
+def formats_of(sizes: Mapping[str, int], extras: Collection[str], forced: str | None) -> dict[str, str | None]:
+    """Return each file's format, or None if it is left out and reported. One that is passed over has no entry."""
+    kinds = {path: format_of(path, forced) for path in sizes if not is_hidden(path)}
+    if forced == "tokens" and any(map(_TOKEN_FILE.fullmatch, kinds)):
+        kinds |= {path: None for path in kinds if not _TOKEN_FILE.fullmatch(path)}
+    elif not forced:
+        kinds |= dict.fromkeys(_tables_among_code(sizes, kinds))
     # An archive alone does not make a folder of code one of data.
     beside = {kind for path, kind in kinds.items() if not is_note(path)}
     tables = is_table(forced) or any(is_table(kind) and kind not in ARCHIVES for kind in beside)
@@ -146,12 +162,15 @@ def stray_files(files: Sequence[InputFile]) -> dict[str, list[InputFile]]:
 _NO_VALUE = ("__HIVE_DEFAULT_PARTITION__", "")
 
 
-def folder_values(file: InputFile, columns: Iterable[str]) -> dict[str, str | None]:
-    """Return the values that folders such as `lang=en` in the file's path give to `columns`."""
-    if "=" not in file.name:
-        return {}
+#: Columns that every row has, unless its file has one of that name.
+PATH_COLUMNS = ("file", "folder")
+
+
+def path_values(file: InputFile, columns: Iterable[str]) -> dict[str, str | None]:
+    """Return the values that a file's path gives to `columns`: its name, its first folder, and those like `lang=en`."""
     steps = (step.partition("=") for step in file.name.split("/")[:-1])
     values = {unquote(key).casefold(): None if value in _NO_VALUE else unquote(value) for key, at, value in steps if at}
+    values = dict(zip(PATH_COLUMNS, (file.name, file.order_name.partition("/")[0]), strict=True)) | values
     return {column: values[column.casefold()] for column in columns if column.casefold() in values}
 
 

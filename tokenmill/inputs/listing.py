@@ -9,6 +9,7 @@ from glob import has_magic, iglob
 
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
+from tokenmill.format.manifest import LATEST, MANIFEST
 from tokenmill.inputs.folders import (
     INFO,
     SPLITS,
@@ -23,7 +24,7 @@ from tokenmill.inputs.folders import (
     tokenizer_files_among,
 )
 from tokenmill.inputs.signatures import check_local_file, is_quick_to_check, may_be_misnamed
-from tokenmill.inputs.units import ARCHIVES, InputFile, kind_of
+from tokenmill.inputs.units import ARCHIVES, BUILD, InputFile, kind_of
 from tokenmill.inputs.web import local_identity, look_up, remote_identity
 from tokenmill.recipe.model import Input
 from tokenmill.storage.location import Location, is_url
@@ -146,13 +147,26 @@ def _by_number(path: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(40), path), path
 
 
+def _build_at(root: Location, found: Found, single: bool) -> Location | None:
+    """Return the folder of the tokenmill build that a path names, if it names one."""
+    if single:
+        return root.parent if root.name == MANIFEST and (root.parent / "train.offsets.bin").size() else None
+    is_newest = LATEST in found and any(path.endswith("/train.offsets.bin") for path in found)
+    return root if is_newest or {MANIFEST, "train.offsets.bin"} <= found.keys() else None
+
+
 def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location], for_training: bool) -> Listing:
     root, shown, found, single = _find(typed, folder)
+    if (build := _build_at(root, found, single)) is not None:
+        return Listing(
+            [InputFile(shown.removesuffix(f"/{root.name}") if single else shown, build.url, 0, "", "", BUILD, None)]
+        )
     if given.split and not any(path.endswith(SPLITS) for path in found):
         raise TokenmillError(f"{root} has no splits. Remove split, and point path at the files that you want.")
     if single:
         if not (kind := format_of(root.name, given.format)):
-            raise UnknownFormat(f"the name {root} does not tell its format. Set format, as in format: jsonl.")
+            likely = "tokens" if root.name.endswith((".bin", ".npy", ".ds")) else "jsonl"
+            raise UnknownFormat(f"the name {root} does not tell its format. Set format, as in format: {likely}.")
         return Listing([_input_file(shown, root.url, found[""], root.name, kind, given.format)])
 
     ours = tuple(place.url[len(root.url) + 1 :] for place in avoid if place.url.startswith(root.url + "/"))
@@ -161,7 +175,7 @@ def _list_one(typed: str, given: Input, folder: str, avoid: Sequence[Location], 
     extras |= _unlisted_arrow_files(root, found)
     tokenizers = set() if given.format == "text" else tokenizer_files_among(found)
     paths = [path for path in sorted(found, key=_by_number) if not path.startswith(ours) and path not in tokenizers]
-    kinds = formats_of(paths, extras, given.format)
+    kinds = formats_of({path: found[path][0] for path in paths}, extras, given.format)
     kinds |= dict.fromkeys(_unpacked_archives(kinds))
     if "parquet" in kinds.values():
         check_not_a_table(root, [path for path, kind in kinds.items() if kind])

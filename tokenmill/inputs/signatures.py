@@ -46,11 +46,8 @@ def check_not_a_pointer(file: InputFile, stored_head: bytes) -> None:
 def check_content(file: InputFile, head: bytes) -> None:
     """Refuse a file whose first bytes, `head`, contradict its name."""
     check_not_a_pointer(file, head)
-    if _WARC.match(head):
-        raise MisnamedFile(
-            f"{file.name} is a WARC or WET file, which no format reads: its headers would become tokens. "
-            "Write its records' texts as JSONL, as warcio or datatrove can, and read that with format: jsonl."
-        )
+    if _WARC.match(head) and file.format != "warc":
+        raise MisnamedFile(f"{file.name} is a WARC or WET file, and not {file.format}. Set format: warc.")
     kind = "tar" if _is_tar(head) else None
     if kind_of(file.order_name)[0] == file.format:  # else a binary file is one bad row, as in a folder of code
         kind = kind or next((name for magic, name in _BINARY.items() if head.startswith(magic)), None)

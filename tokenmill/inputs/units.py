@@ -4,6 +4,7 @@ A large source is read along all its lanes at once, so that any budget comes fro
 """
 
 import json
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from tokenmill.digest import salt
 
 COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 
-_TEXT = """txt text md markdown mdx rst adoc org tex bib log srt vtt html htm xml css scss yaml yml toml ini cfg
+_TEXT = """txt text md markdown mdx rst adoc org tex bib log srt vtt html htm xhtml xml css scss yaml yml toml ini cfg
 py pyi pyx c h cc cpp cxx hpp hh cu cuh cs java kt scala go rs swift m mm js mjs jsx ts tsx vue rb php pl pm
 lua r jl hs ml ex exs erl clj lisp el dart zig f90 s asm v sv sh bash zsh ps1 bat sql proto cmake lean"""
 
@@ -30,10 +31,15 @@ FORMATS = dict.fromkeys(_TEXT.split(), "text") | {
     "json": "json",
     "csv": "csv",
     "tsv": "tsv",
+    "warc": "warc",
+    "wet": "warc",
+    "idx": "tokens",
     "tar": "tar",
     "zip": "zip",
 }
 ARCHIVES = ("tar", "zip")
+#: The format of a build's folder, until the plan has put its shards in its place.
+BUILD = "build"
 _SHORT_TARS = {"tgz": "gzip", "tzst": "zstd", "tbz": "bz2", "tbz2": "bz2", "txz": "xz"}
 
 
@@ -46,13 +52,15 @@ def kind_of(name: str) -> tuple[str | None, str | None]:
     return FORMATS.get(extensions[-1]) if extensions else None, compression
 
 
+_PAGE = re.compile(rf"\.x?html?(\.({'|'.join(COMPRESSIONS)}))?$", re.IGNORECASE)
+
 #: A source of up to this many stored bytes is read whole, whatever its budget.
 WHOLE_SOURCE_BYTES = 128 << 20
 LANES = 64
 #: With fewer streams than this, their heads are no fair sample. So a larger share is read to its end.
 FEWEST_STREAMS = 32
 #: Parquet is compressed, so that both hold some tens of MB of text.
-RANGE_BYTES = {"parquet": 16 << 20, "jsonl": 32 << 20}
+RANGE_BYTES = {"parquet": 16 << 20, "jsonl": 32 << 20, "tokens": 32 << 20}
 #: Up to this many small files stay units of their own, so that adding one redoes nothing else.
 UNGROUPED_FILES = 256
 SMALL_FILE_BYTES = 4 << 20
@@ -73,6 +81,10 @@ class InputFile:
     format: str
     compression: str | None
     options: str = ""  # JSON: how this file is read, where its folder or its dataset's card has a say
+
+    @property
+    def is_page(self) -> bool:
+        return self.format == "text" and bool(_PAGE.search(self.order_name))
 
     def option(self, key: str, default: Any = None) -> Any:
         return json.loads(self.options).get(key, default) if self.options else default
@@ -114,6 +126,10 @@ class Unit:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files) if self.end is None else self.end - self.start
+
+    @property
+    def has_urls(self) -> bool:
+        return any(file.format == "warc" for file in self.files)
 
     def file(self, number: int, members: Mapping[int, str]) -> InputFile:
         """The file that a document's or a bad row's number stands for. An archive's are its members' numbers."""

@@ -1,8 +1,10 @@
 """Take one source's documents in their order, for one split or stage after another."""
 
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -13,9 +15,10 @@ from tokenmill.filters import OUTCOMES, DocumentFilter, columns_for
 from tokenmill.filters.decontaminate import CONTAMINATED, OverlapColumn, OverlapTally
 from tokenmill.filters.dedup import SignatureColumn
 from tokenmill.filters.rule import Claims
-from tokenmill.filters.score import ScoreColumn
-from tokenmill.filters.splits import CARRIED, PASSES_MADE, SERVED
+from tokenmill.filters.score import TIMES, ScoreColumn, SortKeyColumn, lack_a_number, ranked
+from tokenmill.filters.splits import CARRIED, PASSES_MADE, SERVED, GroupColumn
 from tokenmill.inputs.units import ARCHIVES, Unit
+from tokenmill.mixing.groups import groups_first
 from tokenmill.mixing.history import History
 from tokenmill.mixing.layout import ChosenDocuments, InputTable, allowed_tokens, later_epochs, tokens_of
 from tokenmill.mixing.ledger import Ledger
@@ -29,9 +32,8 @@ from tokenmill.parts.notes import PartNotes
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import SourceBudget
 from tokenmill.sources.faults import describe_places
-from tokenmill.sources.scores import has_no_score
 from tokenmill.storage.spill import Spill
-from tokenmill.tables.records import DOCUMENT, Destination, Table, UntakenDocuments, reaching, rows_of
+from tokenmill.tables.records import DOCUMENT, Destination, Table, UntakenDocuments, reaching, rows_of, with_own_columns
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class Selection:
     parts: list[Part] = field(default_factory=list)
 
 
+def _copies_due(table: Table) -> np.ndarray:
+    """Return the copies of each document that `repeat` asks for, less those that earlier runs were served."""
+    return table[TIMES].astype(np.int64) - table.get(PASSES_MADE, 0)
+
+
 class SourceCursor:
     def __init__(self, selection: Selection, supply: SourceParts, ledger: Ledger, own_validation: bool = False) -> None:
         plan, self._name = selection.plan, supply.source
@@ -62,8 +69,8 @@ class SourceCursor:
         ordered = sorted(self._parts, key=lambda part: part.order)
         self._numbers = {part.order: number for number, part in enumerate(ordered, len(selection.parts))}
         selection.parts.extend(ordered)
-        self._needed = columns = columns_for(plan, self._name, own_validation)
-        self._columns = columns_in_turn(PartCache(plan.cache), self._parts, columns, selection.lookups)
+        self._needed = columns_for(plan, self._name, own_validation)
+        self._columns = self._columns_in_turn()
         self._stream = document_stream(waves, map(self._open, self._parts), self._seed, selection.spill)
         self._untaken = UntakenDocuments({}, selection.spill)
         self._first_epoch: list[ChosenDocuments] = []  # and the served documents that have passes left
@@ -72,6 +79,12 @@ class SourceCursor:
         self._allowed = 0  # tokens, over all epochs
         self.by_share: dict[Destination, list[ChosenDocuments]] = {Destination.val: [], Destination.test: []}
         self.lacks = 0  # tokens that were asked of parts which have not been made
+
+    def _columns_in_turn(self) -> Iterator[NamedColumns]:
+        plan, ranking = self._selection.plan, self._ledger.losses.ranking
+        for columns in columns_in_turn(PartCache(plan.cache), self._parts, self._needed, self._selection.lookups):
+            columns = {**columns, "hash": columns[IdentityColumn.name]} if plan.goes_by_tokens else columns
+            yield ranked(self._filter.source, columns, ranking.cutoffs) if ranking else columns
 
     def _file_numbers(self, unit: Unit, part: Part, indices: np.ndarray) -> np.ndarray:
         table = self._selection.files
@@ -89,6 +102,8 @@ class SourceCursor:
             names = [self._selection.files.address(number) for number in numbers.tolist()]
             keys = keys._replace(addresses=addresses(np.array(names, np.uint64)[inverse], columns["place"]))
         added = {CARRIED: history.held_out.of(keys) > 0}
+        if GroupColumn.name in columns:
+            added[CARRIED] |= np.isin(columns[GroupColumn.name], history.groups)
         if history.served:
             served = (passes := history.served.of(keys)) > 0
             added[PASSES_MADE] = passes
@@ -98,7 +113,7 @@ class SourceCursor:
                 passes=int((lengths * passes).sum()),
                 left=self._filter.usable({**columns, **added}),
             )
-        return {name: each for name, each in columns.items() if name != IdentityColumn.name} | added
+        return {**columns, **added}
 
     def _open(self, part: Part) -> Table:
         columns, unit, history = next(self._columns), self._units[part.unit], self._selection.history
@@ -110,9 +125,8 @@ class SourceCursor:
             documents[name] = columns[name]
         documents["start"] = np.cumsum(columns["length"], dtype=np.uint32) - columns["length"]
         self._ledger.open(unit, part, self._filter.specials, self._own_validation)
-        return {name: each for name, each in columns.items() if name not in (DOCUMENT.names or ())} | {
-            "document": documents
-        }
+        spent = {IdentityColumn.name, *(DOCUMENT.names or ())}
+        return {name: each for name, each in columns.items() if name not in spent} | {"document": documents}
 
     def _refill(self) -> bool:
         self._untaken = UntakenDocuments(next(self._stream, {}), self._selection.spill)
@@ -123,17 +137,33 @@ class SourceCursor:
         return self._stored(table, split, epoch)
 
     def _stored(self, table: Table, split: Destination, epoch: int) -> ChosenDocuments:
-        scores = table.get(ScoreColumn.name) if split == Destination.train else None
-        return ChosenDocuments.of(table["document"], scores, epoch, self._selection.spill)
+        keys = table.get(SortKeyColumn.name) if split == Destination.train else None
+        stored = ChosenDocuments.of(table["document"], keys, epoch, self._selection.spill)
+        has_text = split != Destination.train and not self._filter.source.shape
+        return stored._replace(text_bytes=int(table["size"].sum(dtype=np.int64))) if has_text else stored
+
+    def _choose_copies(self, table: Table) -> list[ChosenDocuments]:
+        """Choose training documents, each as often as `repeat` still asks for it."""
+        if TIMES not in table:
+            return [self._choose(table, Destination.train)]
+        chosen, copies = [], _copies_due(table)
+        for times in np.unique(copies).tolist():
+            own = rows_of(table, np.flatnonzero(copies == times))
+            chosen += self._stored(own, Destination.train, 0).repeated(times)
+            self._ledger.deliver(Destination.train, own["document"]["length"], times)
+        return chosen
+
+    def _outcomes(self, table: Table, split: Destination) -> tuple[np.ndarray, np.ndarray]:
+        return self._filter.judge(with_own_columns(table), split, self._selection.claims)
 
     def _judge(self, split: Destination, need: int | None) -> tuple[Table, np.ndarray, np.ndarray]:
         """The documents up to the one that reaches `need`, or all. An outcome depends only on those before it."""
         rows = self._untaken.likely_rows(need)
         while True:
             table = self._untaken.head(rows)
-            lengths = np.ascontiguousarray(table["document"]["length"])
-            columns = table | {"length": lengths, "origin": table["document"]["origin"]}
-            outcomes, counted = self._filter.judge(columns, split, self._selection.claims)
+            (outcomes, counted), lengths = self._outcomes(table, split), table["document"]["length"]
+            if TIMES in table and split == Destination.train:
+                lengths = lengths * _copies_due(table)
             count = len(lengths) if need is None else reaching(np.where(counted, lengths, 0), need)
             if count < len(lengths) or rows >= len(self._untaken):
                 self._untaken.advance(count)
@@ -153,6 +183,8 @@ class SourceCursor:
         for held in claims.held.keys() & (set(Destination) if claims.holds_shares else {split}):
             own = np.flatnonzero(outcomes == held if claims.holds_shares else counted)
             claims.hold(held, taken["hash"].take(own), taken["document"]["origin"].take(own))
+        for held in self.by_share if GroupColumn.name in taken else ():
+            claims.hold_groups(held, taken[GroupColumn.name][outcomes == held])
         if served.any():
             self._keep_for_later(rows_of(taken, np.flatnonzero(served)))
         for held, chosen in self.by_share.items():
@@ -161,31 +193,45 @@ class SourceCursor:
         if not counted.any():
             return []
         table = taken if counted.all() else rows_of(taken, np.flatnonzero(counted))
-        chosen = [self._choose(table, split)]
-        if split == Destination.train:
-            self._refuse_missing_scores(table)
-            if claims.chosen is None:  # dedup leaves no duplicate to estimate
-                self._ledger.distinct.add(table["hash"])
-            self._ledger.first_epoch_tokens += chosen[0].tokens
-            self._first_epoch += chosen
+        if split != Destination.train:
+            return [self._choose(table, split)]
+        self._refuse_missing_scores(table)
+        if claims.chosen is None:  # dedup leaves no duplicate to estimate
+            self._ledger.distinct.add(table["hash"])
+        chosen = self._choose_copies(table)
+        self._ledger.first_epoch_tokens += tokens_of(chosen)
+        self._first_epoch += chosen
         return chosen
 
     def _keep_for_later(self, served: Table) -> None:
-        for passes in np.unique(served[PASSES_MADE]).tolist():
-            if passes < self._filter.source.max_epochs:
-                self._refuse_missing_scores(table := rows_of(served, np.flatnonzero(served[PASSES_MADE] == passes)))
-                self._first_epoch.append(self._stored(table, Destination.train, passes))
+        times = served.get(TIMES, np.ones(len(served[PASSES_MADE]), np.uint8))
+        epochs = served[PASSES_MADE] // times
+        for epoch in np.unique(epochs[epochs < self._filter.source.max_epochs]).tolist():
+            for own_times in np.unique(times[epochs == epoch]).tolist():
+                table = rows_of(served, np.flatnonzero((epochs == epoch) & (times == own_times)))
+                self._refuse_missing_scores(table)
+                self._first_epoch += self._stored(table, Destination.train, epoch).repeated(own_times)
 
     def _refuse_missing_scores(self, table: Table) -> None:
-        if ScoreColumn.name not in table or not len(
-            lacking := table["document"][has_no_score(table[ScoreColumn.name])]
-        ):
+        if (lacking := lack_a_number(table)) is None or not lacking.any():
             return
-        _, file = self._selection.files[int(lacking["file"][0])]
+        first, source = rows_of(table, np.flatnonzero(lacking)[:1]), self._filter.source
+        has_score = ScoreColumn.name not in first or not np.isnan(first[ScoreColumn.name][0])
+        place = self._selection.files[int(first["document"]["file"][0])][1], int(first["document"]["place"][0])
+        key = f"order_by: {source.order_by}" if has_score else "score"
         raise TokenmillError(
-            f'source "{self._name}": {describe_places([(file, int(lacking["place"][0]))])[0]}: it has no number '
-            f"for order_by: {self._filter.source.order_by}. Fill it in, or set on_bad_row: skip to drop such rows."
+            f'source "{self._name}": {describe_places([place])[0]}: it has no number for {key}. '
+            "Fill it in, or set on_bad_row: skip to drop such rows."
         )
+
+    def _bring_groups_forward(self, split: Destination, count: int) -> None:
+        selection = self._selection
+        tables = chain([self._untaken.take(len(self._untaken))] if self._untaken else [], self._stream)
+        seed = salt("groups", selection.plan.recipe.seed, split.name)
+        self._stream, lacking = groups_first(
+            tables, count, lambda each: self._outcomes(each, split)[1], seed, selection.spill
+        )
+        self.lacks += 0 if self._exhausted else lacking
 
     def _take_repeat(self, need: int) -> ChosenDocuments:
         if not self._untaken:
@@ -201,6 +247,8 @@ class SourceCursor:
         """Whole documents, up to the first that reaches the ask. Fewer when the source runs dry, or `lacks` parts."""
         chosen: list[ChosenDocuments] = []
         need = ask.tokens
+        if need and split != Destination.train and self._filter.source.split_by and not self._own_validation:
+            self._bring_groups_forward(split, need)
         while need is None or need > 0:
             check_stop()
             if not self._epoch and (self._untaken or self._refill()):
@@ -227,9 +275,11 @@ class SourceCursor:
 
     def hold_out_everything(self) -> None:
         """Hold out all of a dataset's own validation split, also the texts that `val` has no room for."""
-        claims, cache = self._selection.claims, PartCache(self._selection.plan.cache)
+        claims = self._selection.claims
         deque(self._stream, 0)  # which enters every part in the ledger
-        for columns in columns_in_turn(cache, self._parts, self._needed, self._selection.lookups):
+        for columns in self._columns_in_turn():
             claims.hold(Destination.val, columns["hash"], columns["origin"])
+            if GroupColumn.name in columns:
+                claims.hold_groups(Destination.val, columns[GroupColumn.name])
             if claims.near is not None:
                 claims.keep_away_from(columns[SignatureColumn.name])

@@ -20,8 +20,9 @@ from tokenmill.errors import TokenmillError
 from tokenmill.filters.dedup.signatures import SIGNATURE, conversation_signatures, signatures_of
 from tokenmill.format.arrays import ranges
 from tokenmill.format.codec import TextCodec
+from tokenmill.format.documents import documents_between
 from tokenmill.format.files import BuildFiles, check_file
-from tokenmill.format.manifest import CHAT_TEMPLATE, SERVED, SERVED_SIGNATURES, sources_of
+from tokenmill.format.manifest import CHAT_TEMPLATE, GROUPS_SUFFIX, SERVED, SERVED_SIGNATURES, sources_of
 from tokenmill.format.provenance import Provenance
 from tokenmill.format.splits import INDEX_BLOCK, SplitReader
 from tokenmill.format.text import percent
@@ -65,10 +66,7 @@ class StoredSplit:
             check_stop()
             start = int(numbers[next_wanted])
             at = start + reaching(lengths[start:], READ_TOKENS)
-            if split.packed:
-                tokens = np.concatenate(split.documents(range(first + start, first + at)))
-            else:
-                tokens = split.tokens.read(offsets[start], offsets[at])
+            tokens = documents_between(split, first + start, first + at)
             yield StoredDocuments(
                 first + start, tokens.astype(self._plan.tokenizer.dtype, copy=False), lengths[start:at]
             )
@@ -173,6 +171,7 @@ class History:
     spill: Spill
     by_source: dict[str, dict[str, int]]  # as in the manifest
     has_addresses: bool  # some documents are known by file and row
+    groups: np.ndarray  # those of `split_by` that val and test hold
 
 
 def _check(build: BuildFiles, names: list[str]) -> None:
@@ -299,6 +298,15 @@ def _refuse_losing_unread(earlier: EarlierBuild, by_source: dict[str, dict[str, 
         )
 
 
+def _groups(builds: Iterable[EarlierBuild]) -> np.ndarray:
+    found = [np.empty(0, np.uint64)]
+    for earlier in builds:
+        with earlier.open() as build:
+            for name in (name for name in build.manifest["files"] if name.endswith(GROUPS_SUFFIX)):
+                found += _stored_table(build, name, np.dtype("<u8"))
+    return np.concatenate(found)
+
+
 def read_history(plan: Plan) -> History:
     spill, lock, builds = Spill(), Lock(), {each.url: each for each in (plan.splits_from, plan.after) if each}
     needs = {"tokens", "origins", *(["signatures"] if plan.recipe.similarity else [])}
@@ -311,4 +319,5 @@ def read_history(plan: Plan) -> History:
         if plan.after and "unread-tokens" not in plan.recipe.accept:
             _refuse_losing_unread(plan.after, by_source)
         has_addresses = any(each.has_addresses for each in builds.values())
-        return History(result_of(held_out), counts, held.signatures, served.signatures, spill, by_source, has_addresses)
+        signatures, groups = (held.signatures, served.signatures), _groups(builds.values())
+        return History(result_of(held_out), counts, *signatures, spill, by_source, has_addresses, groups)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.digest import salt
 from tokenmill.filters.decontaminate import OverlapTally
-from tokenmill.filters.score import ScoreColumn
+from tokenmill.filters.score import SortKeyColumn
 from tokenmill.inputs.units import InputFile, member_file
 from tokenmill.mixing.history import History
 from tokenmill.mixing.ledger import Ledger
@@ -80,6 +80,9 @@ class ChosenDocuments(NamedTuple):
     parts: np.ndarray
     part_edges: np.ndarray  # the row at which each of those parts starts, with the end last
     part_tokens: np.ndarray
+    times: int = 1  # under `repeat`, how many copies of these documents the stage has
+    copy: int = 0  # and which one this is
+    text_bytes: int = 0
 
     @staticmethod
     def of(documents: np.ndarray, scores: np.ndarray | None, epoch: int, spill: Spill) -> "ChosenDocuments":
@@ -94,6 +97,9 @@ class ChosenDocuments(NamedTuple):
             np.append(firsts, len(documents)),
             np.add.reduceat(documents["length"], firsts, dtype=np.int64),
         )
+
+    def repeated(self, times: int) -> list["ChosenDocuments"]:
+        return [self._replace(times=times, copy=copy) for copy in range(times)]
 
     @property
     def tokens(self) -> int:
@@ -121,6 +127,7 @@ class Layout:
     overlaps: OverlapTally
     sources: dict[str, SourceParts]
     history: History | None
+    groups: dict[str, np.ndarray]  # by held-out split, those of `split_by`
 
 
 def allowed_tokens(documents: list[ChosenDocuments], max_epochs: float) -> int:
@@ -135,7 +142,7 @@ def later_epochs(documents: list[ChosenDocuments], spill: Spill, seed: int | Non
         for number, index in enumerate(range(len(due)) if seed is None else permutation(len(due), salt(seed, epoch))):
             again = due[index]
             table = {"document": spill.get(again.documents)}
-            table |= {ScoreColumn.name: spill.get(again.scores)} if again.scores else {}
+            table |= {SortKeyColumn.name: spill.get(again.scores)} if again.scores else {}
             if seed is not None:
                 table = rows_of(table, shuffled_order(table["document"]["length"], salt(seed, epoch, number)))
-            yield epoch, again.epoch == epoch, table
+            yield epoch, again.epoch == epoch and not again.copy, table

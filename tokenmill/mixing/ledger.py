@@ -1,6 +1,7 @@
 """Account for every row that a source's parts hold, with examples of those that were dropped."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,16 +12,23 @@ from tokenmill.filters.dedup import DUPLICATE, NEAR_DUPLICATE, SignatureColumn
 from tokenmill.filters.language import LANGUAGE, LanguageColumn
 from tokenmill.filters.quality import SignalsColumn
 from tokenmill.filters.quality.thresholds import edges, fails, values
+from tokenmill.filters.score import LOW_SCORE, Cutoff, ScoreColumn, falls_short
 from tokenmill.format.manifest import NoteRecord, ThresholdRecord
 from tokenmill.inputs.units import InputFile, Unit
+from tokenmill.mixing.ranking import Ranking
 from tokenmill.parts.job import Part
-from tokenmill.recipe.quality import RULE_SETS, Threshold
+from tokenmill.recipe.model import Source
+from tokenmill.recipe.quality import RULE_SETS, Threshold, thresholds
+from tokenmill.recipe.ranks import parse_rank
 from tokenmill.sources.documents import BAD_ROWS_LISTED, EXAMPLES_KEPT
 from tokenmill.sources.faults import describe_places
 from tokenmill.tables.hashing import DistinctCounter
-from tokenmill.tables.records import Destination, Table
+from tokenmill.tables.records import Destination, Table, rows_of, with_own_columns
 
-JUST_DROPPED, JUST_KEPT = "dropped", "kept"
+JUST_DROPPED, JUST_KEPT = "fails", "passes"
+
+
+_Sides = tuple[np.ndarray, np.ndarray]  # the documents that fail a threshold, and those that pass it
 
 
 class DroppedDocument(NamedTuple):
@@ -31,8 +39,7 @@ class DroppedDocument(NamedTuple):
     match: Any = None  # the `DOCUMENT` that it is a copy of, sought once the layout is whole
 
 
-def _record(threshold: Threshold) -> ThresholdRecord:
-    bins = [float(edge) for edge in edges(threshold)]
+def _record(threshold: Threshold, bins: Sequence[float]) -> ThresholdRecord:
     return ThresholdRecord(
         rule_set=threshold.rule_set,
         name=threshold.name,
@@ -41,7 +48,7 @@ def _record(threshold: Threshold) -> ThresholdRecord:
         limit=threshold.limit,
         dropped=0,
         dropped_tokens=0,
-        edges=bins,
+        edges=list(map(float, bins)),
         counts=[0] * (len(bins) - 1),
     )
 
@@ -52,7 +59,8 @@ def _code(language: bytes) -> str:
 
 @dataclass
 class Losses:
-    thresholds: list[Threshold]
+    source: Source
+    ranking: Ranking | None
     examples: dict[str, list[DroppedDocument]] = field(default_factory=dict)  # by reason, or by threshold
     records: dict[Threshold, ThresholdRecord] = field(default_factory=dict)
     nearest: dict[tuple[str, str], Any] = field(default_factory=dict)  # by threshold and side, a `DroppedDocument`
@@ -70,37 +78,64 @@ class Losses:
             return example._replace(high=int(table["hash"]["high"][row]), signature=signature)
         return example
 
-    def _cut(self, table: Table, outcomes: np.ndarray) -> None:
-        """A histogram holds the documents that came as far as the first rule set."""
-        reached = np.flatnonzero((outcomes < len(Destination)) | (outcomes >= OUTCOMES.index(RULE_SETS[0])))
-        signals, documents = table[SignalsColumn.name].take(reached), table["document"].take(reached)
-        left = np.ones(len(reached), bool)
-        for threshold in self.thresholds:
-            record = self.records[threshold] = self.records.get(threshold) or _record(threshold)
-            measured, dropped = values(signals, threshold), fails(signals, threshold) & left
+    def _cut(
+        self, threshold: Threshold, bins: Sequence[float], documents: np.ndarray, measured: np.ndarray, sides: _Sides
+    ) -> None:
+        """Add documents to a threshold's histogram, with the nearest one on each side of it."""
+        record = self.records[threshold] = self.records.get(threshold) or _record(threshold, bins)
+        key, places = (
+            f"{threshold.rule_set}.{threshold.name}",
+            np.searchsorted(record["edges"][1:-1], measured, "right"),
+        )
+        record["counts"] = (record["counts"] + np.bincount(places, minlength=len(record["counts"]))).tolist()
+
+        def example(row: int) -> DroppedDocument:
+            return DroppedDocument(documents[row].copy(), round(float(measured[row]), 6))
+
+        if threshold.rule_set in OUTCOMES:
+            record["dropped"] += int(sides[0].sum())
+            record["dropped_tokens"] += int(documents["length"].sum(where=sides[0], dtype=np.int64))
+            for row in self._first(key, sides[0]):
+                self.examples.setdefault(key, []).append(example(row))
+        for side, among in zip((JUST_DROPPED, JUST_KEPT), sides, strict=True):
+            if among.any():
+                row = int(np.where(among, np.abs(measured - threshold.limit), np.inf).argmin())
+                known = self.nearest.get((key, side))
+                if not known or abs(measured[row] - threshold.limit) < abs(known.value - threshold.limit):
+                    self.nearest[key, side] = example(row)
+
+    def _cut_by_signals(self, table: Table) -> None:
+        signals, left = table[SignalsColumn.name], np.ones(len(table["document"]), bool)
+        for threshold in thresholds(self.source.quality):
+            dropped = fails(signals, threshold) & left
             left &= ~dropped
-            record["dropped"] += int(dropped.sum())
-            record["dropped_tokens"] += int(documents["length"].sum(where=dropped, dtype=np.int64))
-            bins = np.searchsorted(record["edges"][1:-1], measured, "right")
-            record["counts"] = (record["counts"] + np.bincount(bins, minlength=len(record["counts"]))).tolist()
-            for row in self._first(key := f"{threshold.rule_set}.{threshold.name}", dropped):
-                example = DroppedDocument(documents[row].copy(), round(float(measured[row]), 6))
-                self.examples.setdefault(key, []).append(example)
-            for side, among in ((JUST_DROPPED, dropped), (JUST_KEPT, left)):
-                if among.any():
-                    row = int(np.where(among, np.abs(measured - threshold.limit), np.inf).argmin())
-                    found = DroppedDocument(documents[row].copy(), round(float(measured[row]), 6))
-                    known = self.nearest.get((key, side))
-                    if not known or abs(measured[row] - threshold.limit) < abs(known.value - threshold.limit):
-                        self.nearest[key, side] = found
+            self._cut(
+                threshold, edges(threshold).tolist(), table["document"], values(signals, threshold), (dropped, left)
+            )
+
+    def _cut_by_score(self, table: Table, ranking: Ranking) -> None:
+        table = with_own_columns(rows_of(table, np.flatnonzero(np.isfinite(table[ScoreColumn.name]))))
+        conditions = [(LOW_SCORE.reason, self.source.keep, "score")] if self.source.keep else []
+        conditions += [("repeat", rank, f"score; {times} times in all") for rank, times in self.source.repeat.items()]
+        for key, rank, meaning in conditions or [("score", "top 100%", "score; keep can cut by it")]:
+            cutoff = ranking.cutoffs.get(rank, Cutoff(ranking.edges[0], 1))
+            failing = falls_short(rank, cutoff, table) & bool(conditions)
+            limit = float(np.clip(cutoff.score, ranking.edges[0], None)) if rank == "top 100%" else cutoff.score
+            threshold = Threshold(key, rank, meaning, "min" if parse_rank(rank).sign > 0 else "max", limit)
+            self._cut(threshold, ranking.edges, table["document"], table[ScoreColumn.name], (failing, ~failing))
 
     def add(self, table: Table, outcomes: np.ndarray) -> None:
+        def reached(reason: str) -> Table:
+            return rows_of(table, np.flatnonzero((outcomes < len(Destination)) | (outcomes >= OUTCOMES.index(reason))))
+
         for outcome in np.flatnonzero(np.bincount(outcomes)).tolist():
-            if outcome >= len(Destination) and (reason := OUTCOMES[outcome]) not in RULE_SETS:
+            if outcome >= len(Destination) and (reason := OUTCOMES[outcome]) not in (*RULE_SETS, LOW_SCORE.reason):
                 for row in self._first(reason, outcomes == outcome):
                     self.examples.setdefault(reason, []).append(self._example(table, row, reason))
         if SignalsColumn.name in table:
-            self._cut(table, outcomes)
+            self._cut_by_signals(reached(RULE_SETS[0]))
+        if self.ranking:
+            self._cut_by_score(reached(LOW_SCORE.reason), self.ranking)
         if LanguageColumn.name in table:
             codes, counts = np.unique(table[LanguageColumn.name], return_counts=True)
             self.languages.update(dict(zip(map(_code, codes.tolist()), counts.tolist(), strict=True)))
@@ -126,6 +161,7 @@ class Ledger:
     text_bytes: int = 0
     text_tokens: int = 0
     first_epoch_tokens: int = 0
+    repeated: int = 0  # tokens that `repeat` has added to the first epoch
     lengths: np.ndarray = field(default_factory=lambda: np.zeros(33, np.int64))
     distinct: DistinctCounter = field(default_factory=DistinctCounter)
 
@@ -175,7 +211,9 @@ class Ledger:
         self.kept[Destination.train.name] += len(lengths)
         self.first_epoch_tokens += tokens
 
-    def deliver(self, split: Destination, lengths: np.ndarray) -> None:
-        self.delivered[split.name] += int(lengths.sum(dtype=np.int64))
+    def deliver(self, split: Destination, lengths: np.ndarray, times: int = 1) -> None:
+        tokens = int(lengths.sum(dtype=np.int64))
+        self.delivered[split.name] += times * tokens
+        self.repeated += (times - 1) * tokens
         if split == Destination.train:
-            self.lengths += np.bincount(np.frexp(lengths)[1] - 1, minlength=len(self.lengths))
+            self.lengths += times * np.bincount(np.frexp(lengths)[1] - 1, minlength=len(self.lengths))

@@ -182,10 +182,11 @@ def _keyed(
             yield spill.get(each.scores) if each.scores else documents["length"], documents
 
     def shuffled(seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        # No window holds two epochs, so no document comes again before all have come.
-        for epoch, own in groupby(chosen, lambda each: each.epoch):
-            for number, table in enumerate(windows(list(own), share, spill, salt(seed, epoch))):
-                table = rows_of(table, shuffled_order(table["document"]["length"], salt(seed, epoch, number)))
+        # No window holds two epochs or two copies, so no document comes again before all have come.
+        for (epoch, copy), own in groupby(chosen, lambda each: (each.epoch, each.copy)):
+            own_seed = salt(seed, "copy", copy) if copy else seed
+            for number, table in enumerate(windows(list(own), share, spill, salt(own_seed, epoch))):
+                table = rows_of(table, shuffled_order(table["document"]["length"], salt(own_seed, epoch, number)))
                 yield table.get("score", table["document"]["length"]), table["document"]
 
     tables = as_stored() if seed is None else shuffled(seed)
@@ -204,13 +205,23 @@ def _from_disk(tables: Iterator[np.ndarray], scratch: Spill, rows: int) -> Itera
         yield from (scratch.get(stored, start, start + rows) for start in range(0, stored.count, rows))
 
 
+def _strands(span: SpanDocuments, recipe: Recipe) -> Iterator[tuple[str, list[ChosenDocuments]]]:
+    """Yield what is spread evenly over a span. Documents that come n times have a copy in each n-th of it."""
+    for name, chosen in span.chosen.items():
+        if not recipe.sources[name].repeat or recipe.sources[name].order_by:
+            yield name, chosen
+            continue
+        ordered = sorted(chosen, key=lambda each: (each.times, each.epoch, each.copy))
+        yield from ((name, list(own)) for _, own in groupby(ordered, lambda each: each.times))
+
+
 def in_order(span: SpanDocuments, split: str, number: int, recipe: Recipe, spill: Spill) -> Iterator[np.ndarray]:
     """The `number`-th span of a split. It depends on no other span."""
     total = sum(map(tokens_of, span.chosen.values()))
     seed = salt("layout", recipe.seed, split, number) if recipe.shuffle else None
     stage_sources = []
     with closing(Spill()) as scratch:
-        for name, chosen in span.chosen.items():
+        for name, chosen in _strands(span, recipe):
             if tokens := tokens_of(chosen):
                 keyed = _keyed(chosen, tokens / total, spill, seed)
                 if split == "train" and (order_by := recipe.sources[name].order_by):

@@ -16,10 +16,11 @@ from tokenmill.mixing.cursor import Selection, SourceCursor
 from tokenmill.mixing.history import History
 from tokenmill.mixing.layout import ChosenDocuments, InputTable, Layout, SpanDocuments, tokens_of
 from tokenmill.mixing.ledger import Ledger, Losses
+from tokenmill.mixing.ranking import ranking_of
 from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import SourceBudget
-from tokenmill.recipe.quality import RULE_SETS, thresholds
+from tokenmill.recipe.quality import RULE_SETS
 from tokenmill.storage.spill import Spill
 from tokenmill.tables.records import Destination
 
@@ -30,7 +31,8 @@ def _refuse_unusable(name: str, ledger: Ledger) -> None:
     usable = ["unused", *(rule.reason for rule in RULES if rule.outranks)]
     if not +ledger.kept and not any(ledger.dropped[reason] for reason in usable):
         counts = ", ".join(f"{rows:,} {reason}" for reason, rows in (+ledger.dropped).items())
-        own = {"map": "map", "language": "language", "no_reply": "messages"} | dict.fromkeys(RULE_SETS, "quality")
+        own = {"map": "map", "language": "language", "no_reply": "messages", "low_score": "keep", "no_score": "score"}
+        own |= {"no_main_text": "extract", "blocked_domain": "block_domains"} | dict.fromkeys(RULE_SETS, "quality")
         keys = [*dict.fromkeys(key for reason, key in own.items() if ledger.dropped[reason])]
         keys += ["text", "where", "length limits"]
         raise TokenmillError(
@@ -65,7 +67,8 @@ def _weights(plan: Plan, sources: Mapping[str, SourceParts]) -> dict[str, int]:
     budgets = {name: plan.curriculum.budget(name) for name in sources}
 
     def size(name: str) -> int:
-        cleaned = plan.recipe.sources[name].quality or plan.recipe.sources[name].language
+        given = plan.recipe.sources[name]
+        cleaned = given.quality or given.language or given.score
         return sum(part.trainable if cleaned else part.usable for part in sources[name].parts)
 
     return {name: size(name) if budget is None else budget for name, budget in budgets.items()}
@@ -85,7 +88,8 @@ class _Chooser:
     def __init__(self, selection: Selection, sources: Mapping[str, SourceParts]) -> None:
         self._selection, self._sources, self._curriculum = selection, sources, selection.plan.curriculum
         given = selection.plan.recipe.sources
-        self.ledgers = {name: Ledger(Losses(thresholds(given[name].quality))) for name in sources}
+        rankings = {name: ranking_of(selection.plan, each, selection.lookups) for name, each in sources.items()}
+        self.ledgers = {name: Ledger(Losses(given[name], rankings[name])) for name in sources}
         self.cursors = {name: SourceCursor(selection, each, self.ledgers[name]) for name, each in sources.items()}
         self.lacking: dict[str, None] = {}  # in the order in which they fell short
         self.dry: dict[str, str] = {}
@@ -200,4 +204,7 @@ def choose(
             span.chosen[span.name] += chooser.cursors[span.name].by_share[split]
         splits[split.name] = spans
     _name_matches(chooser.ledgers.values(), claims)
-    return Layout(splits, spill, selection.parts, selection.files, chooser.ledgers, overlaps, dict(sources), history)
+    groups = {split.name: own for split, own in claims.groups.items()}
+    return Layout(
+        splits, spill, selection.parts, selection.files, chooser.ledgers, overlaps, dict(sources), history, groups
+    )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tokenmill.mixing.groups import LOOKED_AT
 from tokenmill.mixing.history import History, likely_served
 from tokenmill.parts.job import Part
 from tokenmill.parts.waves import Wave
@@ -65,11 +66,16 @@ class Shortfall:
 def first_demand(plan: Plan, source: str, history: History | None) -> Demand:
     """The source's budget, and the counts that are held out before it."""
     curriculum = plan.curriculum
-    if (budget := curriculum.budget(source)) is None:
+    # Read in order, a source's head says nothing of its top share.
+    needs_all = (
+        plan.reads_in_order and not plan.smoke and any("%" in rank for rank in plan.recipe.sources[source].ranks)
+    )
+    if (budget := curriculum.budget(source)) is None or needs_all:
         return Demand(None)
     if history and (earlier := plan.after or plan.splits_from):
         return Demand(budget, budget + likely_served(earlier, history.by_source, source))
     budgets = {name: curriculum.budget(name) for name in plan.sources}
     weights = {} if None in budgets.values() else {name: each or 0 for name, each in budgets.items()}
     splits = ("test",) if plan.sources[source].validation_units else ("val", "test")
-    return Demand(budget + sum(curriculum.counts(split, weights).get(source, 0) for split in splits))
+    held = sum(curriculum.counts(split, weights).get(source, 0) for split in splits)
+    return Demand(budget + held, LOOKED_AT * held if plan.recipe.sources[source].split_by else 0)

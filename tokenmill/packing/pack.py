@@ -12,12 +12,12 @@ import xxhash
 from tokenmill.concurrency import Submissions, Workers, check_stop
 from tokenmill.format.arrays import ranges
 from tokenmill.format.files import READ_BYTES, BuildFiles, DamagedFile
-from tokenmill.format.manifest import SERVED, SERVED_SIGNATURES, Packing, Shard, Span, Split
+from tokenmill.format.manifest import GROUPS_SUFFIX, SERVED, SERVED_SIGNATURES, Packing, Shard, Span, Split
 from tokenmill.mixing.best_fit import pack_rows, windows
 from tokenmill.mixing.layout import Layout, SpanDocuments, tokens_of
 from tokenmill.mixing.order import in_order
 from tokenmill.packing.shards import BLOCK_TOKENS, Block, ShardJob, WrittenShards, write_shards
-from tokenmill.packing.tables import MaskWriter, SplitTables
+from tokenmill.packing.tables import CrawlUrls, MaskWriter, SplitTables
 from tokenmill.parts.cache import PartCache
 from tokenmill.parts.job import Part
 from tokenmill.plan.earlier import EarlierBuild
@@ -109,6 +109,8 @@ class _Spans:
             )
             if self.masks:
                 self.spans[-1]["trained"] = {name: trained[name] for name in delivered}
+            if text_bytes := sum(each.text_bytes for chosen in span.chosen.values() for each in chosen):
+                self.spans[-1]["text_bytes"] = text_bytes
             if span.ramp:
                 self.spans[-1]["ramp"] = {name: list(shares) for name, shares in span.ramp.items()}
 
@@ -189,7 +191,10 @@ def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, worker
 
     with ExitStack() as stack:
         masks = MaskWriter(plan, layout, split, staging, stack) if plan.masked else None
-        spans = _Spans(plan, layout, split, SplitTables(staging, split, layout.files, bool(row), stack), masks)
+        urls = (
+            CrawlUrls(cache, layout, stack) if any("warc" in each.formats for each in plan.sources.values()) else None
+        )
+        spans = _Spans(plan, layout, split, SplitTables(staging, split, layout.files, urls, bool(row), stack), masks)
         jobs = _cut_at_shards(job, spans.blocks(), layout.parts) if cut else [(job, spans.blocks(), wanted)]
         written = _write(jobs, layout, workers)
         tables = spans.tables.close() | (masks.close() if masks else {})
@@ -198,6 +203,8 @@ def pack_split(plan: Plan, layout: Layout, split: str, staging: Location, worker
         served |= {SERVED_SIGNATURES: map(history.spill.get, history.served_signatures)} if recipe.similarity else {}
         tables |= {name: staged(staging / name, (each.view(np.uint8) for each in own)) for name, own in served.items()}
 
+    if split in layout.groups:
+        tables[split + GROUPS_SUFFIX] = staged(staging / (split + GROUPS_SUFFIX), [layout.groups[split]])
     hashes = [xxhash.xxh3_128(span["hash"].encode()) for span in spans.spans]
     for number, block_hash in written.block_hashes:
         hashes[number].update(block_hash)

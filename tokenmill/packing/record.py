@@ -33,8 +33,12 @@ from tokenmill.mixing.layout import Layout
 from tokenmill.mixing.ledger import Ledger
 from tokenmill.packing.excerpts import dropped_examples
 from tokenmill.packing.pack import PackedSplit
+from tokenmill.parts.cache import PartCache
+from tokenmill.parts.columns import stored_uses
 from tokenmill.parts.job import Part
+from tokenmill.parts.transforms import transforms_for
 from tokenmill.plan.plan import EvaluationSets, Plan
+from tokenmill.plan.tools import hashes_of
 from tokenmill.plan.uses import Uses
 from tokenmill.recipe.load import stored_recipe
 from tokenmill.sources.faults import describe_places
@@ -98,12 +102,15 @@ def _by_its_keys(
         "languages": dict(losses.languages.most_common()),
         "trained": {split: sum(span["trained"].get(name, 0) for span in each["spans"]) for split, each in own.items()},
         "masked": given.masked,
-        "parsed": given.special_tokens == "parse",
+        "parsed": given.special_tokens == "parse" or bool(given.shape),
+        "cutoffs": losses.ranking and {rank: list(cutoff) for rank, cutoff in losses.ranking.cutoffs.items()},
+        "repeated": ledger.repeated,
+        "split_by": given.split_by,
+        "fim": list(plan.tools[name].markers or ()),
         "served": plan.after
         and {key: ledger.served[key] for key in ("documents", "tokens", "left")} | {"read_whole": read_whole},
-        "code": given.map and plan.code[name].sha256,
     }
-    return {key: value for key, value in optional.items() if value}
+    return {key: value for key, value in optional.items() if value} | hashes_of(plan.tools[name])
 
 
 def _source(
@@ -121,7 +128,9 @@ def _source(
         rows_read=ledger.rows_read,
         repaired=ledger.repaired,
         epochs=round(ledger.delivered["train"] / max(ledger.first_epoch_tokens, 1), 4),
-        bytes_per_token=round(ledger.text_bytes / max(ledger.text_tokens, 1), 4),
+        bytes_per_token=0
+        if plan.recipe.sources[name].shape
+        else round(ledger.text_bytes / max(ledger.text_tokens, 1), 4),
         lengths=np.trim_zeros(ledger.lengths, "b").tolist(),
         duplicate_rate=ledger.distinct.duplicate_rate(),
         bad_rows=[f"{place}: {why}" for place, (_, _, why) in zip(places, ledger.bad_rows, strict=True)],
@@ -177,10 +186,17 @@ def _evaluations(layout: Layout, sets: EvaluationSets) -> Iterator[EvaluationRec
 
 def _uses(plan: Plan, layout: Layout) -> Uses:
     """Gather the files and libraries that the fingerprint cannot know. Where parts disagree, one is stale."""
-    columns = (column for source in plan.sources for column in columns_for(plan, source))
-    uses = {f"library {name}": library_version(name) for column in columns for name in column.libraries}
-    for part in layout.parts:
-        uses |= {use: state if uses.get(use, state) == state else "" for use, state in part.receipt.uses.items()}
+    uses: Uses = {}
+    for name, source in layout.sources.items():
+        columns = columns_for(plan, name)
+        tools = (*columns, *transforms_for(plan, name))
+        uses |= {f"library {each}": library_version(each) for tool in tools for each in getattr(tool, "libraries", ())}
+        for part in source.all_parts:
+            for own in (
+                part.receipt.uses,
+                *(stored_uses(PartCache(plan.cache), part.receipt, each) for each in columns),
+            ):
+                uses |= {use: state if uses.get(use, state) == state else "" for use, state in own.items()}
     return uses
 
 

@@ -1,7 +1,7 @@
 """Write what lies beside a split's tokens: offsets, origins, provenance, pieces and masks."""
 
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from tokenmill.storage.location import Location
 from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.storage.writer import FileWriter, StoredFile
 from tokenmill.tables.records import PADDING, ends, joined
+from tokenmill.tokenizer.utf8 import as_binary, binary_array, text_buffer
 
 ROW_GROUP_DOCUMENTS = 1 << 17
 _NAME = pa.dictionary(pa.int32(), pa.string())
@@ -36,17 +37,47 @@ def _names(indices: np.ndarray, names: list[str]) -> pa.Array:
     return pa.DictionaryArray.from_arrays(_numbers(indices), pa.Array.from_buffers(pa.string(), len(names), buffers))
 
 
+class CrawlUrls:
+    """Looks up the URLs of documents that came from a crawl. Each part's wait on disk once they are fetched."""
+
+    def __init__(self, cache: PartCache, layout: Layout, stack: ExitStack) -> None:
+        self._cache, self._parts, self._spill = cache, layout.parts, stack.enter_context(closing(Spill()))
+        opened = (pair for each in layout.ledgers.values() for pair in each.opened + each.opened_for_validation)
+        self._crawled = {part.receipt.key for unit, part in opened if unit.has_urls}
+        self._fetched: dict[int, list[SpilledArray]] = {}
+
+    def _of_part(self, part: int, starts: np.ndarray) -> pa.Array:
+        if (receipt := self._parts[part].receipt).key not in self._crawled:
+            return pa.nulls(len(starts), pa.large_binary())
+        if part not in self._fetched:
+            urls = binary_array([url.encode(errors="replace") for url in self._cache.urls(receipt)])
+            arrays = np.cumsum(self._cache.index(receipt).lengths), *text_buffer(urls)
+            self._fetched[part] = list(map(self._spill.put, arrays))
+        stops, data, offsets = map(self._spill.get, self._fetched[part])
+        return as_binary(data, offsets).take(_numbers(np.searchsorted(stops, starts, "right")))
+
+    def of(self, documents: np.ndarray) -> pa.Array:
+        """Raises DamagedPart."""
+        order = np.argsort(documents["part"], kind="stable")
+        parts, firsts = np.unique(documents["part"][order], return_index=True)
+        found = map(self._of_part, parts.tolist(), np.split(documents["start"][order], firsts[1:]))
+        return pa.concat_arrays(list(found)).take(_numbers(np.argsort(order))).cast(pa.string())
+
+
 class SplitTables:
-    def __init__(self, staging: Location, split: str, files: InputTable, packed: bool, stack: ExitStack) -> None:
+    def __init__(
+        self, staging: Location, split: str, files: InputTable, urls: CrawlUrls | None, packed: bool, stack: ExitStack
+    ) -> None:
         kinds = ["offsets.bin", "origins.bin", "sources.bin", "docs.parquet"]
         kinds += ["pieces.bin", "piece_order.bin"] if packed else []
         self._locations = {kind: staging / f"{split}.{kind}" for kind in kinds}
         self._writers = {kind: stack.enter_context(FileWriter(at)) for kind, at in self._locations.items()}
-        self._files = files
+        self._files, self._urls = files, urls
+        self._schema = _SCHEMA.append(pa.field("url", pa.string())) if urls else _SCHEMA
         self.sources: dict[str, int] = {}  # numbered as they first appear
         self._parquet = pq.ParquetWriter(
             pa.PythonFile(self._writers["docs.parquet"], "w"),
-            _SCHEMA,
+            self._schema,
             use_dictionary=["source", "file"],
             write_statistics=False,
             store_schema=False,
@@ -90,8 +121,9 @@ class SplitTables:
             _names(file_indices, [file.name for _, file in files]),
             _numbers(places, places >= 0),
             _numbers(~places, places < 0),
+            *([self._urls.of(documents)] if self._urls else []),
         ]
-        self._parquet.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
+        self._parquet.write_batch(pa.RecordBatch.from_arrays(columns, schema=self._schema))
 
     def _abandon(self) -> None:
         with suppress(Exception):  # or the writer would try again, aloud, when it is collected

@@ -1,7 +1,7 @@
 """The cache of parts: tokenized units, each with a receipt that vouches for it.
 
-`KEY.part` holds the tokens, then the index: for each document its text's hash, its origin, its place, its length
-and its file, column after column. The index can be read without the tokens. `KEY.notes` holds its notes, and
+`KEY.part` holds the tokens, then the index: for each document its text's hash, its origin, its place, its length,
+its file and its size, column after column. The index can be read without the tokens. `KEY.notes` holds its notes, and
 `KEY.receipt` the receipt, written last.
 """
 
@@ -20,7 +20,7 @@ from tokenmill.digest import checksum, digest
 from tokenmill.storage.location import Location
 from tokenmill.tables.hashing import HASH
 
-_COLUMNS: tuple[np.dtype[Any], ...] = (HASH, np.dtype("<u8"), np.dtype("<i8"), np.dtype("<u4"), np.dtype("<u4"))
+_COLUMNS: tuple[np.dtype[Any], ...] = (HASH, np.dtype("<u8"), np.dtype("<i8"), *[np.dtype("<u4")] * 3)
 INDEX_BYTES = sum(column.itemsize for column in _COLUMNS)
 READ_BYTES = 8 << 20
 #: Ends the key of a column that depends on the very ids, which the index does not vouch for.
@@ -48,6 +48,7 @@ class Index(NamedTuple):
     places: np.ndarray
     lengths: np.ndarray
     files: np.ndarray
+    sizes: np.ndarray  # of the texts, in bytes
 
 
 @dataclass(frozen=True)
@@ -182,6 +183,22 @@ class PartCache:
 
     def write_mask(self, receipt: Receipt, trained: np.ndarray) -> None:
         self.write_column(receipt, _MASK, np.packbits(trained, bitorder="little").tobytes())
+
+    def urls(self, receipt: Receipt) -> list[str]:
+        """The URL of each document of a crawl's part."""
+        if (data := self.column(receipt, "urls")) is None:
+            raise DamagedPart(receipt.key)
+        return json.loads(data)
+
+    def write_urls(self, receipt: Receipt, urls: list[str]) -> None:
+        self.write_column(receipt, "urls", json.dumps(urls).encode())
+
+    def extracted(self, key: str) -> bytes | None:
+        return self._read_sealed(self._at(key, ".sidecar"))
+
+    def write_extracted(self, key: str, data: bytes) -> None:
+        with suppress(OSError):  # `plan` may only read the cache, and a build meets the fault at its first part
+            self._write_sealed(self._at(key, ".sidecar"), data)
 
     def distrust_mark(self, tokenizer_sha256: str) -> Location:
         """Exists once the accelerator has failed a spot check on this tokenizer."""

@@ -1,5 +1,6 @@
 """Columns: a value for each document of a part, cached beside it and read back by name."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from tokenmill.digest import cache_key
 from tokenmill.parts.cache import OF_TOKENS, Index, PartCache, Receipt
+from tokenmill.plan.uses import Uses, changed
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
 from tokenmill.tables.hashing import HASH
@@ -35,7 +37,7 @@ class IdentityColumn:
     key = "hash" + OF_TOKENS
 
 
-#: A part's columns by name. Its index always gives "hash", "origin", "place", "length" and "file".
+#: A part's columns by name. Its index always gives "hash", "origin", "place", "length", "file" and "size".
 NamedColumns = Mapping[str, np.ndarray]
 
 
@@ -57,6 +59,10 @@ class Column(ABC):
         """Add any field of the rows that `values` needs."""
         return reading
 
+    def uses(self) -> Uses | None:
+        """Return what the user's code has read to make the values, if the column runs any."""
+        return None
+
     @abstractmethod
     def values(self, documents: Documents) -> np.ndarray: ...
 
@@ -64,14 +70,34 @@ class Column(ABC):
 AnyColumn = Column | IdentityColumn
 
 
+def reading_for(reading: Reading, columns: Sequence[Column]) -> Reading:
+    for column in columns:
+        reading = column.reading(reading)
+    return reading
+
+
 def named(index: Index) -> dict[str, np.ndarray]:
-    return dict(zip(("hash", "origin", "place", "length", "file"), index, strict=True))
+    return dict(zip(("hash", "origin", "place", "length", "file", "size"), index, strict=True))
+
+
+def write_column(cache: PartCache, receipt: Receipt, column: Column, values: np.ndarray) -> None:
+    cache.write_column(receipt, column.key, values.tobytes())
+    if (uses := column.uses()) is not None:
+        cache.write_column(receipt, f"uses of {column.key}", json.dumps(uses).encode())
+
+
+def stored_uses(cache: PartCache, receipt: Receipt, column: AnyColumn) -> Uses:
+    """Return what the user's code read to make a column. A record that is gone counts as a change."""
+    if not isinstance(column, Column) or column.uses() is None:
+        return {}
+    return json.loads(cache.column(receipt, f"uses of {column.key}") or '{"working folder": ""}')
 
 
 def cached_columns(cache: PartCache, receipt: Receipt, columns: Sequence[AnyColumn]) -> dict[str, np.ndarray]:
-    """The part's index, and those of `columns` that are there. Raises DamagedPart."""
+    """Return the part's index, and those of `columns` that are there and up to date. Raises DamagedPart."""
     found = named(cache.index(receipt))
     for column in columns:
-        if (data := cache.column(receipt, column.key)) is not None:
+        data = cache.column(receipt, column.key)
+        if data is not None and not changed(stored_uses(cache, receipt, column)):
             found[column.name] = np.frombuffer(data, column.dtype)
     return found

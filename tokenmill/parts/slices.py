@@ -95,7 +95,7 @@ class _Probe(NamedTuple):
 
     stored_bytes: int
     content_bytes: int
-    lines: int
+    lines: int  # or a crawl's records
 
 
 class Positions:
@@ -125,7 +125,10 @@ class Positions:
         content = lines = 0
         with suppress(EOFError, ValueError):  # the head ends in mid-stream, and damage is the reader's to report
             for piece in content_pieces(io.BytesIO(head), file.compression) if file.compression else [head]:
-                content, lines = content + len(piece), lines + piece.count(b"\n")
+                content, lines = (
+                    content + len(piece),
+                    lines + piece.count(b"\r\n\r\nWARC/1." if file.format == "warc" else b"\n"),
+                )
                 if content > PROBE_CONTENT_BYTES:
                     break
         return _Probe(len(head), max(content, len(head), 1), lines + 1)
@@ -137,6 +140,8 @@ class Positions:
             return np.cumsum([0, *(file.size for file in unit.files)])[documents.files]
         if self._file.format == "jsonl":
             return ~places - unit.start if unit.start else places * (self._probe.stored_bytes / self._probe.lines)
+        if self._file.format == "warc":
+            return places * (self._probe.stored_bytes / self._probe.lines)
         groups = self._row_groups or RowGroupExtent(0, self._probe.stored_bytes, self._probe.content_bytes)
         # Rows that gave no document are taken to be as long as those that did.
         kept = texts_before + np.arange(1, len(documents) + 1)

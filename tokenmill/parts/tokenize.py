@@ -13,14 +13,24 @@ from tokenmill.errors import TokenmillError
 from tokenmill.inputs.files import OPENED
 from tokenmill.inputs.ranges import NEEDED_BYTES
 from tokenmill.parts.cache import DamagedPart, Index, Receipt
-from tokenmill.parts.columns import IdentityColumn, NamedColumns, cached_columns, identities, named
+from tokenmill.parts.columns import (
+    Column,
+    IdentityColumn,
+    NamedColumns,
+    cached_columns,
+    identities,
+    named,
+    reading_for,
+    write_column,
+)
 from tokenmill.parts.encoders import Tokens
 from tokenmill.parts.job import Goal, JobProgress, Part, UnitJob, UnitParts
 from tokenmill.parts.notes import PartNotes, unknown_tokens
 from tokenmill.parts.slices import Slice, stored_bytes_read, unit_slices
-from tokenmill.parts.transforms import used_by
+from tokenmill.parts.transforms import naming_rows, used_by
 from tokenmill.plan.uses import changed
 from tokenmill.sources.documents import Tally
+from tokenmill.sources.rows import ORIGIN, URL
 from tokenmill.storage.retry import advice
 from tokenmill.tables.hashing import HASH
 from tokenmill.tokenizer.encoder import SpotCheckFailed
@@ -54,6 +64,8 @@ def _encoded_before(job: UnitJob, number: int) -> _CachedPart | None:
     with suppress(DamagedPart):
         if job.encoder.writes_masks:
             job.cache.mask(receipt)
+        if job.unit.has_urls:
+            job.cache.urls(receipt)
         if notes := job.cache.notes(receipt):
             return _CachedPart(receipt, PartNotes.of(notes), cached_columns(job.cache, receipt, job.columns))
     return None
@@ -102,13 +114,14 @@ class _PartBuilder:
     indexes: list[Index] = field(default_factory=list)
     masks: list[np.ndarray] = field(default_factory=list)
     values: list[dict[str, np.ndarray]] = field(default_factory=list)
+    urls: list[str] = field(default_factory=list)
     encoder: str = ""
     tally: Tally = field(default_factory=Tally)
     members: dict[int, str] = field(default_factory=dict)
     documents: int = 0
     text_bytes: int = 0
 
-    def add(self, worked: _EncodedSlice) -> None:
+    def add(self, worked: _EncodedSlice, has_urls: bool) -> None:
         documents = worked.piece.documents
         if worked.encoded:
             batch, mask, self.encoder = worked.encoded
@@ -116,7 +129,11 @@ class _PartBuilder:
             self.tokens.append(batch.tokens)
             hashes = np.frombuffer(batch.hashes, HASH)
             origins = hashes["high"] if documents.origins is None else documents.origins
-            self.indexes.append(Index(hashes, origins, documents.places, batch.lengths, documents.files))
+            if ORIGIN in documents.fields:
+                origins = np.where(documents.fields[ORIGIN], documents.fields[ORIGIN], origins).astype(np.uint64)
+            sizes = np.diff(documents.offsets)
+            self.indexes.append(Index(hashes, origins, documents.places, batch.lengths, documents.files, sizes))
+            self.urls += [url or "" for url in documents.column(URL)] if has_urls else []
         self.values.append(worked.values)
         self.tally.add(documents.tally)
         self.tally.add(worked.noted)
@@ -147,6 +164,8 @@ class _PartBuilder:
         )
         if self.masks:
             job.cache.write_mask(receipt, np.concatenate(self.masks))
+        if job.unit.has_urls:
+            job.cache.write_urls(receipt, self.urls)
         return _CachedPart(receipt, notes, named(index))
 
     def store(self, job: UnitJob, last: Slice, known: _CachedPart | None) -> Part:
@@ -156,9 +175,9 @@ class _PartBuilder:
             name = job.unit.files[0].name
             raise TokenmillError(f"{name} no longer has the rows that were tokenized. Run the build again.")
         columns = dict(cached)
-        for column in (column for column in job.columns if column.name in self.values[0]):
+        for column in (each for each in job.columns if isinstance(each, Column) and each.name in self.values[0]):
             columns[column.name] = np.concatenate([each[column.name] for each in self.values])
-            job.cache.write_column(receipt, column.key, columns[column.name].tobytes())
+            write_column(job.cache, receipt, column, columns[column.name])
         return _part(job, last.part, receipt, notes, _with_identities(job, receipt, columns), known is None)
 
 
@@ -167,11 +186,9 @@ def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
 
     A stream cannot be entered in the middle, so its cached parts are read again, but not encoded.
     """
-    reading = job.reading
     cached = lru_cache(4)(partial(_encoded_before, job))
     of_rows = [column for column in job.columns if not isinstance(column, IdentityColumn)]
-    for column in of_rows:
-        reading = column.reading(reading)
+    reading = reading_for(job.reading, of_rows)
 
     def pieces() -> Iterator[tuple[Slice, _CachedPart | None, int]]:
         opened: list[IO[bytes]] = []
@@ -188,7 +205,8 @@ def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
         piece, known, stored_bytes = item
         documents = piece.documents
         lacking = [each for each in of_rows if not known or each.name not in known.columns]
-        values = {each.name: each.values(documents).astype(each.dtype, copy=False) for each in lacking}
+        with naming_rows(documents, job.unit):
+            values = {each.name: each.values(documents).astype(each.dtype, copy=False) for each in lacking}
         if known:
             return _EncodedSlice(piece, known, stored_bytes, None, values, Tally())
         noted = job.encoder.notes(documents, job.unit, job.tokenizer, job.accelerate)
@@ -198,7 +216,7 @@ def _read_parts(job: UnitJob, goal: Goal) -> Generator[Part, None, None]:
     growing, tokens = _PartBuilder(), 0
     with setting(NEEDED_BYTES, goal.until), closing(with_spare_cores(work, pieces())) as results:
         for worked in results:
-            growing.add(worked)
+            growing.add(worked, job.unit.has_urls)
             piece, known = worked.piece, worked.known
             if worked.encoded:
                 tokens += len(worked.encoded.batch.tokens)

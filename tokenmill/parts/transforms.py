@@ -1,9 +1,10 @@
 """Change documents before they are encoded. Each transform is in the key of the part."""
 
 import re
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,7 +14,9 @@ from tokenmill.chat.template import ChatTemplate
 from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs.units import Unit
+from tokenmill.parts.cache import PartCache
 from tokenmill.parts.columns import text_hashes
+from tokenmill.parts.crawls import DomainBlock, Extraction
 from tokenmill.parts.redact import redacted
 from tokenmill.plan.modules import UserCode
 from tokenmill.plan.plan import Plan
@@ -21,58 +24,68 @@ from tokenmill.plan.uses import Uses
 from tokenmill.sources.documents import Documents, Tally
 from tokenmill.sources.faults import describe_places
 from tokenmill.sources.read import read_unit
-from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, UNREAD_COLUMN, Reading
+from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, UNREAD_COLUMN, URL, Reading
 from tokenmill.tokenizer.resolve import Tokenizer
 from tokenmill.tokenizer.utf8 import binary_array
 
 _LIKE_AN_ADDRESS = re.compile(r"(?<![\w.+:@-])(?=[\w.+:-]*(@|\d[.:-]\d|\d{6}))[\w.+:@-]+")
 
 
-class _Failure(Exception):
-    """Says what the function did."""
+class RowFault(Exception):
+    """The user's function failed on a document. The arguments are its index in the batch, and what happened."""
+
+
+@contextmanager
+def naming_rows(documents: Documents, unit: Unit) -> Iterator[None]:
+    try:
+        yield
+    except RowFault as fault:
+        index, what = fault.args
+        place = unit.file(int(documents.files[index]), documents.members), int(documents.places[index])
+        raise TokenmillError(f"{describe_places([place])[0]}: {what}.") from None
+
+
+def call_on_row(code: UserCode, function: Callable[..., Any], index: int, text: str, /, **columns: Any) -> Any:
+    check_stop()
+    try:
+        return function(text, **columns)
+    except (Exception, SystemExit) as error:
+        raise RowFault(index, f"{code.key}: {code} raised {code.explain(error)}") from None
 
 
 @dataclass(frozen=True)
 class UserFunction:
     code: UserCode
 
-    def _checked(self, function: Callable[[str], Any]) -> Callable[[str], str | None]:
-        def call(text: str) -> str | None:
-            try:
-                result = function(text)
-            except (Exception, SystemExit) as error:
-                raise _Failure(f"raised {self.code.explain(error)}") from None
-            if not isinstance(result, str | None):
-                raise _Failure(
-                    f"returned a value of type {type(result).__name__}. Return text, or None to drop the document"
-                )
-            return result
-
-        return call
+    def _checked(self, function: Callable[..., Any], documents: Documents, index: int, text: str) -> str | None:
+        values = (documents.column(column)[index] for column in self.code.columns)
+        result = call_on_row(self.code, function, index, text, **dict(zip(self.code.keywords, values, strict=True)))
+        if not isinstance(result, str | None):
+            what = f"returned a value of type {type(result).__name__}. Return text, or None to drop the document"
+            raise RowFault(index, f"map: {self.code} {what}")
+        return result
 
     def __call__(self, documents: Documents, unit: Unit) -> Documents:
         function, modules = self.code.load()
-        with modules.recording():
-            return self._mapped(self._checked(function), documents, unit)
+        with naming_rows(documents, unit), modules.recording():
+            return self._mapped(function, documents)
 
-    def _mapped(self, function: Callable[[str], str | None], documents: Documents, unit: Unit) -> Documents:
+    def _mapped(self, function: Callable[..., Any], documents: Documents) -> Documents:
         texts, conversations = documents.texts.to_pylist(), list(documents.conversations)
         dropped: dict[int, str] = {}
         bad: dict[int, str] = {}
         for index, text in enumerate(texts):
-            check_stop()
+            change = partial(self._checked, function, documents, index)
             try:
                 if not conversations:
-                    result = function(text.decode())
-                elif changed := conversations[index].with_texts(function):
+                    result = change(text.decode())
+                elif changed := conversations[index].with_texts(change):
                     conversations[index], result = changed, changed.text()
                 else:
                     result = None
                 encoded = (result or "").encode()
-            except (_Failure, UnicodeEncodeError) as error:
-                what = error if isinstance(error, _Failure) else "returned half a surrogate pair, which is not text"
-                place = unit.file(int(documents.files[index]), documents.members), int(documents.places[index])
-                raise TokenmillError(f"{describe_places([place])[0]}: map: {self.code} {what}.") from None
+            except UnicodeEncodeError:
+                raise RowFault(index, f"map: {self.code} returned half a surrogate pair, which is not text") from None
             if len(encoded) > MAX_DOCUMENT_BYTES:
                 bad[index] = f"after map, {TOO_LARGE}"
             elif encoded:
@@ -118,6 +131,9 @@ class Redaction:
         return replace(tally, bad_rows=[row._replace(why=hidden(row.why)) for row in tally.bad_rows], examples=examples)
 
     def __call__(self, documents: Documents, unit: Unit) -> Documents:
+        if URL in documents.fields:
+            urls = np.array(self._texts(url or "" for url in documents.fields[URL]), object)
+            documents = replace(documents, fields={**documents.fields, URL: urls})
         conversations = self._in_messages(documents.conversations) if documents.conversations else []
         if conversations:
             texts = binary_array([each.text().encode() for each in conversations])
@@ -154,11 +170,17 @@ class Transform(Protocol):
 
 def transforms_for(plan: Plan, source: str, render: bool = True) -> tuple[Transform, ...]:
     """Return a source's transforms. `redact` follows `map`, so that it sees what a function has added."""
-    given = plan.recipe.sources[source]
-    transforms: list[Transform] = [UserFunction(plan.code[source])] if given.map else []
+    given, tools = plan.recipe.sources[source], plan.tools[source]
+    transforms: list[Transform] = (
+        [DomainBlock(tools.blocked, given.block_domains.column)] if given.block_domains else []
+    )
+    if plan.extracts(source, unseen=True) and not (given.is_chat or given.shape):
+        transforms.append(Extraction(given.extract, tuple(given.redact), PartCache(plan.cache)))
+    if tools.map:
+        transforms.append(UserFunction(tools.map))
     if given.redact:
         transforms.append(Redaction(tuple(given.redact)))
-    if given.masked and render:
+    if given.is_chat and render:
         transforms.append(Rendering(plan.template if given.templated else None, plan.tokenizer, given.train_on))
     return tuple(transforms)
 

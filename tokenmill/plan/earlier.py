@@ -91,14 +91,14 @@ class EarlierBuild:
 def _transforms(recipe: Recipe, earlier: Manifest) -> bool:
     """Whether a row may have other tokens than it had in the earlier build."""
     before = (Source.model_construct(**each) for each in earlier["recipe"]["sources"].values())
-    return any(source.transforms for source in (*recipe.sources.values(), *before))
+    return any(source.transforms or source.fim for source in (*recipe.sources.values(), *before))
 
 
 def _same(one: Location, other: Location) -> bool:
     return len({os.path.realpath(each.url) if each.is_local else each.url.rstrip("/") for each in (one, other)}) == 1
 
 
-def _refuse_replacing(named: Location, found: str, output: Output, follows_newest: bool) -> None:
+def refuse_replacing(named: Location, found: str, output: Output, follows_newest: bool) -> None:
     today = output.pattern.replace("{date}", datetime.now(UTC).date().isoformat())
     named = named.parent if named.name in (MANIFEST, LATEST) else named
     if _same(Location(found), output.root / today if today else output.root):
@@ -107,7 +107,7 @@ def _refuse_replacing(named: Location, found: str, output: Output, follows_newes
         raise TokenmillError(f"{named} means its newest build, which this one would become. Name {Location(found)}.")
 
 
-def _refuse_other_tokens(build: BuildFiles, tokenizer: Tokenizer) -> None:
+def refuse_other_tokens(build: BuildFiles, tokenizer: Tokenizer) -> None:
     theirs, ends = build.manifest["tokenizer"], build.manifest["special_ids"]
     if theirs["sha256"] != tokenizer.sha256:
         raise TokenmillError(
@@ -133,6 +133,23 @@ def _refuse_other_shape(earlier: EarlierBuild, loaded: LoadedRecipe, tokenizer: 
         raise TokenmillError(f"{carried} the packing must be the same. {fix}")
 
 
+def _refuse_other_groups(earlier: EarlierBuild, recipe: Recipe) -> None:
+    """The groups that a build holds out are known only where both recipes have the same `split_by`."""
+    theirs = sources_of(earlier.manifest, "val")
+    grouped = {name: record["split_by"] for name, record in theirs.items() if "split_by" in record}
+    for name, source in recipe.sources.items():
+        if name in grouped and (source.split_by or "").casefold() != grouped[name].casefold():
+            raise TokenmillError(
+                f'{Location(earlier.url)} held out whole groups of source "{name}", which would now be trained on. '
+                f"Set split_by: {grouped[name]} on it."
+            )
+        if source.split_by and name not in grouped and (name in theirs or not grouped):
+            raise TokenmillError(
+                f'{Location(earlier.url)} was split without the split_by of source "{name}", so the groups in its val '
+                "are not known. Remove split_by, or hold out anew."
+            )
+
+
 def find_earlier(
     key: str, loaded: LoadedRecipe, tokenizer: Tokenizer, output: Output, moved: MovedInputs
 ) -> EarlierBuild:
@@ -143,8 +160,8 @@ def find_earlier(
     named = moved(Location(pinned["build"])) if pinned else Location.of(typed, loaded.folder)
     with open_build(named.url) as build:
         earlier = EarlierBuild(build.url, build.manifest)
-        _refuse_replacing(named, build.url, output, follows_newest=not after)
-        _refuse_other_tokens(build, tokenizer)
+        refuse_replacing(named, build.url, output, follows_newest=not after)
+        refuse_other_tokens(build, tokenizer)
         if pinned and after and pinned["id"] != build.manifest["id"]:
             raise TokenmillError(f"{named} no longer holds the build {pinned['id']}. Put that back.")
         if (state := pinned.get("state") if pinned else after and after.state) is not None:
@@ -154,4 +171,5 @@ def find_earlier(
         raise TokenmillError(f"{named} has no val or test to carry over. Build it with validation, or remove the key.")
     if earlier.held_out and not (after and recipe.splits_from):
         _refuse_other_shape(earlier, loaded, tokenizer)
+        _refuse_other_groups(earlier, recipe)
     return earlier

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.chat.template import ChatTemplate, resolve_template
 from tokenmill.concurrency import in_parallel
@@ -13,16 +13,17 @@ from tokenmill.format.manifest import Manifest
 from tokenmill.format.output import Output
 from tokenmill.inputs.hub import list_hub
 from tokenmill.inputs.listing import Listing, list_paths
-from tokenmill.inputs.units import ARCHIVES, LANES, InputFile, Unit, cut_units, in_lanes, source_units
+from tokenmill.inputs.units import ARCHIVES, BUILD, LANES, InputFile, Unit, cut_units, in_lanes, source_units
 from tokenmill.plan import pinned
-from tokenmill.plan.modules import UserCode, find_code
+from tokenmill.plan.markers import with_special
 from tokenmill.plan.pinned import MovedInputs
-from tokenmill.plan.plan import Inputs, Options, Plan, attempt, fingerprint
+from tokenmill.plan.plan import Inputs, Options, Plan, SourceTools, attempt, fingerprint
 from tokenmill.plan.replacing import refuse_another_recipes
+from tokenmill.plan.tools import find_tools
 from tokenmill.plan.uses import changed
 from tokenmill.plan.warnings import CODES, plan_warnings, refuse_if_strict, stops_among
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke
-from tokenmill.recipe.load import LoadedRecipe, RecipeLike, load_recipe
+from tokenmill.recipe.load import LoadedRecipe, RecipeLike, conflicts, load_recipe
 from tokenmill.recipe.model import Input, Recipe, Source, TokenizerChoice
 from tokenmill.storage.location import Location, home
 from tokenmill.tokenizer.resolve import BYTES, TextUses, Tokenizer, is_accelerated, resolve_tokenizer
@@ -95,13 +96,6 @@ def _template(loaded: LoadedRecipe, tokenizer: Tokenizer) -> ChatTemplate:
     return resolve_template(loaded.recipe.tokenizer, loaded.folder, tokenizer)
 
 
-def _code(loaded: LoadedRecipe, source: str, options: Options, moved: MovedInputs) -> UserCode:
-    code = find_code(loaded.recipe.sources[source].map or "", loaded, options.allow_code, moved)
-    if loaded.pinned and code.sha256 != loaded.pinned["sources"][source].get("code"):
-        raise TokenmillError(f"map: {code.name} has changed since the build. Put it back, or build from the recipe.")
-    return code
-
-
 def _earlier(
     loaded: LoadedRecipe, tokenizer: Tokenizer, output: Output, moved: MovedInputs, problems: list[str]
 ) -> "list[EarlierBuild | None]":
@@ -166,6 +160,18 @@ def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, tex
     return _plan(loaded, options, for_writing, text_only)
 
 
+def _with_shapes(recipe: Recipe, sources: dict[str, Inputs], tokenizer: Tokenizer, problems: list[str]) -> Recipe:
+    """Mark the sources that hold ready-made ids. One that has masks may then lack a key."""
+    if not (names := [name for name, each in sources.items() if recipe.sources[name].ids or "tokens" in each.formats]):
+        return recipe
+    from tokenmill.plan.token_files import shaped
+
+    marked = {name: shaped(recipe.sources[name], sources[name], tokenizer) for name in names}
+    recipe = recipe.model_copy(update={"sources": recipe.sources | marked})
+    problems += [each for each in conflicts(recipe) if each not in problems]
+    return recipe
+
+
 def _plan(loaded: LoadedRecipe, options: Options, for_writing: bool, text_only: bool) -> Plan:
     recipe, problems = loaded.recipe, loaded.problems + _unknown_codes(loaded.recipe)
     if secrets := _with_secrets_in_storage_urls(loaded, options):
@@ -185,7 +191,16 @@ def _plan(loaded: LoadedRecipe, options: Options, for_writing: bool, text_only: 
         splits_from, after = _earlier(loaded, tokenizer, output, moved, problems)
     earlier = [each for each in (splits_from, after) if each]
 
-    def arranged(files: list[InputFile], encoding: str) -> list[Unit]:
+    def arranged(given: Any, files: list[InputFile], encoding: str) -> list[Unit]:
+        if given.ids or any(file.format in ("tokens", BUILD) for file in files):
+            if text_only:
+                raise TokenmillError(
+                    "it holds token ids, and text is needed here. Name the files that it was made from."
+                )
+            if tokenizer and not given.ids:
+                from tokenmill.plan.token_files import with_layouts
+
+                files = with_layouts(files, given, tokenizer, output)
         for each in earlier:
             each.refuse_changed_inputs(recipe, files)
         # A line's address depends on where its file is cut, so earlier releases' addresses need their cuts.
@@ -200,7 +215,7 @@ def _plan(loaded: LoadedRecipe, options: Options, for_writing: bool, text_only: 
         if loaded.pinned and isinstance(key, int):
             paths = [moved(Location.of(path, loaded.folder)).url if moved.folders else path for path in given.path]
             given = given.model_copy(update={"revision": loaded.pinned["evaluations"][key]["revision"], "path": paths})
-        units = arranged if isinstance(key, str) else cut_units
+        units = partial(arranged, given) if isinstance(key, str) else cut_units
         return attempt(label, lambda: _list(given, loaded, cache, output, units), found), found
 
     entries: list[tuple[str, str | int, Input]] = [
@@ -222,29 +237,33 @@ def _plan(loaded: LoadedRecipe, options: Options, for_writing: bool, text_only: 
                 recipe = recipe.model_copy(update={"sources": recipe.sources | as_chat})
                 return _plan(replace(loaded, recipe=recipe), options, for_writing, text_only)
 
+    sources = {key: inputs for (_, key, _), inputs in listed if isinstance(key, str)}
+    if tokenizer:
+        loaded = replace(loaded, recipe=(recipe := _with_shapes(recipe, sources, tokenizer, problems)))
     used = {name: source for name, source in recipe.sources.items() if curriculum.uses(name)}
-    code = {
-        name: found
-        for name, source in used.items()
-        if source.map and (found := attempt(f'source "{name}"', partial(_code, loaded, name, options, moved), problems))
-    }
+    tools = {}
+    for name in used:
+        find = partial(find_tools, loaded, name, None if text_only else tokenizer, cache, options.allow_code, moved)
+        tools[name] = attempt(f'source "{name}"', find, problems) or SourceTools()
+    if tokenizer and (markers := [id_ for each in tools.values() for id_ in each.markers or ()]):
+        tokenizer = with_special(tokenizer, markers)
     if tokenizer and not text_only and any(source.templated for source in used.values()):
         template = attempt("tokenizer", partial(_template, loaded, tokenizer), problems)
 
     if output and tokenizer and not problems:
-        sources = {key: inputs for (_, key, _), inputs in listed if isinstance(key, str)}
         evaluations = [inputs for (_, key, _), inputs in listed if isinstance(key, int)]
         plan = Plan(loaded, options, curriculum, tokenizer, sources, evaluations, output, cache, "", smoke)
-        plan = replace(plan, code=code, template=template, splits_from=splits_from, after=after)
+        plan = replace(plan, tools=tools, template=template, splits_from=splits_from, after=after)
         plan = replace(plan, fingerprint=loaded.pinned["fingerprint"] if loaded.pinned else fingerprint(plan))
         if not text_only and (current := _current(plan)):
             refuse_if_strict(plan, current[1]["warnings"])
             return replace(plan, current=current)
 
-    from tokenmill.plan.preflight import column_problems, missing_packages, storage_problems, user_code_problems
+    from tokenmill.plan.preflight import column_problems, missing_packages, storage_problems, tool_problems
 
-    problems += column_problems([(label, given, inputs) for (label, _, given), inputs in listed])
-    problems += missing_packages(recipe, used) + user_code_problems(used, code, template, tokenizer)
+    opened = [(label, used[key] if isinstance(key, str) else given, inputs) for (label, key, given), inputs in listed]
+    lacking = missing_packages(recipe, used, sources)
+    problems += lacking or column_problems(opened, recipe) + tool_problems(used, tools, template, tokenizer)
     problems += storage_problems(output, cache) if for_writing else []
     warnings = plan_warnings(plan) if plan else []
     if plan:

@@ -1,4 +1,4 @@
-"""Load the user's function that `map` names, with the modules that it imports, apart from any other recipe's."""
+"""Load the user's function of `map` or `score`, with the modules that it imports, apart from any other recipe's."""
 
 import builtins
 import hashlib
@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -194,6 +195,8 @@ class UserCode:
     function: str
     url: str
     text: bytes = field(repr=False)
+    key: str = "map"  # of the recipe
+    columns: tuple[str, ...] = ()  # passed by name, beside the text
 
     def __str__(self) -> str:
         return f"{self.name}:{self.function}"
@@ -205,7 +208,12 @@ class UserCode:
     @property
     def key_values(self) -> tuple[Any, ...]:
         """The values that make the cache key. Two copies of one text may import different modules from beside them."""
-        return self.sha256, self.function, self.url
+        return self.sha256, self.function, self.url, self.columns
+
+    @property
+    def keywords(self) -> list[str]:
+        """The names by which the columns are passed: `meta.url` becomes `meta_url`."""
+        return [re.sub(r"\W", "_", column) for column in self.columns]
 
     def used(self) -> Uses:
         """Return the files and libraries that it has used so far, in this process."""
@@ -235,36 +243,39 @@ class UserCode:
                     _loaded[self] = modules, modules.run("", self.url, self.text)
             return _loaded[self]
 
-    def load(self) -> tuple[Callable[[str], Any], UserModules]:
+    def load(self) -> tuple[Callable[..., Any], UserModules]:
         try:
             modules, module = self._module()
         except (Exception, SystemExit) as error:
-            raise TokenmillError(f"map: {self.name} cannot be run: {self.explain(error)}.") from None
+            raise TokenmillError(f"{self.key}: {self.name} cannot be run: {self.explain(error)}.") from None
         if not callable(function := getattr(module, self.function, None)):
             own = [key for key, each in vars(module).items() if getattr(each, "__module__", None) == module.__name__]
             hint = suggest(self.function, own) if own else f"Define {self.function}(text) in it."
-            raise TokenmillError(f'map: {self.name} has no function "{self.function}". {hint}')
+            raise TokenmillError(f'{self.key}: {self.name} has no function "{self.function}". {hint}')
         try:
             if inspect.isfunction(function):
-                inspect.signature(function).bind("")
+                inspect.signature(function).bind("", **dict.fromkeys(self.keywords))
         except TypeError:
-            raise TokenmillError(f"map: {self} must take one argument, the text.") from None
+            others = f", and then {', '.join(self.keywords)} by name" * bool(self.columns)
+            raise TokenmillError(f"{self.key}: {self} must take one argument, the text{others}.") from None
         return function, modules
 
 
-def find_code(typed: str, loaded: LoadedRecipe, allowed: bool, where_now: Callable[[Location], Location]) -> UserCode:
-    """Reads the file, and runs none of it."""
+def find_code(
+    key: str, typed: str, loaded: LoadedRecipe, allowed: bool, where_now: Callable[[Location], Location]
+) -> UserCode:
+    """Read the file that `map` or `score` names, and run none of it."""
     name, _, function = typed.rpartition(":")
     location = where_now(Location.of(name, loaded.folder))
     if not allowed and (loaded.pinned or is_url(loaded.folder) or not location.is_local):
         whose = "a manifest" if loaded.pinned else "a recipe from a URL" if is_url(loaded.folder) else "a URL"
         raise TokenmillError(
-            f"map would run the code in {location}, on the word of {whose}. If you trust it, pass --allow-code."
+            f"{key} would run the code in {location}, on the word of {whose}. If you trust it, pass --allow-code."
         )
     try:
         text = location.read(0, MAX_CODE_BYTES + 1) if location.is_local else location.read()
     except OSError as error:
-        raise TokenmillError(f"map: cannot read {location}: {describe(error)}. Check its path.") from None
+        raise TokenmillError(f"{key}: cannot read {location}: {describe(error)}. Check its path.") from None
     if len(text) > MAX_CODE_BYTES:
-        raise TokenmillError(f"map: {location} is above the limit of {MAX_CODE_BYTES >> 20} MiB. Is it a data file?")
-    return UserCode(redact(name), function, location.url if location.is_local else str(location), text)
+        raise TokenmillError(f"{key}: {location} is above the limit of {MAX_CODE_BYTES >> 20} MiB. Is it a data file?")
+    return UserCode(redact(name), function, location.url if location.is_local else str(location), text, key)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.chat.template import ChatTemplate
@@ -10,8 +11,10 @@ from tokenmill.digest import cache_key, digest, field_values
 from tokenmill.errors import BUGS, TokenmillError, TransientError
 from tokenmill.format.manifest import EvaluationRecord, Manifest
 from tokenmill.format.output import Output
-from tokenmill.inputs.units import Unit
+from tokenmill.inputs.units import ARCHIVES, Unit
+from tokenmill.plan.markers import Markers
 from tokenmill.plan.modules import UserCode
+from tokenmill.plan.side_files import SideFile
 from tokenmill.recipe.curriculum import Curriculum
 from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.recipe.model import Input, Recipe, Source
@@ -62,6 +65,26 @@ class Inputs:
     left_out: list[str] = field(default_factory=list)
     revision: str | None = None
 
+    @cached_property
+    def formats(self) -> set[str]:
+        """The formats of its files, with "html" for saved pages."""
+        units = self.units + self.validation_units
+        return {"html" if file.is_page else file.format for unit in units for file in unit.files}
+
+
+@dataclass(frozen=True)
+class SourceTools:
+    """What a source's keys name besides its data."""
+
+    map: UserCode | None = None
+    scorer: UserCode | SideFile | None = None
+    blocked: tuple[SideFile, ...] = ()
+    markers: Markers | None = None
+
+    @property
+    def side_files(self) -> list[SideFile]:
+        return [each for each in (self.scorer, *self.blocked) if isinstance(each, SideFile)]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -75,7 +98,7 @@ class Plan:
     cache: Location
     fingerprint: str
     smoke: bool
-    code: dict[str, UserCode] = field(default_factory=dict)  # by source
+    tools: dict[str, SourceTools] = field(default_factory=dict)  # by source
     template: ChatTemplate | None = None
     splits_from: "EarlierBuild | None" = None
     after: "EarlierBuild | None" = None
@@ -96,15 +119,26 @@ class Plan:
     def masked(self) -> bool:
         return any(self.recipe.sources[name].masked for name in self.sources)
 
+    def extracts(self, source: str, unseen: bool = False) -> bool:
+        """Tell whether a source has pages to extract. With `unseen`, whether it may have some inside an archive."""
+        formats = {"warc", "html", *(ARCHIVES if unseen else ())}
+        asked = self.recipe.sources[source].extract
+        return asked != "none" if asked else not formats.isdisjoint(self.sources[source].formats)
+
+    @property
+    def goes_by_tokens(self) -> bool:
+        """Whether documents are compared by their tokens, since those of some source have no text."""
+        return len(self.sources) > 1 and any(self.recipe.sources[name].shape for name in self.sources)
+
     @property
     def dtype(self) -> str:
         return self.tokenizer.dtype if self.recipe.dtype == "auto" else self.recipe.dtype
 
 
-def score_column(source: Input) -> str | None:
-    """The column that `order_by` needs, if any."""
+def sort_column(source: Input) -> str | None:
+    """Return the column of the rows that `order_by` needs, if any."""
     column = (source.order_by or "length").removeprefix("-") if isinstance(source, Source) else "length"
-    return None if column == "length" else column
+    return None if column == "length" or (column == "score" and getattr(source, "score", None)) else column
 
 
 #: The fields of a plan that change no byte, or follow from the others. Every other one is hashed.

@@ -1,6 +1,6 @@
 """Run the checks that open files or run code: columns, functions, templates and room to write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,10 +9,14 @@ from os import rmdir
 
 from tokenmill.chat.template import ChatTemplate
 from tokenmill.concurrency import in_parallel
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, needs_clean
 from tokenmill.format.output import Output
+from tokenmill.plan.classifier import FASTTEXT, check_model
+from tokenmill.plan.domains import domain_hashes
+from tokenmill.plan.markers import check_pieces_join
 from tokenmill.plan.modules import UserCode
-from tokenmill.plan.plan import Inputs, attempt, score_column
+from tokenmill.plan.plan import Inputs, SourceTools, attempt, sort_column
+from tokenmill.plan.side_files import SideFile
 from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.chats import conversation_columns
 from tokenmill.sources.read import check_columns, head_of
@@ -23,15 +27,23 @@ from tokenmill.storage.sync import TEMPORARY_SUFFIX, owner_name
 from tokenmill.tokenizer.resolve import Tokenizer
 
 
-def column_problems(listed: Sequence[tuple[str, Input, Inputs]]) -> list[str]:
+def column_problems(listed: Sequence[tuple[str, Input, Inputs]], recipe: Recipe) -> list[str]:
     """Check a source's columns. Only the first file is opened: the build may never need the others."""
 
     def check(entry: tuple[str, Input, Inputs]) -> list[str]:
         label, given, inputs = entry
         found: list[str] = []
-        reading = replace(Reading.of(given), score=score_column(given))
-        for unit in inputs.units[:1]:
-            attempt(label, lambda unit=unit: check_columns(unit.files[0], reading), found)  # type: ignore[misc]
+        reading = replace(Reading.of(given), score=sort_column(given))
+        if isinstance(given, Source):
+            reading = reading.with_fields(*filter(None, [given.split_by, given.score.column if given.score else None]))
+            if given.shape and inputs.units:
+                from tokenmill.plan.token_files import check_source
+
+                attempt(label, partial(check_source, given, inputs, recipe), found)
+            elif given.dtype and "tokens" not in inputs.formats:
+                found.append(f"{label}: a source's dtype is that of its token files, and it has none. Remove it.")
+        if inputs.units and not found:
+            attempt(label, partial(check_columns, inputs.units[0].files[0], reading), found)
         return found
 
     return [problem for found in in_parallel(check, listed, 8) for problem in found]
@@ -44,30 +56,42 @@ def holds_messages(source: Source, inputs: Inputs) -> bool:
     return any(name.strip().casefold() in named for name in conversation_columns(head))
 
 
-def missing_packages(recipe: Recipe, sources: Mapping[str, Source]) -> list[str]:
-    needs = {
-        "quality": "numba" * any(source.quality for source in sources.values()),
-        "language": "pycld2" * any(source.language for source in sources.values()),
-        "dedup: near": "numba" * bool(recipe.similarity),
-    }
-    return [
-        f"{key} needs {package}. Install tokenmill's clean extra: pip install '.[clean]' in its folder, "
-        f"or pip install {package}."
-        for key, package in needs.items()
-        if package and not find_spec(package)
-    ]
+def missing_packages(recipe: Recipe, sources: Mapping[str, Source], inputs: Mapping[str, Inputs]) -> list[str]:
+    needs = [("dedup: near", "numba", "")] if recipe.similarity else []
+    for name, source in sources.items():
+        formats = inputs[name].formats if name in inputs else set()
+        extracts = source.extract != "none" and bool(source.extract or "html" in formats)
+        asked = {
+            ("quality", "numba", ""): source.quality,
+            ("language", "pycld2", ""): source.language,
+            ("a WARC file", "resiliparse", ""): "warc" in formats,
+            ("HTML", "resiliparse", " To keep it as it is, set extract: none."): extracts,
+            ("extract: precise", "trafilatura", ""): source.extract == "precise",
+            ("a score's model", FASTTEXT, ""): source.score and source.score.model,
+        }
+        needs += [need for need, is_asked in asked.items() if is_asked]
+    lacking = (need for need in dict.fromkeys(needs) if not find_spec(need[1].partition("-")[0]))
+    return [str(needs_clean(*need)) for need in lacking]
 
 
-def user_code_problems(
+def tool_problems(
     sources: Mapping[str, Source],
-    code: Mapping[str, UserCode],
+    tools: Mapping[str, SourceTools],
     template: ChatTemplate | None,
     tokenizer: Tokenizer | None,
 ) -> list[str]:
-    """Try the code that is not ours: the user's functions, and the chat template."""
+    """Try what is not ours: the user's functions and models, and the chat template."""
     problems: list[str] = []
-    for name, each in code.items():
-        attempt(f'source "{name}"', each.load, problems)
+    for name, each in tools.items():
+        checks: list[Callable[[], object]] = [
+            code.load for code in (each.map, each.scorer) if isinstance(code, UserCode)
+        ]
+        if isinstance(each.scorer, SideFile) and (score := sources[name].score):
+            checks.append(partial(check_model, each.scorer, score.label))
+        checks += [partial(check_pieces_join, tokenizer)] if each.markers and tokenizer else []
+        checks += [partial(domain_hashes, file) for file in each.blocked]
+        for check in checks:
+            attempt(f'source "{name}"', check, problems)
     if template and tokenizer:
         from tokenmill.chat.render import check_template
 

@@ -12,7 +12,20 @@ from tokenmill.errors import BUGS, TokenmillError, raise_together, suggest, with
 from tokenmill.format.manifest import MANIFEST, Manifest, parse_manifest
 from tokenmill.recipe.amounts import ALL, ends_of, is_share, percent, share_of
 from tokenmill.recipe.curriculum import stage_name
-from tokenmill.recipe.model import After, BestFit, Evaluation, Input, Recipe, Source, Stage, TokenizerChoice
+from tokenmill.recipe.model import (
+    After,
+    BestFit,
+    BlockDomains,
+    Evaluation,
+    Fim,
+    Input,
+    Map,
+    Recipe,
+    Score,
+    Source,
+    Stage,
+    TokenizerChoice,
+)
 from tokenmill.recipe.yaml_text import MAX_RECIPE_BYTES, SET, Document, Place, apply_overrides, parse_yaml
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
@@ -40,18 +53,33 @@ def _input(given: Input, label: str) -> Iterator[str]:
             yield f"{label}: {key} goes with messages, or with user and assistant. Set those, or remove it."
 
 
+def _scoring(source: Source, label: str) -> Iterator[str]:
+    if not (score := source.score):
+        if source.ranks:
+            yield f"{label}: keep and repeat go by a score. Add one, as in score: {{column: quality}}."
+    elif sum(map(bool, (score.column, score.model, score.function))) != 1:
+        yield f"{label}: score needs exactly one of column, model and function."
+    elif (score.label or score.revision) and not score.model:
+        yield f"{label}: label and revision apply to a model. Remove them from score."
+
+
 def _sources(recipe: Recipe) -> Iterator[str]:
     if not recipe.sources:
         yield "sources is empty. Add one, as in web: {path: data/}."
     for name, source in recipe.sources.items():
         yield from _input(source, f'source "{name}"')
+        yield from _scoring(source, f'source "{name}"')
+        if source.is_chat and (source.fim or source.extract not in (None, "none")):
+            yield f'source "{name}": fim and extract apply to plain text, not to conversations. Remove them.'
+        if source.fim and source.special_tokens == "parse":
+            yield f'source "{name}": fim could cut a special token in two. Remove it, or special_tokens.'
         if source.max_length is not None and source.min_length > source.max_length:
             yield f'source "{name}": min_length is above max_length, so no document can pass.'
-        if (source.roles or source.train_flag) and not source.masked:
+        if (source.roles or source.train_flag) and not source.is_chat:
             yield f'source "{name}": roles and train_flag apply to conversations. Set messages, or remove them.'
         if source.train_on != "assistant" and not source.templated:
             yield f'source "{name}": train_on applies to conversations. Set messages, or remove it.'
-        if source.masked and source.special_tokens == "parse":
+        if source.is_chat and source.special_tokens == "parse":
             yield f'source "{name}": what a message or a prompt spells stays text. Remove special_tokens.'
         if recipe.listed_stages and source.tokens is not None:
             yield f'source "{name}": with a list of stages, budgets stand in each mix. Remove its tokens.'
@@ -145,6 +173,10 @@ _SECTIONS: dict[str | int, type[BaseModel]] = {
     "decontaminate": Evaluation,
     "packing": BestFit,
     "after": After,
+    "map": Map,
+    "score": Score,
+    "block_domains": BlockDomains,
+    "fim": Fim,
 }
 
 
@@ -250,7 +282,8 @@ def _message(fault: Any, document: Document) -> str:
     line = "" if not known else "--set " if document.lines[known] == SET else f"line {document.lines[known]}: "
     owner = _path(place[:-1]) + ": " if place[:-1] else ""
     if fault["type"] == "extra_forbidden":
-        keys = (_SECTIONS[place[0]] if len(place) > 1 else Recipe).model_fields
+        section = place[2] if len(place) > 3 and place[0] == "sources" else place[0]
+        keys = (_SECTIONS[section] if len(place) > 1 else Recipe).model_fields
         return f'{line}{owner}unknown key "{place[-1]}". {suggest(str(place[-1]), keys)}'
     if fault["type"] == "missing":
         return f'{line}{owner}the key "{place[-1]}" is missing.'
@@ -273,27 +306,31 @@ def _path(place: Place) -> str:
 
 
 #: The keys that name a place. Any other value is the user's own text, and a changed `where` picks other rows.
-_PLACES = {"path", "validation_split", "output", "cache", "chat_template", "splits_from", "build", "state"}
+_PLACES = {"path", "validation_split", "output", "cache", "chat_template", "splits_from", "build", "state", "model"}
 #: Every release knows these. It refuses a key that it does not know, so the others are stored only when they are set.
 _FIRST_KEYS = frozenset(
     """tokenizer output cache seed dtype shuffle validation test shard_tokens sources stages dedup decontaminate packing
     path revision eos bos hub config split format encoding separator text where on_bad_row max_bad_rows tokens
     min_length max_length max_epochs order_by validation_split local name ngram mix best_fit""".split()  # noqa: SIM905
 )
+_LATER_KEYS: dict[type, set[str]] = {Source: {"dtype"}, Score: {"revision"}}
 
 
 def _stored(value: Any, key: str) -> Any:
+    if isinstance(value, Map) and not value.columns:
+        return _stored(value.function, "function")
     if isinstance(value, BaseModel):
         return {
             name: _stored(getattr(value, name), name)
             for name, field in type(value).model_fields.items()
-            if name in _FIRST_KEYS or getattr(value, name) != field.default
+            if (name in _FIRST_KEYS and name not in _LATER_KEYS.get(type(value), ()))
+            or getattr(value, name) != field.default
         }
     if isinstance(value, dict):
         return {name: _stored(item, "") for name, item in value.items()}
     if isinstance(value, list):
         return [_stored(item, key) for item in value]
-    if key == "map":
+    if key == "function":
         file, _, function = value.rpartition(":")
         return f"{without_credentials(file)}:{function}"
     return without_credentials(value) if key in _PLACES and isinstance(value, str) else value

@@ -4,13 +4,16 @@ import codecs
 import json
 import os
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, TypeAdapter
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, StrictBool, TypeAdapter
 
 from tokenmill.errors import suggest
-from tokenmill.recipe.amounts import ALL, parse_amount, parse_count, parse_ramp
+from tokenmill.recipe.amounts import ALL, is_share, parse_amount, parse_count, parse_ramp
 from tokenmill.recipe.quality import Overrides, parse_languages, parse_quality
+from tokenmill.recipe.ranks import parse_rank, parse_repeats
 from tokenmill.recipe.where import parse_comparison
 
 MAX_ROW_TOKENS = 1 << 24
@@ -73,6 +76,17 @@ def _function(text: str) -> str:
     return f"{file.strip()}:{name.strip()}"
 
 
+def _rate(value: Any) -> Any:
+    if not is_share(value := str(value).strip()):
+        raise ValueError(f'"{value}" is not a share of the documents. Write it like 50%.')
+    return parse_amount(value) or "0%"
+
+
+def _short_for(key: str) -> BeforeValidator:
+    """Let a plain value stand for a section that holds only this key."""
+    return BeforeValidator(lambda value: value if isinstance(value, Mapping | BaseModel | None) else {key: value})
+
+
 def _typed(key: str, value: Any) -> Any:
     """Give a value the type that a loader's state has.
 
@@ -123,7 +137,7 @@ Positive = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
 Holdout = Annotated[int | str | dict[str, int], BeforeValidator(_holdout)]
 SpecialToken = Annotated[StrictBool | int | str | None, BeforeValidator(_switch)]
 Role = Literal["system", "developer", "user", "assistant", "tool", "tool_call"]
-Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "tar", "zip"]
+Format = Literal["parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "warc", "tokens", "tar", "zip"]
 
 
 class _Keys(BaseModel):
@@ -169,6 +183,45 @@ class Input(_Keys):
         return bool(self.messages or self.user)
 
 
+FunctionName = Annotated[Text, AfterValidator(_function)]
+
+
+class Map(_Keys):
+    function: FunctionName
+    columns: Texts = []
+
+
+class Score(_Keys):
+    column: Text | None = None
+    model: Text | None = None
+    revision: Text | None = None
+    label: Text | None = None
+    function: FunctionName | None = None
+
+
+class BlockDomains(_Keys):
+    path: Annotated[Texts, Field(min_length=1)]
+    column: Text = "url"
+
+
+class Fim(_Keys):
+    rate: Annotated[str, BeforeValidator(_rate)]
+    prefix: Text | None = None
+    suffix: Text | None = None
+    middle: Text | None = None
+
+
+@dataclass(frozen=True)
+class TokenShape:
+    """What the documents of a source of ready-made ids must be like."""
+
+    eos: int
+    bos: int | None
+    vocab_size: int
+    dtype: str
+    masks: bool
+
+
 class Source(Input):
     tokens: Annotated[Positive | None, BeforeValidator(lambda v: None if _lower(v) == ALL else v)] = None
     min_length: Count = 0
@@ -180,25 +233,58 @@ class Source(Input):
     special_tokens: Annotated[Literal["text", "parse"], BeforeValidator(_lower)] | None = None
     train_on: Annotated[Literal["assistant", "last", "completion", "all"], BeforeValidator(_lower)] = "assistant"
     train_flag: Text | None = None
-    map: Annotated[Text, AfterValidator(_function)] | None = None
+    ids: Text | None = None
+    dtype: Annotated[Literal["uint16", "uint32", "int32", "int64"], BeforeValidator(_lower)] | None = None
+    block_domains: Annotated[BlockDomains | None, _short_for("path")] = None
+    extract: Annotated[Literal["fast", "precise", "none"], BeforeValidator(_lower)] | None = None
+    map: Annotated[Map | None, _short_for("function")] = None
     redact: Annotated[list[str], BeforeValidator(_redacted)] = []
     quality: Annotated[Overrides, BeforeValidator(parse_quality)] = {}
     language: Annotated[list[str], BeforeValidator(parse_languages)] = []
+    score: Annotated[Score | None, _short_for("column")] = None
+    keep: Annotated[str, BeforeValidator(lambda typed: parse_rank(typed).text)] | None = None
+    repeat: Annotated[dict[str, int], BeforeValidator(parse_repeats)] = {}
+    split_by: Text | None = None
+    fim: Annotated[Fim | None, _short_for("rate")] = None
     accept: Texts = []
+    _shape: TokenShape | None = PrivateAttr(None)
+
+    @property
+    def shape(self) -> TokenShape | None:
+        """Set by the plan, once the files have turned out to hold ready-made ids."""
+        return self._shape
+
+    def with_shape(self, shape: TokenShape) -> "Source":
+        shaped = self.model_copy()
+        shaped._shape = shape
+        return shaped
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.templated or self.prompt)
 
     @property
     def masked(self) -> bool:
-        return bool(self.templated or self.prompt)
+        return self.is_chat or bool(self.shape and self.shape.masks)
+
+    @property
+    def ranks(self) -> list[str]:
+        """The conditions of `keep` and `repeat`."""
+        return list(dict.fromkeys(filter(None, [self.keep, *self.repeat])))
 
     @property
     def transforms(self) -> bool:
         """Whether the text that is encoded may differ from the text that is read."""
-        return bool(self.map or self.redact or self.masked)
+        return bool(self.map or self.redact or self.is_chat)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return bool(self.map or (self.score and self.score.function))
 
     @property
     def runs_python(self) -> bool:
         """Whether each document goes through code that holds Python's lock."""
-        return bool(self.transforms or self.language)
+        return bool(self.transforms or self.language or self.block_domains or (self.score and not self.score.column))
 
 
 class Evaluation(Input):
@@ -241,9 +327,7 @@ def _packing(value: Any) -> Any:
 class Recipe(_Keys):
     """What to build. Takes the same keys and spellings as a recipe file."""
 
-    tokenizer: Annotated[
-        TokenizerChoice, BeforeValidator(lambda v: {"path": v} if isinstance(v, str | os.PathLike) else v)
-    ]
+    tokenizer: Annotated[TokenizerChoice, _short_for("path")]
     output: Text | None = None
     cache: Text | None = None
     seed: int = 0
@@ -258,9 +342,7 @@ class Recipe(_Keys):
     decontaminate: Annotated[list[Evaluation], BeforeValidator(_listed)] = []
     packing: Annotated[BestFit | Literal["concatenate"] | None, BeforeValidator(_packing)] = None
     splits_from: Text | None = None
-    after: Annotated[
-        After | None, BeforeValidator(lambda v: {"build": v} if isinstance(v, str | os.PathLike) else v)
-    ] = None
+    after: Annotated[After | None, _short_for("build")] = None
     accept: Texts = []
 
     @property

@@ -12,6 +12,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.filters import OUTCOMES, DocumentFilter
 from tokenmill.filters.lengths import EMPTY, TOO_LONG, TOO_SHORT
 from tokenmill.filters.rule import Claims
+from tokenmill.filters.score import LOW_SCORE, TIMES, ranked
 from tokenmill.inputs.units import InputFile
 from tokenmill.mixing.history import likely_served, served_by_source
 from tokenmill.plan.plan import Plan
@@ -44,10 +45,13 @@ def _fates(
     """The whole source's tokens by outcome, and those of the rows that are never encoded."""
     encoded, unencoded = Counter[str](), Counter[str]()
     for columns, before, weight in sample:
+        columns = ranked(document_filter.source, columns, None)
         outcomes, kept = document_filter.judge(columns, Destination.train, claims)
         if claims.chosen is not None:
             claims.claim(rows_of({**columns, "document": np.zeros(len(kept), DOCUMENT)}, np.flatnonzero(kept)))
-        tokens = np.bincount(outcomes, columns["length"]) * weight
+        tokens = (
+            np.bincount(outcomes, columns["length"] * np.where(kept, columns.get(TIMES, 1), 1).astype(int)) * weight
+        )
         encoded += Counter(dict(zip(OUTCOMES, map(round, tokens.tolist()), strict=False)))
         unencoded += Counter({reason: round(each * weight) for reason, each in before.items()})
     return encoded, unencoded
@@ -66,7 +70,11 @@ def _yield(sampler: Sampler, head: CachedHead, claims: Claims, seen: int) -> Sou
     judged = kept + sum(each for reason, each in tokens.items() if reason not in _BY_LENGTH)
     cached = round(sum(part.usable for part in head.parts) * (kept / judged if judged else 1))
     measured = all(part.measured for part in head.parts) or not sampler.columns
-    exact = head.exhausted and measured and not (plan.recipe.dedup or plan.recipe.carries_splits)
+    exact = (
+        head.exhausted
+        and measured
+        and not (plan.recipe.dedup or plan.recipe.carries_splits or given.ranks or given.split_by)
+    )
     usable: int | None
     if head.exhausted:
         usable = sum(part.trainable for part in head.parts) if exact else cached
@@ -163,7 +171,7 @@ def _warnings(plan: Plan, source: SourceEstimate) -> Iterator[str]:
     elif passes and passes > MANY_EPOCHS and "epochs" not in accepted:
         yield f"{name} would be repeated {passes:.1f} times; more than {MANY_EPOCHS} adds little."
     for reason, tokens in source.dropped.items():
-        if tokens >= MOST_ROWS * source.whole and "mostly-dropped" not in accepted:
+        if tokens >= MOST_ROWS * source.whole and reason != LOW_SCORE.reason and "mostly-dropped" not in accepted:
             yield f"{name} would lose nine tenths of its tokens or more to {reason}."
 
 

@@ -43,7 +43,7 @@ def unit_jobs(plan: Plan, source: str, own_validation: bool, accelerate: bool) -
         plan.tokenizer,
         cache,
         accelerate,
-        encoder_of(document_filter.source),
+        encoder_of(plan, source),
         transforms_for(plan, source),
         columns,
     )

@@ -91,10 +91,11 @@ WAITING_UNITS = 3
 REMOTE_LOOKUPS = 16
 #: With less than this to read, starting processes costs more than Python's lock does.
 PROCESS_BYTES = 48 << 20
-#: A byte that goes through a template or the user's function holds that lock about this many times as long.
+#: A byte that goes through a template or a function, or is a page's, holds that lock so many times as long.
 PYTHON_WEIGHT = 4
+PAGE_WEIGHT = 16
 #: Arrow reads these outside that lock. So several threads can share a process, and load the tokenizer once.
-_NATIVE_FORMATS = {"parquet", "arrow", "jsonl"}
+_NATIVE_FORMATS = {"parquet", "arrow", "jsonl", "tokens"}
 THREADS_PER_PROCESS = 4
 #: Other file systems may exist only in the caller's process, and an HTTP server with no ranges is downloaded once.
 _PROCESS_PROTOCOLS = {"file", "s3", "s3a", "gs", "gcs", "az", "abfs", "hf", "hub"}
@@ -108,8 +109,8 @@ def _can_use_processes(plan: Plan) -> bool:
 
 def _threads_each(plan: Plan) -> int:
     """Return how many threads can share a process without waiting for Python's lock."""
-    formats = {unit.files[0].format for inputs in plan.sources.values() for unit in inputs.units}
-    in_python = any(plan.recipe.sources[name].runs_python for name in plan.sources)
+    formats = {each for inputs in plan.sources.values() for each in inputs.formats}
+    in_python = any(plan.recipe.sources[name].runs_python or plan.extracts(name) for name in plan.sources)
     return 1 if in_python or not formats <= _NATIVE_FORMATS else THREADS_PER_PROCESS
 
 
@@ -118,7 +119,7 @@ def _gains_by_processes(plan: Plan) -> bool:
     to_read = 0
     for name, inputs in plan.sources.items():
         stored, budget = sum(unit.size for unit in inputs.units), plan.curriculum.budget(name)
-        weight = PYTHON_WEIGHT if plan.recipe.sources[name].runs_python else 1
+        weight = PAGE_WEIGHT if plan.extracts(name) else PYTHON_WEIGHT if plan.recipe.sources[name].runs_python else 1
         to_read += weight * (stored if budget is None else min(stored, 2 * budget))
     return sum(len(inputs.units) for inputs in plan.sources.values()) > 1 and to_read >= PROCESS_BYTES
 
@@ -143,10 +144,10 @@ class Resources:
         self._processes: ProcessWorkers | None = None
         self._lanes = 1 if local else 2
         # Only a process can be stopped while a `map` is stuck, and only its crash leaves anyone to report it.
-        has_map = any(plan.recipe.sources[name].map for name in plan.sources)
+        has_code = any(plan.recipe.sources[name].runs_user_code for name in plan.sources)
         self._threads_each = min(_threads_each(plan), self._cores)
         gains = self._cores > self._threads_each and _gains_by_processes(plan)
-        self._in_processes = _can_use_processes(plan) and (has_map or gains)
+        self._in_processes = _can_use_processes(plan) and (has_code or gains)
         self._refusal: TokenmillError | None = None
         self._staging: Location | None = None
 

@@ -16,14 +16,15 @@ from tokenmill.filters import columns_for
 from tokenmill.filters.dedup import SignatureColumn
 from tokenmill.filters.language import LanguageColumn
 from tokenmill.filters.quality import SignalsColumn
+from tokenmill.filters.score import ScoreColumn
 from tokenmill.inputs.files import OPENED
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.parts.cache import DamagedPart, PartCache
-from tokenmill.parts.columns import Column, NamedColumns, cached_columns, text_hashes
+from tokenmill.parts.columns import Column, NamedColumns, cached_columns, reading_for, text_hashes
 from tokenmill.parts.encoders import Tokens, encoder_of
 from tokenmill.parts.job import Part
 from tokenmill.parts.slices import stored_bytes_read
-from tokenmill.parts.transforms import transformed, transforms_for
+from tokenmill.parts.transforms import naming_rows, transformed, transforms_for
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import Reading
@@ -34,6 +35,7 @@ from tokenmill.tokenizer.utf8 import text_buffer
 #: Text and rows read from one file, and the stored bytes sampled from one source, on disk and over a network.
 FILE_TEXT_BYTES = 64 << 20
 FILE_ROWS = 4 << 20
+CRAWL_ROWS = 200
 LOCAL_SAMPLE = 128 << 20
 REMOTE_SAMPLE = 32 << 20
 #: A source whose text must be transformed or measured is sampled so many times less.
@@ -44,6 +46,8 @@ SAMPLE_PARTS = 16
 STRETCHES = 8
 STRETCH_BYTES = 1024
 
+#: The reasons under which a dropped row's own text is counted.
+_WITH_TEXT = ("where", "map", "no_reply", "empty", "repeated_header")
 _Item = TypeVar("_Item")
 
 
@@ -61,7 +65,8 @@ def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
 
 
 def _unencoded(dropped_bytes: Mapping[str, int], tokens: float, text_bytes: int) -> Counter[str]:
-    return Counter({reason: round(size * tokens / max(text_bytes, 1)) for reason, size in dropped_bytes.items()})
+    sizes = {reason: size for reason, size in dropped_bytes.items() if reason in _WITH_TEXT}
+    return Counter({reason: round(size * tokens / max(text_bytes, 1)) for reason, size in sizes.items()})
 
 
 @dataclass(frozen=True)
@@ -72,18 +77,18 @@ class Sampler:
 
     @property
     def columns(self) -> list[Column]:
-        of_text = LanguageColumn | SignalsColumn | SignatureColumn
+        of_text = LanguageColumn | SignalsColumn | SignatureColumn | ScoreColumn
         return [each for each in columns_for(self.plan, self.source) if isinstance(each, of_text)]
 
     def _read(self, unit: Unit) -> closing[Generator[Documents, None, None]]:
-        reading = Reading.of(self.plan.recipe.sources[self.source])
+        reading = reading_for(Reading.of(self.plan.recipe.sources[self.source]), self.columns)
         return closing(transformed(unit, reading, transforms_for(self.plan, self.source)))
 
     def _encode(self, batch: Documents) -> Tokens:
-        return encoder_of(self.plan.recipe.sources[self.source]).encode(batch, self.plan.tokenizer, False, False)
+        return encoder_of(self.plan, self.source).encode(batch, self.plan.tokenizer, False, False)
 
     def _lengths(self, batch: Documents) -> np.ndarray:
-        if batch.rendered:
+        if batch.rendered or self.plan.recipe.sources[self.source].shape:
             return self._encode(batch).batch.lengths
         data, offsets = text_buffer(batch.texts)
         starts = range(0, len(data), max(len(data) // STRETCHES, STRETCH_BYTES))
@@ -100,14 +105,18 @@ class Sampler:
     def _head(self, file: InputFile, fraction: int) -> DocumentSample | None:
         """Weighted to stand for its file."""
         unit, batches, dropped, text_bytes, rows, stored = Unit((file,)), [], Counter[str](), 0, 0, file.size
+        extracts = self.plan.extracts(self.source)
         opened: list[IO[bytes]] = []
         OPENED.set(opened)
         with self._read(unit) as read:
             for batch in read:
-                batches += [self._measured(batch)] if len(batch) else []
-                dropped += batch.tally.dropped_bytes
+                with naming_rows(batch, unit):
+                    batches += [self._measured(batch)] if len(batch) else []
+                dropped += Counter() if extracts else batch.tally.dropped_bytes  # HTML says little of its text
                 text_bytes, rows = text_bytes + batch.text_bytes, rows + len(batch) + batch.tally.dropped.total()
-                if text_bytes >= FILE_TEXT_BYTES // fraction or rows >= FILE_ROWS // fraction:
+                if text_bytes >= FILE_TEXT_BYTES // fraction or rows >= (
+                    CRAWL_ROWS if extracts else FILE_ROWS // fraction
+                ):
                     stored = stored_bytes_read(unit, batch, rows, opened)
                     break
         if not batches:
@@ -120,7 +129,8 @@ class Sampler:
     def of_files(self, files: Sequence[InputFile]) -> list[DocumentSample]:
         """Sample from files spread evenly over the source."""
         local = Location(files[0].url).is_local
-        fraction = COSTLY if self.columns or transforms_for(self.plan, self.source) else 1
+        given = self.plan.recipe.sources[self.source]
+        fraction = COSTLY if self.columns or given.transforms or self.plan.extracts(self.source) else 1
         stored = sum(file.size for file in files)
         typical = min(stored / len(files), FILE_TEXT_BYTES / fraction / 3) + 1
         chosen = _spread(

@@ -70,7 +70,7 @@ def _near_thresholds(plan: Plan, layout: Layout) -> list[Sample]:
     """Return the document on each side of each threshold that drops any."""
     nearest = [
         (key, side, each)
-        for ledger in islice((each for each in layout.ledgers.values() if each.losses.thresholds), DRAWN_SIGNALS)
+        for ledger in islice((each for each in layout.ledgers.values() if each.losses.records), DRAWN_SIGNALS)
         for (key, side), each in ledger.losses.nearest.items()
         if (key, JUST_DROPPED) in ledger.losses.nearest
     ]
@@ -94,6 +94,8 @@ def plan(planner: Callable[[], Plan]) -> Plan:
         return planned
     if not planned.options.strict and (finished := finish_swap(planned.output, planned.fingerprint)):
         return replace(planned, current=finished, resumed=True)
+    for file in (file for tools in planned.tools.values() for file in tools.side_files) if planned.options.dask else ():
+        file.share()
     if not planned.evaluations:
         return planned
     sets = zip(planned.recipe.decontaminate, planned.evaluations, strict=True)

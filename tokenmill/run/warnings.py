@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 
-from tokenmill.format.manifest import Manifest, NoteRecord, SourceRecord, Span
+from tokenmill.format.manifest import BEFORE_ENCODING, Manifest, NoteRecord, SourceRecord, Span
 from tokenmill.format.text import percent
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.warnings import BuildWarning
@@ -100,8 +100,14 @@ SHARE_TOLERANCE = 0.03
 #: A rule that drops this share of a source, and at least this many rows, is probably set wrongly.
 MOST_ROWS = 0.9
 FEW_DROPS = 9
-_BEFORE_ENCODING = ("where", "map", "no_reply", "empty", "repeated_header")
-_EXPECTED = ("unused", "served", "bad_row", "empty")  # the last two have a limit and a warning of their own
+_BEFORE_ENCODING = (*BEFORE_ENCODING, "empty")
+_EXPECTED = (
+    "unused",
+    "served",
+    "low_score",
+    "bad_row",
+    "empty",
+)  # the last two have a limit and a warning of their own
 
 
 def _stage(span: Span) -> Iterator[BuildWarning]:
@@ -134,7 +140,7 @@ def _validation(plan: Plan, manifest: Manifest) -> Iterator[BuildWarning]:
 def _mostly_dropped(name: str, source: SourceRecord) -> Iterator[BuildWarning]:
     """A row that lies beyond the budget has met only the rules that come before encoding."""
     dropped = source["dropped"]
-    judged = source["rows_read"] - sum(dropped.get(reason, 0) for reason in (*_BEFORE_ENCODING, "bad_row", "unused"))
+    judged = source["rows_read"] - sum(dropped.get(reason, 0) for reason in (*_BEFORE_ENCODING, "unused"))
     for reason, rows in dropped.items():
         whole = source["rows_read"] if reason in _BEFORE_ENCODING else judged
         if reason not in _EXPECTED and rows >= max(MOST_ROWS * whole, FEW_DROPS):

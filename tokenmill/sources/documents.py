@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from tokenmill.chat.conversation import Conversation, whole_characters
 from tokenmill.sources.arrays import mask_array, present, python_values, true_rows
 from tokenmill.sources.chats import OWN_SOURCE, ChatRows, chat_rows, exchanges, is_conversation, listed_exchanges
+from tokenmill.sources.ids import of_column
 from tokenmill.sources.rows import (
     EMPTY_COLUMN,
     MAX_DOCUMENT_BYTES,
@@ -108,6 +109,13 @@ def _tally_of(
     return tally
 
 
+def _by_reason(dropped: Mapping[int, str], bad: Mapping[int, str]) -> dict[str, np.ndarray]:
+    reasons: dict[str, list[int]] = {}
+    for index in sorted(dropped.keys() - bad.keys()):
+        reasons.setdefault(dropped[index], []).append(index)
+    return {reason: np.array(indices) for reason, indices in reasons.items()}
+
+
 def _start_of(text: pa.LargeBinaryScalar) -> str:
     head = memoryview(text.as_buffer() or b"")[: 4 * EXAMPLE_CHARACTERS]
     return str(head, "utf-8", "ignore")[:EXAMPLE_CHARACTERS]
@@ -124,6 +132,7 @@ class Documents:
     conversations: Sequence[Conversation] = ()  # none for plain text; else `texts` holds what each one says
     rendered: Sequence[Any] = ()  # each conversation as its encoder takes it, once it has been rendered
     origins: np.ndarray | None = None  # a hash of each text as it was read, once transforms are to change it
+    fields: Mapping[str, np.ndarray] = field(default_factory=dict)  # the reading's, and those that a format gives
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -139,11 +148,24 @@ class Documents:
 
     def split(self, count: int) -> tuple["Documents", "Documents"]:
         def some(rows: slice, tally: Tally) -> Documents:
-            columns = self.texts[rows], self.files[rows], self.places[rows], self.exact_scores[rows]
-            origins = None if self.origins is None else self.origins[rows]
-            return Documents(*columns, tally, self.members, self.conversations[rows], self.rendered[rows], origins)
+            own = replace(self._arrays_at(rows), texts=self.texts[rows], tally=tally)
+            return replace(own, conversations=self.conversations[rows], rendered=self.rendered[rows])
 
         return some(slice(count), self.tally), some(slice(count, None), Tally())
+
+    def _arrays_at(self, rows: slice | np.ndarray) -> "Documents":
+        return replace(
+            self,
+            files=self.files[rows],
+            places=self.places[rows],
+            exact_scores=self.exact_scores[rows] if len(self.exact_scores) else self.exact_scores,
+            origins=None if self.origins is None else self.origins[rows],
+            fields={name: values[rows] for name, values in self.fields.items()},
+        )
+
+    def column(self, name: str) -> np.ndarray:
+        """Return one of `fields`. Where a document's file gives none, its value is None."""
+        return self.fields[name] if name in self.fields else np.full(len(self), None)
 
     def noting(self, kind: str, rows: int, first: int, detail: str = "") -> "Documents":
         tally = Tally(notes={kind: RowNote(rows, int(self.files[first]), int(self.places[first]), detail)})
@@ -154,24 +176,16 @@ class Documents:
         """The others, with these tallied. By index, `dropped` gives a reason, and `bad` says why the row is bad."""
         if not dropped and not bad:
             return self
-        reasons: dict[str, list[int]] = {}
-        for index in sorted(dropped.keys() - bad.keys()):
-            reasons.setdefault(dropped[index], []).append(index)
-        rows = {reason: np.array(indices) for reason, indices in reasons.items()}
-        tally = _tally_of(self.texts, self.files, self.places, rows, bad)
+        tally = _tally_of(self.texts, self.files, self.places, _by_reason(dropped, bad), bad)
         tally.add(self.tally)
         keep = np.ones(len(self), bool)
         keep[[*dropped, *bad]] = False
-        return Documents(
-            self.texts.filter(mask_array(keep)),
-            self.files[keep],
-            self.places[keep],
-            self.exact_scores[keep] if len(self.exact_scores) else self.exact_scores,
-            tally,
-            self.members,
-            list(compress(self.conversations, keep)),
-            list(compress(self.rendered, keep)),
-            None if self.origins is None else self.origins[keep],
+        return replace(
+            self._arrays_at(keep),
+            texts=self.texts.filter(mask_array(keep)),
+            tally=tally,
+            conversations=list(compress(self.conversations, keep)),
+            rendered=list(compress(self.rendered, keep)),
         )
 
     @staticmethod
@@ -191,6 +205,7 @@ class Documents:
         tally = Tally()
         for batch in batches:
             tally.add(batch.tally)
+        names = {name for batch in batches for name in batch.fields}
         return Documents(
             pa.concat_arrays([batch.texts for batch in batches]),
             np.concatenate([batch.files for batch in batches]),
@@ -200,6 +215,7 @@ class Documents:
             {number: name for batch in batches for number, name in batch.members.items()},
             [each for batch in batches for each in batch.conversations],
             [each for batch in batches for each in batch.rendered],
+            fields={name: np.concatenate([batch.column(name) for batch in batches]) for name in names},
         )
 
 
@@ -309,12 +325,23 @@ def _wanted(rows: Rows, reading: Reading, chats: ChatRows | None, bad: dict[int,
     return wanted
 
 
+def _cells(column: Any) -> np.ndarray:
+    """Return a column as Python's values. A short float keeps its shortest spelling, so that 0.7 stays 0.7."""
+    if isinstance(column, np.ndarray):
+        return column
+    if isinstance(column, pa.Array):
+        column = python_values(column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column)
+    return np.fromiter(column, object, len(column))
+
+
 def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     """Turn rows into documents. `files` is the index in the unit of each row's file."""
     bad, row_notes = dict(rows.bad), rows.noted
     repaired: set[int] = set()
     if chats := chat_rows(rows, reading) if reading.templated else None:
         columns, repaired, row_notes = [chats.texts], chats.repaired, row_notes | {UNREAD_COLUMN: chats.unread}
+    elif reading.shape:
+        columns = [of_column(rows.texts[0], reading.shape, bad)] if reading.ids else rows.texts
     elif reading.as_items and reading.text:
         columns = [_from_python(_items(rows, reading), bad, repaired)]
     else:
@@ -331,10 +358,10 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     bad = {index: why for index, why in faults.items() if wanted[index]} | bad
 
     good, header = np.ones(len(texts), bool), np.zeros(len(texts), bool)
-    filled = sizes > 0 if chats else (sizes > 0) & ~_are_blank(texts)
+    filled = sizes > 0 if chats or reading.shape else (sizes > 0) & ~_are_blank(texts)
     header[list(row_notes.get(REPEATED_HEADER, ()))] = True
     bad = {index: why for index, why in bad.items() if not header[index]}
-    good[list(bad)], filled[list(faults)] = False, True
+    good[[*bad, *rows.dropped]], filled[list(faults)] = False, True
     good &= ~header
     filled &= good
     keep = filled & wanted
@@ -343,7 +370,8 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
         "where": np.flatnonzero(filled & ~wanted),
         REPEATED_HEADER: np.flatnonzero(header),
     }
-    tally = _tally_of(texts, files, rows.places, dropped, bad)
+    quoted = binary_array([b""] * len(texts)) if reading.shape and not keep.all() else texts
+    tally = _tally_of(quoted, files, rows.places, dropped | _by_reason(rows.dropped, bad), bad)
     kept = texts if keep.all() else texts.filter(mask_array(keep))
     noted = list(_noted(columns, keep, reading))
     if len(textless := np.flatnonzero(good & wanted & ~filled)):
@@ -353,6 +381,7 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
             noted.append((kind, indices, details[indices[0]]))
     notes = {kind: RowNote(len(at), int(files[at[0]]), int(rows.places[at[0]]), detail) for kind, at, detail in noted}
     kept_scores = scores_of(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
+    fields = rows.own | {name: rows.values[name] for name in reading.fields if rows.values}
     conversations = list(compress(chats.conversations, keep)) if chats else []
     if reading.prompt and len(kept):
         conversations = exchanges(*(column.filter(mask_array(keep)) for column in columns))
@@ -363,4 +392,5 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
         np.empty(0, SCORE) if kept_scores is None else kept_scores,
         replace(tally, repaired=sum(bool(keep[index]) for index in repaired), notes=notes),
         conversations=conversations,
+        fields={name: _cells(column)[keep] for name, column in fields.items()},
     )

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokenmill.concurrency import Stopped
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.inputs.files import OpenMember, count_lines
+from tokenmill.inputs.files import OpenMember, count_rows
 from tokenmill.inputs.stored import check_unchanged
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.recipe.model import Input
@@ -83,7 +83,7 @@ def describe_places(places: Sequence[tuple[InputFile, int]]) -> list[str]:
     for file in {file for file, place in places if place < 0}:
         starts = sorted({~place for each, place in places if each == file and place < 0})
         with suppress(OSError, TokenmillError):
-            rows |= {(file, ~byte): row for byte, row in zip(starts, count_lines(file, starts), strict=True)}
+            rows |= {(file, ~byte): row for byte, row in zip(starts, count_rows(file, starts), strict=True)}
 
     def describe(file: InputFile, place: int) -> str:
         if (row := rows.get((file, place), place)) < 0:

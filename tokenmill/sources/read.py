@@ -13,7 +13,7 @@ import pyarrow as pa
 from tokenmill.concurrency import Threads, check_stop, ordered_map
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.inputs.archives import members
-from tokenmill.inputs.folders import folder_values
+from tokenmill.inputs.folders import path_values
 from tokenmill.inputs.signatures import MisnamedFile
 from tokenmill.inputs.stored import check_unchanged
 from tokenmill.inputs.units import ARCHIVES, InputFile, Unit
@@ -75,24 +75,24 @@ class PlainRows(NamedTuple):
     rows: Rows
 
 
-def _with_folder_values(reader: Any, file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
-    """A folder such as `lang=en` stands in for a column that the file lacks."""
+def _with_path_values(reader: Any, file: InputFile, start: int, end: int | None, reading: Reading) -> Iterator[Rows]:
+    """Let a file's path stand in for the columns that it lacks."""
     batches = reader.read(file, start, end, reading)
-    constants = folder_values(file, reading.values)
+    constants = path_values(file, reading.values)
     try:
         first = list(islice(batches, 1))
     except ColumnError:
-        if not constants:
-            raise
+        pass
     else:
         yield from chain(first, batches)
         return
     where = tuple(each for each in reading.where if each.column not in constants)
-    own = replace(reading, where=where, score=None if reading.score in constants else reading.score)
+    fields = tuple(each for each in reading.fields if each not in constants)
+    own = replace(reading, where=where, fields=fields, score=None if reading.score in constants else reading.score)
     for rows in reader.read(file, start, end, own):
         if rows.values or not own.values:  # rows with no field at all have no values
             count = len(rows.places)
-            added = {name: pa.repeat(pa.scalar(value, pa.string()), count) for name, value in constants.items()}
+            added = {name: [value] * count for name, value in constants.items()}
             rows = replace(rows, values=rows.values | added)
         yield rows
 
@@ -111,8 +111,8 @@ def rows_of(file: InputFile, start: int, end: int | None, reading: Reading) -> G
                     return
         return
     reader = import_module(f"tokenmill.sources.formats.{_MODULES.get(file.format, file.format)}")
-    if reading.values and "=" in file.name:
-        yield from _with_folder_values(reader, file, start, end, reading)
+    if reading.values and path_values(file, reading.values):
+        yield from _with_path_values(reader, file, start, end, reading)
     else:
         yield from reader.read(file, start, end, reading)
 
@@ -128,8 +128,8 @@ def _batches(
         reading = by_class_number(file, reading)
         for rows in rows_of(file, unit.start, unit.end, reading):
             check_stop()
-            plain = not rows.values and not rows.noted and len(rows.texts) == 1 and isinstance(rows.texts[0], list)
-            if plain and not plain_too and not reading.is_chat and not reading.as_items:
+            plain = not (rows.values or rows.noted or rows.own or rows.texts[1:]) and isinstance(rows.texts[0], list)
+            if plain and not (plain_too or reading.is_chat or reading.as_items or reading.shape):
                 yield PlainRows(number, rows)
             else:
                 yield documents_of(with_class_numbers(file, rows), np.full(len(rows.places), number), reading)

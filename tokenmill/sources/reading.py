@@ -1,16 +1,16 @@
 """What a reader is asked for. Planning needs it too, so it imports neither NumPy nor Arrow."""
 
 import dataclasses
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenmill.chat.conversation import MessageStyle
 from tokenmill.digest import digest, field_values
-from tokenmill.inputs.folders import folder_values
+from tokenmill.inputs.folders import PATH_COLUMNS, path_values
 from tokenmill.inputs.hub import PINNED
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.inputs.web import stable_url
-from tokenmill.recipe.model import Evaluation, Input, Source
+from tokenmill.recipe.model import Evaluation, Input, Source, TokenShape
 from tokenmill.recipe.where import Comparison, parse_comparison
 
 
@@ -25,6 +25,10 @@ class Reading:
     quotes: str | None = None
     field: str | None = None
     score: str | None = None  # a numeric column to bring along
+    fields: tuple[str, ...] = ()  # other columns to bring along
+    as_markup: bool = True  # whether a page stays as it is, and so is read as any text file
+    ids: str | None = None
+    shape: TokenShape | None = None
     messages: tuple[str, ...] = ()
     user: tuple[str, ...] = ()
     assistant: str | None = None
@@ -38,6 +42,22 @@ class Reading:
 
     @staticmethod
     def of(given: Input) -> "Reading":
+        reading = Reading._of_input(given)
+        if not isinstance(given, Source):
+            return reading
+        fields = [*given.map.columns] if given.map else []
+        fields += [given.block_domains.column] if given.block_domains else []
+        # A path's values must be in the key of the parts. Any other column is read when it is needed.
+        fields += [given.split_by] if given.split_by and given.split_by.casefold() in PATH_COLUMNS else []
+        return replace(reading, as_markup=given.extract == "none", ids=given.ids, shape=given.shape).with_fields(
+            *fields
+        )
+
+    def with_fields(self, *names: str) -> "Reading":
+        return replace(self, fields=tuple(dict.fromkeys([*self.fields, *names])))
+
+    @staticmethod
+    def _of_input(given: Input) -> "Reading":
         trained = (given.train_on, given.train_flag) if isinstance(given, Source) else ()
         return Reading(
             text=tuple(given.text),
@@ -61,7 +81,7 @@ class Reading:
     def columns(self) -> tuple[str, ...]:
         """The columns that the recipe names for its documents."""
         named = *self.messages, *self.user, self.assistant, self.system, self.history, *self.prompt, self.completion
-        return tuple(filter(None, named)) or self.text
+        return tuple(filter(None, (*named, self.ids))) or self.text
 
     @property
     def templated(self) -> bool:
@@ -74,22 +94,23 @@ class Reading:
     @property
     def values(self) -> list[str]:
         """The columns needed besides the text."""
-        return list(dict.fromkeys([each.column for each in self.where] + ([self.score] if self.score else [])))
+        named = *(each.column for each in self.where), self.score, *self.fields
+        return list(dict.fromkeys(filter(None, named)))
 
     @property
     def codec(self) -> str:
         return "utf-8-sig" if self.encoding == "utf-8" else self.encoding
 
 
-_FILE_FIELDS = [field.name for field in fields(InputFile) if field.name not in ("url", "name", "order_name")]
+_FILE_FIELDS = [
+    field.name for field in dataclasses.fields(InputFile) if field.name not in ("url", "name", "order_name")
+]
 
 
 def _file_values(file: InputFile, reading: Reading) -> list[Any]:
-    """A Hub file's identity hashes its content, so of its URL only the folders that `where` reads count."""
-    values = [getattr(file, name) for name in _FILE_FIELDS]
-    if file.url.startswith(PINNED):
-        return [*values, sorted(folder_values(file, [each.column for each in reading.where]).items())]
-    return [*values, stable_url(file.url)]
+    """A Hub file's identity hashes its content, so of its URL only what the recipe reads from it counts."""
+    values = [*(getattr(file, name) for name in _FILE_FIELDS), sorted(path_values(file, reading.values).items())]
+    return values if file.url.startswith(PINNED) else [*values, stable_url(file.url)]
 
 
 def unit_key(unit: Unit, reading: Reading) -> str:

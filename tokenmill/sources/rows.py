@@ -28,6 +28,11 @@ BESIDE_MESSAGES = (
 )
 SURVEYED_COLUMNS = 200
 
+# The columns that a format may give unasked. No file's column is known by these names.
+IS_HTML = " is html"  # "yes" or "no". Where it is absent, the recipe decides
+URL = " url"
+ORIGIN = " origin"
+
 # The kinds of note, and what each one's detail is.
 NO_TEXT = "no_text"  # rows with no text, for whatever reason; nothing
 OTHER_KEY = "other_key"  # rows with no text under the chosen key; the key that held some
@@ -60,6 +65,8 @@ class Rows:
     noted: dict[str, dict[int, str]] = dataclasses.field(default_factory=dict)  # by kind of note: details, by index
     typed: bool = False  # whether the values are cells as typed, where every digit of a fraction counts
     beside: dict[str, Any] = dataclasses.field(default_factory=dict)  # of `BESIDE_MESSAGES`, those that the file has
+    own: dict[str, Any] = dataclasses.field(default_factory=dict)  # columns that the format gives unasked
+    dropped: dict[int, str] = dataclasses.field(default_factory=dict)  # by index, why a row is no document
 
 
 def match_column(wanted: str, names: Collection[str]) -> str | None:
@@ -81,6 +88,8 @@ def _lack(reading: Reading, wanted: str, name: str | None, names: Collection[str
     if reading.templated:
         keys = "messages to one" if wanted in reading.messages else "user, assistant, system and history to some"
         return f"{lack}. Its columns: {listed(names)}. Set {keys} of them."
+    if reading.ids:
+        return f"{lack}. Its columns: {listed(names)}. Set ids to one of them."
     if reading.prompt:
         fix = "Set prompt and completion to two of them."
     else:
@@ -117,14 +126,13 @@ def choose_columns(
     if not reading.columns:
         texts = [next(filter(None, texts), None)]
     for wanted, name in zip(reading.columns or DEFAULT_TEXT, texts, strict=False):
-        if name is None or (
-            name not in text_names and not reading.templated and not (reading.as_items and reading.text)
-        ):
+        any_type = reading.templated or reading.ids or (reading.as_items and reading.text)
+        if name is None or not (name in text_names or any_type):
             raise NoTextColumn(_lack(reading, wanted, name, names, text_names))
     values = {wanted: match_column(wanted, names) for wanted in reading.values}
     for wanted, name in values.items():
         if name is None:
-            raise ColumnError(f'has no column "{wanted}" for where or order_by. Its columns: {listed(names)}.')
+            raise ColumnError(f'has no column "{wanted}", which the recipe names. Its columns: {listed(names)}.')
     return [str(name) for name in texts], {wanted: str(name) for wanted, name in values.items()}
 
 

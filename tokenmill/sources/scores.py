@@ -45,6 +45,10 @@ def _of_floats(floats: np.ndarray) -> np.ndarray:
     return table
 
 
+def exact_scores(floats: np.ndarray) -> np.ndarray:
+    return _of_floats(floats).view(SCORE).reshape(-1)
+
+
 def _of_integers(numbers: np.ndarray) -> np.ndarray:
     floats = numbers.astype(np.float64)
     table = _of_floats(floats)

@@ -98,6 +98,11 @@ def rows_of(table: Table, which: slice | np.ndarray) -> Table:
     return {name: each[which] if isinstance(which, slice) else each.take(which) for name, each in table.items()}
 
 
+def with_own_columns(table: Table) -> Table:
+    """Add the lengths and origins as columns, as a part's index has them."""
+    return table | {"length": np.ascontiguousarray(table["document"]["length"]), "origin": table["document"]["origin"]}
+
+
 def joined_tables(tables: list[Table]) -> Table:
     return {name: joined([each[name] for each in tables]) for name in tables[0]}
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.concurrency import Stopped, Threads, pause
 from tokenmill.digest import cache_key
@@ -21,7 +20,7 @@ from tokenmill.storage.sync import try_lock
 from tokenmill.tokenizer.accelerator import Accelerator
 from tokenmill.tokenizer.reference import Encoded, Reference, plain_definition
 from tokenmill.tokenizer.resolve import Tokenizer
-from tokenmill.tokenizer.utf8 import run_hashes, strings, text_buffer
+from tokenmill.tokenizer.utf8 import framed, run_hashes, strings, text_buffer
 
 log = logging.getLogger("tokenmill")
 
@@ -51,7 +50,7 @@ def _accelerator(
     A refusal is kept on this machine. A pass is not: the probe takes a few hundredths of a second.
     """
     try:
-        verdict = tokenizer.sha256, tokenizer.eos, tokenizer.bos, parse_specials, version("gigatoken"), Reference.name
+        verdict = tokenizer.key_values, parse_specials, version("gigatoken"), Reference.name
         refusal = home() / f"refused/{cache_key(verdict)}"
         if (why := refusal.read_if_present()) is None:
             try:
@@ -127,7 +126,9 @@ class CheckedTokenizer:
         if self._parse_specials:
             encoded = self._without_own_ends(encoded)
         lengths = (np.diff(encoded.offsets) + self.tokenizer.specials).astype(np.uint32)
-        return EncodedBatch(self._with_specials(encoded), lengths, hashes)
+        return EncodedBatch(
+            framed(encoded.tokens, encoded.offsets, self.tokenizer.bos, self.tokenizer.eos), lengths, hashes
+        )
 
     def lost_among(self, characters: set[str]) -> set[str]:
         """Return the characters that give no token: twice as many give the same ids. White space may go by design."""
@@ -168,30 +169,14 @@ class CheckedTokenizer:
         same_tokens = np.array_equal(expected.tokens, encoded.tokens[offsets[0] : offsets[-1]])
         return same_tokens and np.array_equal(expected.offsets, offsets - offsets[0])
 
-    def _with_specials(self, encoded: Encoded) -> np.ndarray:
-        """Arrow's string join copies whole documents at once, where `np.insert` would go token by token."""
-        dtype, count = encoded.tokens.dtype, len(encoded.offsets) - 1
-        buffers = [None, pa.py_buffer(encoded.offsets * dtype.itemsize), pa.py_buffer(encoded.tokens)]
-        bos, eos = ([] if id_ is None else [id_] for id_ in (self.tokenizer.bos, self.tokenizer.eos))
-        before, after = (_constant(np.array(ids, dtype)) for ids in (bos, eos))
-        # The documents are the separators: BOS, document, EOS.
-        joined = pc.binary_join_element_wise(before, after, pa.Array.from_buffers(pa.large_binary(), count, buffers))
-        return np.frombuffer(joined.buffers()[2] or b"", dtype, len(encoded.tokens) + count * self.tokenizer.specials)
-
-
-def _constant(tokens: np.ndarray) -> pa.Scalar:
-    """Make an Arrow scalar of tokens. `pa.scalar` would import pandas, which takes longer than a small build."""
-    buffers = [None, pa.py_buffer(np.array([0, tokens.nbytes], np.int64)), pa.py_buffer(tokens.tobytes())]
-    return pa.Array.from_buffers(pa.large_binary(), 1, buffers)[0]
-
 
 _loading = Lock()
-_loaded: dict[tuple[str, int, int | None, bool, bool], CheckedTokenizer] = {}
+_loaded: dict[tuple[Any, ...], CheckedTokenizer] = {}
 
 
 def encoder_for(tokenizer: Tokenizer, accelerate: bool, parse_specials: bool) -> CheckedTokenizer:
     """Return this process's tokenizer, so that its word cache stays warm from unit to unit."""
-    key = tokenizer.sha256, tokenizer.eos, tokenizer.bos, accelerate, parse_specials
+    key = *tokenizer.key_values, accelerate, parse_specials
     with _loading:
         if key not in _loaded:
             if len(_loaded) == 2:

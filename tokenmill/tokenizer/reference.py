@@ -36,7 +36,7 @@ def plain_definition(tokenizer: Tokenizer, parse_specials: bool = False) -> dict
     """
     definition = orjson.loads(tokenizer.data)
     if not parse_specials:
-        return make_plain(definition, (tokenizer.eos, tokenizer.bos))
+        return make_plain(definition, (tokenizer.eos, tokenizer.bos, *tokenizer.markers))
     added = [token | {"special": False} for token in definition.pop("added_tokens", None) or []]
     return make_plain(definition, ()) | {"added_tokens": added}
 

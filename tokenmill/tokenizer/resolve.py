@@ -35,10 +35,11 @@ class Tokenizer:
     unknown: int | None = None  # the id of the token for what it cannot spell
     loses_text: bool = False  # whether it skips what it cannot spell
     special_spellings: tuple[str, ...] = field(default=(), repr=False)  # the build's BOS and EOS among them, if added
+    markers: tuple[int, ...] = ()  # added tokens that the recipe makes special, so that no text spells them
 
     @property
     def key_values(self) -> tuple[Any, ...]:
-        return self.sha256, self.eos, self.bos
+        return self.sha256, self.eos, self.bos, *self.markers
 
     @property
     def libraries(self) -> tuple[str, ...]:
@@ -186,4 +187,4 @@ def resolve_tokenizer(
 
 def is_accelerated(encoder: str) -> bool:
     """Tell by an encoder's name, as a receipt or a manifest records it, whether gigatoken was used."""
-    return not encoder.startswith("tokenizers")
+    return encoder.startswith("gigatoken")

@@ -107,6 +107,7 @@ class TokenBytes:
         self._table = binary_array(table)
         self._sizes = np.fromiter(map(len, table), np.int32, len(table))
         self._only_loses = traits.adds_and_changes_nothing(definition, ids)
+        self.spells_exactly = self._only_loses and not tokenizer.loses_text
         self.is_special = np.zeros(tokenizer.vocab_size, bool)
         self.is_special[[ids[each] for each in tokenizer.special_spellings]] = True
 
@@ -116,13 +117,19 @@ class TokenBytes:
         np.cumsum(self._sizes.take(tokens), out=starts[1:])
         return starts
 
+    def spelled(self, tokens: np.ndarray) -> bytes:
+        buffers = [None, pa.py_buffer(np.ascontiguousarray(tokens))]  # `pa.array` would import pandas
+        indices = pa.Array.from_buffers(pa.from_numpy_dtype(tokens.dtype), len(tokens), buffers)
+        return text_buffer(self._table.take(indices))[0].tobytes()
+
+    def of_each_id(self) -> list[bytes]:
+        return self._table.to_pylist()
+
     def respelled(self, tokens: np.ndarray, bounds: list[int], texts: list[bytes]) -> list[int]:
         """The texts that their tokens do not spell exactly. `bounds` are in the bytes of all the tokens."""
         if self._only_loses:
             return [n for n, text in enumerate(texts) if bounds[n + 1] - bounds[n] != len(text)]
-        buffers = [None, pa.py_buffer(np.ascontiguousarray(tokens))]  # `pa.array` would import pandas
-        indices = pa.Array.from_buffers(pa.from_numpy_dtype(tokens.dtype), len(tokens), buffers)
-        spelled = text_buffer(self._table.take(indices))[0].tobytes()
+        spelled = self.spelled(tokens)
         return [n for n, text in enumerate(texts) if spelled[bounds[n] : bounds[n + 1]] != text]
 
 

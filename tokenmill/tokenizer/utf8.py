@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 #: Above this mean size, copying runs of bytes costs more than slicing them one by one.
@@ -25,19 +26,31 @@ def text_buffer(texts: pa.LargeBinaryArray) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(texts.buffers()[2], np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
+def as_binary(items: np.ndarray, offsets: np.ndarray) -> pa.LargeBinaryArray:
+    """View the runs of bytes or tokens between the offsets as Arrow's byte strings."""
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64) * items.itemsize), pa.py_buffer(items)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def framed(tokens: np.ndarray, offsets: np.ndarray, bos: int | None, eos: int) -> np.ndarray:
+    """Put the BOS and EOS round each document. Arrow's join copies whole documents, as `np.insert` would not."""
+    before, after = binary_array(
+        [np.array(ids, tokens.dtype).tobytes() for ids in ([] if bos is None else [bos], [eos])]
+    )
+    return text_buffer(pc.binary_join_element_wise(before, after, as_binary(tokens, offsets)))[0].view(tokens.dtype)
+
+
 def strings(texts: pa.LargeBinaryArray) -> list[str]:
     return texts.view(pa.large_string()).to_pylist()
 
 
 def run_hashes(data: np.ndarray, offsets: np.ndarray) -> bytes:
     """Return 16 bytes of hash for each run of bytes between the offsets."""
-    count = len(offsets) - 1
-    if len(data) > _COPIED_BYTES * count:
+    if len(data) > _COPIED_BYTES * (len(offsets) - 1):
         edges = offsets.tolist()
         runs = map(data.data.__getitem__, map(slice, edges, edges[1:]))
     else:
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-        runs = pa.Array.from_buffers(pa.large_binary(), count, buffers).to_pylist()
+        runs = as_binary(data, offsets).to_pylist()
     return b"".join(map(xxhash.xxh3_128_digest, runs))
 
 

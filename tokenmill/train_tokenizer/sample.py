@@ -18,10 +18,10 @@ from tokenmill.digest import salt
 from tokenmill.errors import TokenmillError
 from tokenmill.filters import DocumentFilter, columns_for
 from tokenmill.filters.rule import Claims
-from tokenmill.filters.score import ScoreColumn
+from tokenmill.filters.score import SortKeyColumn
 from tokenmill.inputs.units import RANGE_BYTES, Unit
-from tokenmill.parts.columns import IdentityColumn, text_hashes
-from tokenmill.parts.transforms import transformed, transforms_for
+from tokenmill.parts.columns import IdentityColumn, reading_for, text_hashes
+from tokenmill.parts.transforms import naming_rows, transformed, transforms_for
 from tokenmill.plan.plan import Plan
 from tokenmill.run.resources import usable_cores
 from tokenmill.sources.arrays import mask_array
@@ -87,7 +87,7 @@ class SourceText:
         self._seed, self._claims, self._spill = plan.recipe.seed, claims, spill
         self._transforms = transforms_for(plan, source, render=False)
         self._columns = [
-            each for each in columns_for(plan, source) if not isinstance(each, IdentityColumn | ScoreColumn)
+            each for each in columns_for(plan, source) if not isinstance(each, IdentityColumn | SortKeyColumn)
         ]
         # These limits are in tokens, which there are none of yet.
         unlimited = self.given.model_copy(update={"min_length": 0, "max_length": None})
@@ -113,13 +113,14 @@ class SourceText:
             buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
             yield pa.Array.from_buffers(pa.large_binary(), len(lots), buffers), lots
 
-    def _measured(self, batch: Documents) -> tuple[Documents, dict[str, np.ndarray]]:
+    def _measured(self, unit: Unit, batch: Documents) -> tuple[Documents, dict[str, np.ndarray]]:
         if not len(batch):
             return batch, {}
         hashes = text_hashes(batch.texts)
         origins = hashes["high"] if batch.origins is None else batch.origins
         columns = {"length": np.diff(batch.offsets), "hash": hashes, "origin": origins}
-        return batch, columns | {each.name: each.values(batch) for each in self._columns}
+        with naming_rows(batch, unit):
+            return batch, columns | {each.name: each.values(batch) for each in self._columns}
 
     def _keep(self, unit: Unit, batch: Documents, columns: dict[str, np.ndarray], room: int) -> int:
         """Keep documents until the room is full, and return the bytes gone through, dropped documents among them."""
@@ -145,8 +146,8 @@ class SourceText:
         full, seen, cores = self.size + room, 0, usable_cores()
         with (
             Threads(cores) as threads,
-            closing(transformed(unit, Reading.of(self.given), self._transforms)) as batches,
-            closing(ordered_map(threads, self._measured, batches, cores + 1)) as measured,
+            closing(transformed(unit, reading_for(Reading.of(self.given), self._columns), self._transforms)) as batches,
+            closing(ordered_map(threads, partial(self._measured, unit), batches, cores + 1)) as measured,
         ):
             for batch, columns in measured:
                 self._bad_rows += batch.tally.dropped["bad_row"]

@@ -28,6 +28,10 @@ def drops(source: SourceRecord) -> list[str]:
     return [f"{rows:,} {reason}" for reason, rows in ordered if rows] or ["none"]
 
 
+def bytes_per_token(source: SourceRecord) -> str:
+    return f"{source['bytes_per_token']:.2f}" if source["bytes_per_token"] else "-"
+
+
 def threshold_key(threshold: ThresholdRecord) -> str:
     return f"{threshold['rule_set']}.{threshold['name']}"
 
@@ -161,6 +165,11 @@ def notices(manifest: Manifest) -> Iterator[tuple[str, list[str]]]:
             yield f"{name}: a lone surrogate became U+FFFD in {plural(source['repaired'], 'row')}", []
         if redacted := source.get("notes", {}).get("redacted"):
             yield f"{name}: addresses redacted in {plural(redacted['count'], 'row')}", []
+        for rank, (score, _) in source.get("cutoffs", {}).items():
+            if rank.endswith("%") and "100%" not in rank:
+                yield f"{name}: the {rank} ends at a score of {figure(score)}", []
+        if repeated := source.get("repeated"):
+            yield f"{name}: repeat adds {count(repeated)} tokens", []
         if bad := source["dropped"].get("bad_row"):
             yield f"{name}: {plural(bad, 'bad row')} skipped", _some(source["bad_rows"], bad)
         if files := source["left_out"]:
@@ -205,4 +214,7 @@ def losses(source: SourceRecord) -> list[Loss]:
 def kept_amount(source: SourceRecord) -> str:
     """Describe how much of a source was kept, counting each document once."""
     train = source["delivered"].get("train", 0)
-    return amount(sum(source["delivered"].values()) - train + round(train / max(source["epochs"], 1)), None)
+    return amount(
+        sum(source["delivered"].values()) - train + round(train / max(source["epochs"], 1)) - source.get("repeated", 0),
+        None,
+    )

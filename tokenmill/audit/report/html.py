@@ -14,8 +14,8 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 from markupsafe import Markup, escape
 
-from tokenmill.audit import terminal as marks
 from tokenmill.audit.report import chart, facts
+from tokenmill.audit.terminal import LEGEND, TRAINED
 from tokenmill.format.manifest import MEANINGS, Manifest, ThresholdRecord
 from tokenmill.format.text import clipped, count, percent, place, plural, printable, size
 
@@ -37,7 +37,7 @@ class Sample:
     row: int | None
     byte: int | None
     text: str
-    marked: bool = False  # the text is from `marks.marked`
+    marked: bool = False  # the text is from `terminal.marked`
     near: tuple[str, str, float] | None = None  # a threshold, the side of it that the document is on, and its value
 
 
@@ -67,7 +67,7 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
         notices=islice(facts.notices(manifest), LISTED_ROWS),
         plotted="each source" if len(palette) == len(sources) else "the largest sources",
         lengths=chart.lengths(sources, labels, palette),
-        marks=marks.LEGEND * any(sample.marked for sample in samples),
+        marks=LEGEND * any(sample.marked for sample in samples),
         samples=_samples([each for each in samples if not each.near], labels),
         revisions=_definitions(_revisions(manifest)),
         inputs=_inputs(manifest, labels),
@@ -114,7 +114,7 @@ def _by_source(manifest: Manifest, labels: Labels) -> Markup:
             *[f"{source.get('trained', {}).get('train', 0):,}"] * masked,
             percent(source["delivered"].get("train", 0), train["tokens"] - train["padding"]),
             facts.used(source),
-            f"{source['bytes_per_token']:.2f}",
+            facts.bytes_per_token(source),
         )
         for name, source in manifest["sources"].items()
     )
@@ -194,7 +194,7 @@ def _sample_text(sample: Sample) -> str:
     """The highlight only repeats what the marks say."""
     if not sample.marked:
         return clipped(sample.text, SAMPLE_CHARACTERS)
-    return Markup(marks.TRAINED.sub(r"<mark>\g<0></mark>", str(escape(sample.text))))
+    return Markup(TRAINED.sub(r"<mark>\g<0></mark>", str(escape(sample.text))))
 
 
 def _revisions(manifest: Manifest) -> Iterator[tuple[str, str]]:

@@ -15,6 +15,7 @@ from tokenmill.audit.tracing.traced import TracedDocument, documents_at, whole_d
 from tokenmill.errors import TokenmillError, redact
 from tokenmill.format.splits import SplitReader
 from tokenmill.loader import Loader
+from tokenmill.loader.schedule import ServedWindow
 from tokenmill.loader.served import saved_state
 from tokenmill.loader.state import build_states, position_in
 from tokenmill.recipe.amounts import parse_count
@@ -84,7 +85,8 @@ def _settled(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
         }
     if options.get("batch_size") is None or options.get("seq_len") is None:
         purpose = " to list its steps" * (kind == "document")
-        raise TokenmillError(f"--{kind} needs the run's --batch-size (per rank) and --seq-len{purpose}.")
+        subject = "finding the steps" if kind == "text" else f"--{kind}"
+        raise TokenmillError(f"{subject} needs the run's --batch-size (per rank) and --seq-len{purpose}.")
     if options.get("rank") and options.get("world_size") is None:
         raise TokenmillError("--rank needs the run's --world-size.")
     if (skipped := options.get("skip_steps")) is not None:
@@ -100,6 +102,7 @@ class Run:
     loader: Loader
     options: dict[str, Any]
     skipped: list[range]
+    skipped_windows: list[range]  # by their places in the run, as its state has them
 
     @staticmethod
     def open(splits: list[SplitReader], weights: list[float] | None, kind: str, given: Mapping[str, Any]) -> "Run":
@@ -114,7 +117,15 @@ class Run:
         if state is not None:
             loader.load_state_dict(state)
             skipped += [range(first, end) for first, end, *_ in state.get("skip_steps", [])]
-        return Run(splits, bool(weights), loader, options, skipped)
+        pinned = state.get("skip_steps", []) if state else []
+        windows = [range(place, place + (end - first) * size) for first, end, place, size in pinned]
+        return Run(splits, bool(weights), loader, options, skipped, windows)
+
+    def skipped_before(self, window: ServedWindow) -> bool:
+        """Tell whether the run passed over a window before its state was saved."""
+        batch, ranks = self.options["batch_size"], self.options["world_size"]
+        place = (window.step * ranks + window.rank) * batch + window.row
+        return any(place in each for each in self.skipped_windows)
 
     def _named(self, split: SplitReader) -> str | None:
         return redact(split.build.url) if self.is_blend else None
@@ -151,7 +162,11 @@ class Run:
             pieces = split.pieces_of([document.document])
             ranges = list(zip(pieces.position.tolist(), (pieces.position + pieces.length).tolist(), strict=True))
             serving = self.loader.steps_serving(ranges, split.build.url)
-            windows = [window._asdict() for window in serving if rank in (None, window.rank)]
+            windows = [
+                window._asdict()
+                for window in serving
+                if rank in (None, window.rank) and not self.skipped_before(window)
+            ]
             steps = sorted({window["step"] for window in windows})
             yield replace(document, steps=steps, windows=windows, build=self._named(split))
 

@@ -11,8 +11,19 @@ from typing import Any
 import numpy as np
 from rich.console import Group, RenderableType
 
-from tokenmill.audit import terminal as marks
-from tokenmill.audit.terminal import advance, indented, line, quotation, table, working
+from tokenmill.audit.terminal import (
+    LEGEND,
+    Decode,
+    Stretch,
+    advance,
+    indented,
+    line,
+    quotation,
+    stretches,
+    table,
+    with_marks,
+    working,
+)
 from tokenmill.errors import TokenmillError
 from tokenmill.format.codec import TextCodec
 from tokenmill.format.provenance import Provenance
@@ -40,7 +51,8 @@ class TracedDocument:
     excerpt: str  # tokens `start` to `end`, decoded
     character: int  # where the excerpt starts in `text`, give or take a character that two tokens share
     note: str | None
-    stretches: list[marks.Stretch] | None = None  # in a split with masks: the whole document, cut also at both ends
+    url: str | None = None  # of a crawl's page
+    stretches: list[Stretch] | None = None  # in a split with masks: the whole document, cut also at both ends
     window: int | None = None  # this and `step`: the one that was asked for
     step: int | None = None
     skipped: bool = False  # the run skips that step
@@ -50,7 +62,7 @@ class TracedDocument:
 
 
 def documents_at(
-    split: SplitReader, stretches: Sequence[tuple[int, int]], *, count_rows: bool = True
+    split: SplitReader, spans: Sequence[tuple[int, int]], *, count_rows: bool = True
 ) -> list[TracedDocument]:
     """The documents in each stretch of token positions, whose index is their `sequence`.
 
@@ -58,7 +70,7 @@ def documents_at(
     """
     hits = [
         (sequence, *piece)
-        for sequence, stretch in enumerate(stretches)
+        for sequence, stretch in enumerate(spans)
         for piece in zip(*(column.tolist() for column in vars(split.pieces_at(*stretch)).values()), strict=True)
     ]
     return _traced(split, hits, count_rows)
@@ -79,9 +91,7 @@ def _traced(split: SplitReader, hits: list[tuple[int, ...]], count_rows: bool) -
     by_document = defaultdict(list)
     for index, (_, _, document, _, _) in enumerate(hits):
         by_document[document].append(index)
-    origins = Provenance(split.build, split.name).origins(list(by_document))
-    if count_rows:
-        _count_rows(split, list(origins.values()))
+    origins = addresses_of(split, list(by_document), count_rows)
     codec, spans = TextCodec(split.build.read("tokenizer.json")), split.record["spans"]
     bos = int(split.build.manifest["special_ids"]["bos"] is not None)
     masks: Sequence[Array | None] = (
@@ -98,7 +108,7 @@ def _traced(split: SplitReader, hits: list[tuple[int, ...]], count_rows: bool) -
         ):
             own = {index: hits[index] for index in by_document[document]}
             cuts = [edge for *_, start, length in own.values() for edge in (start, start + length)]
-            stretches = None if mask is None else marks.stretches(tokens, mask, decode, cuts)
+            marked = None if mask is None else stretches(tokens, mask, decode, cuts)
             text, characters = codec.decode(tokens[bos:-1]), _characters(tokens, bos, cuts[::2], decode)
             for index, (sequence, position, _, start, length) in own.items():
                 span = spans[bisect_right(spans, position, key=lambda span: span["end"])]
@@ -118,18 +128,27 @@ def _traced(split: SplitReader, hits: list[tuple[int, ...]], count_rows: bool) -
                     excerpt=codec.decode(tokens[start : start + length]),
                     character=characters.get(start, 0),
                     note=origin.get("note"),
-                    stretches=stretches,
+                    url=origin.get("url") or None,
+                    stretches=marked,
                 )
             advance(1)
     return [found[index] for index in range(len(hits))]
 
 
-def _characters(tokens: Array, bos: int, starts: list[int], decode: marks.Decode) -> dict[int, int]:
+def _characters(tokens: Array, bos: int, starts: list[int], decode: Decode) -> dict[int, int]:
     """The characters of text before each start, in one pass however many windows a long document fills."""
     if (last := max(starts)) <= bos:
         return {}
-    parts = marks.stretches(tokens[bos:last], np.zeros(last - bos, bool), decode, (max(s - bos, 0) for s in starts))
+    parts = stretches(tokens[bos:last], np.zeros(last - bos, bool), decode, (max(s - bos, 0) for s in starts))
     return dict(zip((bos + part.end for part in parts), accumulate(len(part.text) for part in parts), strict=True))
+
+
+def addresses_of(split: SplitReader, documents: list[int], count_rows: bool = True) -> dict[int, dict[str, Any]]:
+    """Return each document's source, file, row and byte, and its URL if it has one."""
+    origins = Provenance(split.build, split.name).origins(documents)
+    if count_rows:
+        _count_rows(split, list(origins.values()))
+    return origins
 
 
 def _count_rows(split: SplitReader, origins: list[dict[str, Any]]) -> None:
@@ -164,16 +183,18 @@ def as_json(documents: list[TracedDocument], *, one_token: bool) -> str:
 
 
 def legend(documents: list[TracedDocument]) -> list[RenderableType]:
-    return [line(marks.LEGEND, "dim")] * any(document.stretches for document in documents)
+    return [line(LEGEND, "dim")] * any(document.stretches for document in documents)
 
 
-def _shown_document(document: TracedDocument) -> list[marks.Stretch]:
+def _shown_document(document: TracedDocument) -> list[Stretch]:
     return [part for part in document.stretches or () if document.start <= part.start < document.end]
 
 
 def quoted(document: TracedDocument, detail: str, text: str) -> Iterator[RenderableType]:
     """A document's origin, a line of detail, and its text."""
     yield line(f"{document.source}: {place(document.file, document.row, document.byte)}", "bold")
+    if document.url:
+        yield line(document.url, "cyan")
     stage = f"stage {document.stage}, " if document.stage is not None else ""
     build = f" of {document.build}" if document.build else ""
     if parts := _shown_document(document):
@@ -188,7 +209,7 @@ def quoted(document: TracedDocument, detail: str, text: str) -> Iterator[Rendera
 
 def quoted_whole(document: TracedDocument, full: bool = False) -> Iterator[RenderableType]:
     if document.stretches:
-        text = marks.with_marks(document.stretches, brief=not full)
+        text = with_marks(document.stretches, brief=not full)
     else:
         text = document.text if full else clipped(document.text, EXCERPT_CHARACTERS)
     return quoted(document, f"{plural(document.length, 'token')} from position {document.position}", text)
@@ -197,16 +218,16 @@ def quoted_whole(document: TracedDocument, full: bool = False) -> Iterator[Rende
 def _around(document: TracedDocument) -> str:
     """The text on both sides of a token, which a mark stands before."""
     parts = document.stretches or [
-        marks.Stretch(-1, 0, False, document.text[: document.character]),
-        marks.Stretch(document.start, 0, False, document.text[document.character :]),
+        Stretch(-1, 0, False, document.text[: document.character]),
+        Stretch(document.start, 0, False, document.text[document.character :]),
     ]
     before = _within([replace(p, text=p.text[::-1]) for p in reversed(parts) if p.start < document.start])
     token, *after = _within([part for part in parts if part.start >= document.start])
     shown = [*(replace(p, text=p.text[::-1]) for p in reversed(before)), replace(token, text="▶" + token.text), *after]
-    return marks.with_marks(shown, brief=False) if document.stretches else "".join(part.text for part in shown)
+    return with_marks(shown, brief=False) if document.stretches else "".join(part.text for part in shown)
 
 
-def _within(parts: list[marks.Stretch]) -> list[marks.Stretch]:
+def _within(parts: list[Stretch]) -> list[Stretch]:
     """The first of them, up to the context's characters."""
     room = CONTEXT_CHARACTERS
     for index, part in enumerate(parts):
@@ -218,11 +239,11 @@ def _within(parts: list[marks.Stretch]) -> list[marks.Stretch]:
 
 def _text(document: TracedDocument, one_token: bool, full: bool) -> str:
     if full:
-        return marks.with_marks(document.stretches, brief=False) if document.stretches else document.text
+        return with_marks(document.stretches, brief=False) if document.stretches else document.text
     if one_token:
         return _around(document)
     if document.stretches:
-        return marks.with_marks(_shown_document(document), brief=True)
+        return with_marks(_shown_document(document), brief=True)
     return clipped(document.excerpt, EXCERPT_CHARACTERS)
 
 
@@ -251,7 +272,7 @@ def as_text(documents: list[TracedDocument], *, one_token: bool, full: bool) -> 
     return Group(*parts)
 
 
-def _as_ranges(steps: list[int]) -> str:
+def as_ranges(steps: list[int]) -> str:
     """Spell steps as `--step` and `--skip-steps` take them."""
     firsts = [step for index, step in enumerate(steps) if not index or steps[index - 1] != step - 1]
     lasts = [step for step, later in zip(steps, [*steps[1:], None], strict=True) if later != step + 1]
@@ -267,7 +288,7 @@ def with_steps(documents: list[TracedDocument], *, full: bool) -> RenderableType
             headers = ["step", "rank", "sequence", "epoch", "window at"]
             shown = document.windows if full else document.windows[:LISTED_WINDOWS]
             rows = ([str(window[key]) for key in ("step", "rank", "row", "epoch", "start")] for window in shown)
-            parts.append(line(f"Served at {plural(len(document.steps), 'step')}: {_as_ranges(document.steps)}"))
+            parts.append(line(f"Served at {plural(len(document.steps), 'step')}: {as_ranges(document.steps)}"))
             parts.append(indented(table(headers, rows, numbers=headers)))
             more = len(document.windows) - len(shown)
             parts += [*[line(f"  and {plural(more, 'more window')}; --full lists them", "dim")] * bool(more), ""]

@@ -17,7 +17,8 @@ from tokenmill.format.manifest import EvaluationRecord, Manifest
 from tokenmill.inputs.units import Unit
 from tokenmill.parts.columns import Column
 from tokenmill.plan.plan import EvaluationSets, Plan
-from tokenmill.recipe.model import Evaluation, Source
+from tokenmill.recipe.model import Evaluation
+from tokenmill.recipe.model import Source as Source
 from tokenmill.sources.documents import EXAMPLES_KEPT, Documents
 from tokenmill.sources.faults import check_bad_rows
 from tokenmill.sources.read import read_unit
@@ -106,7 +107,7 @@ def _overlapping(documents: Candidates) -> np.ndarray | None:
     return None if found is None else documents.training & (found != CLEAN)
 
 
-def _column(plan: Plan, source: Source) -> OverlapColumn | None:
+def _column(plan: Plan, source: str) -> OverlapColumn | None:
     return OverlapColumn(plan.evaluation_sets) if plan.evaluation_sets else None
 
 

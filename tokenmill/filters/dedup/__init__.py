@@ -9,7 +9,7 @@ from tokenmill.filters.rule import Candidates, Rule
 from tokenmill.filters.splits import PASSES_MADE
 from tokenmill.parts.columns import Column
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.model import Source
+from tokenmill.recipe.model import Source as Source
 from tokenmill.sources.documents import Documents
 from tokenmill.tables.hashing import repeats
 
@@ -48,7 +48,7 @@ def _near(documents: Candidates) -> np.ndarray | None:
     return dropped
 
 
-def _column(plan: Plan, source: Source) -> SignatureColumn | None:
+def _column(plan: Plan, source: str) -> SignatureColumn | None:
     return SignatureColumn() if plan.recipe.similarity else None
 
 

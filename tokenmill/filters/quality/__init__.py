@@ -9,7 +9,7 @@ from tokenmill.filters.quality.thresholds import SIGNALS, fails
 from tokenmill.filters.rule import Candidates, Rule
 from tokenmill.parts.columns import Column
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.model import Source
+from tokenmill.recipe.model import Source as Source
 from tokenmill.recipe.quality import RULE_SETS, thresholds
 from tokenmill.sources.documents import Documents
 
@@ -32,8 +32,8 @@ def _poor(rule_set: str, documents: Candidates) -> np.ndarray | None:
     return np.logical_or.reduce(failed) if failed else None
 
 
-def _signals(plan: Plan, source: Source) -> SignalsColumn | None:
-    return SignalsColumn() if source.quality else None
+def _signals(plan: Plan, source: str) -> SignalsColumn | None:
+    return SignalsColumn() if plan.recipe.sources[source].quality else None
 
 
 QUALITY = tuple(Rule(name, partial(_poor, name), _signals) for name in RULE_SETS)

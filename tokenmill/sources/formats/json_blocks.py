@@ -239,6 +239,7 @@ def _table_parser(shape: Shape, fields: Fields, reading: Reading) -> TableParser
     if any(_kind_at(shape, path) is not str for path in fields.texts):
         raise IrregularRows
     needs = [(each.column, type(each.values[0])) for each in reading.where]
+    needs += [(column, float) for column in reading.fields]
     for column, like in needs + ([(reading.score, float)] if reading.score else []):
         fitting = (int, float) if like in (int, float, SpelledNumber) else (like,)
         if _kind_at(shape, fields.values[column]) not in (str, *fitting):

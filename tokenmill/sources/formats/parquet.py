@@ -135,7 +135,9 @@ def row_groups_extent(file: InputFile, start: int, end: int | None, reading: Rea
         return None
     metadata = _footer(file).get()
     first_rows = _first_rows(metadata, start, end)
-    leaves = _leaves(metadata, Columns(metadata.schema.to_arrow_schema(), replace(reading, where=(), score=None)))
+    leaves = _leaves(
+        metadata, Columns(metadata.schema.to_arrow_schema(), replace(reading, where=(), score=None, fields=()))
+    )
     groups = [metadata.row_group(index) for index in first_rows]
     size = sum(group.column(n).total_compressed_size for group in groups for n in range(group.num_columns))
     text_bytes = sum(group.column(leaf).total_uncompressed_size for group in groups for leaf in leaves)

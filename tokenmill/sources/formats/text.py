@@ -3,12 +3,15 @@
 import io
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.units import LARGE_TEXT_BYTES, InputFile
+from tokenmill.sources.pages import MAX_PAGE_BYTES, page_text
 from tokenmill.sources.rows import (
     BATCH_BYTES,
+    IS_HTML,
     MAX_DOCUMENT_BYTES,
     TOO_LARGE,
     UNCUT,
@@ -38,10 +41,15 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
     if reading.is_chat:
         raise ColumnError(f'is plain text, and has no column "{reading.columns[0]}". Set format, as in format: jsonl.')
     if other := reading.score or next((name for name in reading.values if name.strip().lower() != "text"), None):
-        raise ColumnError(f'is plain text, and has no column "{other}" for where or order_by. where can test "text".')
+        raise ColumnError(f'is plain text, and has no column "{other}". Its rows have text, file and folder.')
     if end == 0:
         return
     with open_stream(file) as stream:
+        if file.is_page and not reading.as_markup:
+            page = page_text(stream.read(MAX_PAGE_BYTES + 1), None if reading.encoding == "utf-8" else reading.encoding)
+            values = {name: [page] for name in reading.values}
+            yield Rows(np.zeros(1, np.int64), [[page]], values, own={IS_HTML: ["yes"]})
+            return
         text = io.TextIOWrapper(stream, reading.codec, errors="surrogateescape")
         for places, pieces in batched((piece, len(piece[0])) for piece in _pieces(text, reading.separator)):
             documents, bad = [], {}

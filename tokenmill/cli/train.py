@@ -1,4 +1,4 @@
-"""The command that trains a tokenizer."""
+"""The commands that train a tokenizer and a classifier."""
 
 import re
 import shlex
@@ -122,3 +122,35 @@ def train_tokenizer(
         say(f"Next: tokenmill build {shlex.quote(redact(recipe))}")
     else:
         say(f"Next: in the recipe, set tokenizer: {spelled(trained.path)}")
+
+
+def train_classifier(
+    good: Annotated[
+        list[str], typer.Option(metavar="PATH", help="Examples to keep, as `init` takes them. Repeatable.")
+    ],
+    bad: Annotated[list[str], typer.Option(metavar="PATH", help="Examples to drop, or the raw data. Repeatable.")],
+    to: Annotated[str, typer.Option(metavar="MODEL", help="The file to write, which a score can then name.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+) -> None:
+    """Train a fastText model that scores documents, with the labels good and bad.
+
+    Example: tokenmill train-classifier --good textbooks/ --bad crawl/ --to quality.bin
+    """
+    from tokenmill.audit.terminal import show, table
+    from tokenmill.sources.chats import spelled
+    from tokenmill.storage.location import Location
+    from tokenmill.train_classifier import train_classifier
+
+    with _showing_steps() as tell:
+        results = train_classifier(good, bad, Location.of(to), overwrite, lambda doing: tell(doing, 0, None))
+    headers = ["label", "trained on", "unseen", "right"]
+    rows = (
+        [label, f"{each.trained:,}", f"{each.unseen:,}", percent(each.right, each.unseen)]
+        for label, each in results.items()
+    )
+    show(table(headers, rows, numbers=headers[1:]))
+    right, unseen = (sum(getattr(each, name) for each in results.values()) for name in ("right", "unseen"))
+    say(
+        f"Wrote {redact(to)}. Its accuracy is {percent(right, unseen)} on {unseen:,} examples that it did not train on."
+    )
+    say(f"Next: on a source, set score: {{model: {spelled(redact(to))}, label: good}} and keep: top 20%")

@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from tokenmill.audit.tracing.find import find
     from tokenmill.audit.tracing.trace import trace
     from tokenmill.recipe.model import Recipe
+    from tokenmill.tuning.law import MixingLaw
 
 __version__ = VERSION
-__all__ = ["Recipe", "TokenmillError", "build", "find", "trace"]
+__all__ = ["MixingLaw", "Recipe", "TokenmillError", "build", "find", "trace"]
 
 _HOMES = {
+    "MixingLaw": "tokenmill.tuning.law",
     "build": "tokenmill.api",
     "Recipe": "tokenmill.recipe.model",
     "trace": "tokenmill.audit.tracing.trace",

@@ -8,20 +8,22 @@ from typing import Any
 
 from tokenmill.caller import state_kept
 from tokenmill.concurrency import LISTENER, setting
-from tokenmill.flows.server import run_with_prefect
+from tokenmill.flows.server import connected
 from tokenmill.format.manifest import Manifest
 from tokenmill.packing.publish import tidy
 from tokenmill.parts.prune import clear_leftovers
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options, Plan
-from tokenmill.recipe.load import RecipeLike
+from tokenmill.recipe.load import LoadedRecipe, RecipeLike
 from tokenmill.run.status import Progress, Result, WarningRelay
 
 #: Shows a plan's progress for as long as the context lasts. It gives the listener to tell.
 Watcher = Callable[[Plan], AbstractContextManager[Callable[[Progress], object] | None]]
 
 
-def run(recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lambda plan: nullcontext()) -> Result:
+def run(
+    recipe: RecipeLike | LoadedRecipe, options: Options, direct: bool, watch: Watcher = lambda plan: nullcontext()
+) -> Result:
     """A mistake in the recipe, or a build that is up to date, is answered before Prefect or NumPy is imported."""
     with WarningRelay() as notices:
         plan = make_plan(recipe, options)
@@ -31,7 +33,10 @@ def run(recipe: RecipeLike, options: Options, direct: bool, watch: Watcher = lam
         return Result.of_current(plan)
     with watch(plan) as listener, setting(LISTENER, listener):
         if not direct:
-            return run_with_prefect(plan, notices.held)
+            with connected():
+                from tokenmill.flows.build import run_planned
+
+                return run_planned(plan, notices.held)
 
         from tokenmill.flows.dag import run_build
         from tokenmill.run.runner import Runner

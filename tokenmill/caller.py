@@ -14,20 +14,21 @@ from threading import RLock
 from typing import Any
 
 _lock = RLock()
-_calls: list[object] = []
+_calls = 0  # of ours, under way
 _undo: dict[str, Callable[[], object]] = {}
 
 
 @contextmanager
 def state_kept() -> Iterator[None]:
+    global _calls
     with _lock:
-        _calls.append(object())
+        _calls += 1
         _undo.setdefault("random", partial(random.setstate, random.getstate()))
     try:
         yield
     finally:
         with _lock:
-            _calls.pop()
+            _calls -= 1
             while _undo and not _calls:
                 _undo.popitem()[1]()
 

@@ -14,6 +14,7 @@ from tokenmill.cli import look, make
 from tokenmill.cli import start as init
 from tokenmill.cli.console import INTERRUPTED, WarningsToTerminal, console, handle_interrupts, leave, say
 from tokenmill.cli.train import train_classifier, train_tokenizer
+from tokenmill.cli.tune import tune_mix
 from tokenmill.concurrency import EXIT_WOULD_WAIT
 from tokenmill.errors import TokenmillError
 from tokenmill.version import VERSION
@@ -30,6 +31,7 @@ for command in (
     make.plan,
     train_tokenizer,
     train_classifier,
+    tune_mix,
     *look.COMMANDS,
     make.serve,
     make.dashboard,

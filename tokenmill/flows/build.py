@@ -1,9 +1,9 @@
-"""The Prefect flow. Its steps and their order are in `dag`."""
+"""The Prefect flows. A build's steps are in `dag`, and a search's in `tuning/search.py`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prefect import flow, get_run_logger, runtime
 from prefect.states import Cancelled
@@ -14,30 +14,34 @@ from tokenmill.errors import TokenmillError, redact
 from tokenmill.flows.dag import run_build
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options, Plan
-from tokenmill.run.runner import STEPS_AT_ONCE
+from tokenmill.run.runner import STEPS_AT_ONCE, Runner
 from tokenmill.run.status import Result, WarningRelay
 from tokenmill.tasks.dashboard import Dashboard
 from tokenmill.tasks.runner import TaskRunner
 
+if TYPE_CHECKING:
+    from tokenmill.tuning.search import Tuning
+
+R = TypeVar("R", Result, "Tuning")
+_NAME = "tokenmill"
 _FLOW: dict[str, Any] = {
-    "name": "tokenmill",
     "task_runner": ThreadPoolTaskRunner(STEPS_AT_ONCE),
     "persist_result": False,
 }
 
 
-def _as_tasks(planner: Callable[[], Plan], dashboard: Dashboard) -> Result:
+def _as_tasks(work: Callable[[Runner], R], announce: Callable[[Dashboard, R], None], dashboard: Dashboard) -> R:
     with WarningRelay(lambda line: get_run_logger().warning("%s", line)), TaskRunner(dashboard) as runner:
         try:
-            result = run_build(runner, planner)
+            result = work(runner)
         except Exception as error:
             dashboard.fail(error)
             raise
-        dashboard.announce(result)
+        announce(dashboard, result)
         return result
 
 
-@flow(flow_run_name=lambda: PurePosixPath(runtime.flow_run.parameters["recipe"]).stem, **_FLOW)  # type: ignore[untyped-decorator]
+@flow(name=_NAME, flow_run_name=lambda: PurePosixPath(runtime.flow_run.parameters["recipe"]).stem, **_FLOW)  # type: ignore[untyped-decorator]
 def build_flow(
     recipe: str,
     output: str | None = None,
@@ -59,7 +63,8 @@ def build_flow(
     dashboard = Dashboard()
     dashboard.catch_up()
     try:
-        return _as_tasks(partial(make_plan, recipe, options), dashboard).as_json()
+        work = partial(run_build, planner=partial(make_plan, recipe, options))
+        return _as_tasks(work, Dashboard.announce, dashboard).as_json()
     except Stopped:
         return Cancelled(message="The run was cancelled.")  # type: ignore[return-value]
 
@@ -72,15 +77,21 @@ def _redacted(value: Any) -> Any:
     return value if isinstance(value, int | float | None) else redact(str(value))
 
 
-def run_planned(plan: Plan, earlier_log: Sequence[str]) -> Result:
-    """The same flow, for a plan that this process has made. As a parameter, Prefect would store it."""
-    dashboard, outcomes = Dashboard(), list[Result | Exception]()
+def _run_as_flow(
+    name: str,
+    plan: Plan,
+    work: Callable[[Runner], R],
+    announce: Callable[[Dashboard, R], None],
+    earlier_log: Sequence[str],
+) -> R:
+    """Run a flow for a plan that this process has made. As a parameter, Prefect would store it."""
+    dashboard, outcomes = Dashboard(), list[R | Exception]()
 
     def build_flow(recipe: str, **options: Any) -> Any:
         for line in earlier_log:
             get_run_logger().warning("%s", line)
         try:
-            outcomes.append(result := _as_tasks(lambda: plan, dashboard))
+            outcomes.append(result := _as_tasks(work, announce, dashboard))
         except Stopped:
             outcomes.append(TokenmillError("the run was cancelled through Prefect."))
             return Cancelled(message="The run was cancelled.")
@@ -91,7 +102,7 @@ def run_planned(plan: Plan, earlier_log: Sequence[str]) -> Result:
 
     options = _redacted(vars(plan.options))
     try:
-        flow(flow_run_name=lambda: plan.loaded.name, **_FLOW)(build_flow)(
+        flow(name=name, flow_run_name=lambda: plan.loaded.name, **_FLOW)(build_flow)(
             redact(plan.loaded.label), **options, return_state=True
         )
     except Exception as error:  # the build's own faults are in the state, so this is Prefect's
@@ -104,3 +115,11 @@ def run_planned(plan: Plan, earlier_log: Sequence[str]) -> Result:
     if isinstance(outcomes[0], Exception):
         raise outcomes[0]
     return outcomes[0]
+
+
+def run_planned(plan: Plan, earlier_log: Sequence[str]) -> Result:
+    return _run_as_flow(_NAME, plan, partial(run_build, planner=lambda: plan), Dashboard.announce, earlier_log)
+
+
+def run_tuning(plan: Plan, work: Callable[[Runner], "Tuning"], earlier_log: Sequence[str]) -> "Tuning":
+    return _run_as_flow(f"{_NAME} tune-mix", plan, work, Dashboard.announce_tuning, earlier_log)

@@ -1,4 +1,4 @@
-"""Find a Prefect server or start one on loopback, and run the flow on it. Prefect is imported only when needed."""
+"""Find a Prefect server or start one on loopback. Prefect is imported only when needed."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from tempfile import TemporaryFile
@@ -15,8 +15,6 @@ from typing import Any
 from tokenmill.caller import default_variable, logging_kept
 from tokenmill.concurrency import EXIT_WOULD_WAIT, in_background, pause
 from tokenmill.errors import TokenmillError
-from tokenmill.plan.plan import Plan
-from tokenmill.run.status import Result
 from tokenmill.storage.location import home
 from tokenmill.storage.retry import describe
 from tokenmill.storage.sync import owner_is_dead, owner_name
@@ -175,7 +173,7 @@ def _send_what_is_queued() -> None:
 
 
 @contextmanager
-def _connected() -> Iterator[None]:
+def connected() -> Iterator[None]:
     """Connect to the server that Prefect is set up for, else this machine's dashboard, else one of our own."""
     keep_prefect_private()
     with ExitStack() as stack:
@@ -196,10 +194,3 @@ def _connected() -> Iterator[None]:
         check_server()
         stack.callback(_send_what_is_queued)
         yield
-
-
-def run_with_prefect(plan: Plan, earlier_log: Sequence[str]) -> Result:
-    with _connected():
-        from tokenmill.flows.build import run_planned
-
-        return run_planned(plan, earlier_log)

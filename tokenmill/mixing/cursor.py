@@ -243,6 +243,11 @@ class SourceCursor:
             self._ledger.take_back(SERVED.reason, table["document"]["length"][:count])
         return self._choose(rows_of(table, slice(count)), Destination.train, self._epoch)
 
+    def _room(self, split: Destination) -> int | None:
+        """Return how many more tokens `unique_tokens` lets the first epoch take."""
+        most = self._filter.source.unique_tokens if split == Destination.train else None
+        return most and max(most - self._ledger.first_epoch_tokens, 0)
+
     def take(self, split: Destination, ask: SourceBudget, *, last: bool = False) -> list[ChosenDocuments]:
         """Whole documents, up to the first that reaches the ask. Fewer when the source runs dry, or `lacks` parts."""
         chosen: list[ChosenDocuments] = []
@@ -251,10 +256,11 @@ class SourceCursor:
             self._bring_groups_forward(split, need)
         while need is None or need > 0:
             check_stop()
-            if not self._epoch and (self._untaken or self._refill()):
-                new = self._take_fresh(split, need)
-            elif not self._exhausted:
-                self.lacks += need or 0
+            room = self._room(split)
+            if not self._epoch and room != 0 and (self._untaken or self._refill()):
+                new = self._take_fresh(split, min(filter(None, (need, room)), default=None))
+            elif not self._exhausted and room != 0:
+                self.lacks += min(filter(None, (need, room)), default=0)
                 break
             elif split == Destination.train and need is not None and not ask.at_most and need <= self.repeats_left():
                 new = [self._take_repeat(need)]

@@ -72,6 +72,7 @@ def first_demand(plan: Plan, source: str, history: History | None) -> Demand:
     )
     if (budget := curriculum.budget(source)) is None or needs_all:
         return Demand(None)
+    budget = min(budget, plan.recipe.sources[source].unique_tokens or budget)
     if history and (earlier := plan.after or plan.splits_from):
         return Demand(budget, budget + likely_served(earlier, history.by_source, source))
     budgets = {name: curriculum.budget(name) for name in plan.sources}

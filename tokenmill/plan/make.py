@@ -143,7 +143,9 @@ def _unknown_codes(recipe: Recipe) -> list[str]:
     ]
 
 
-def make_plan(given: RecipeLike, options: Options, for_writing: bool = True, text_only: bool = False) -> Plan:
+def make_plan(
+    given: RecipeLike | LoadedRecipe, options: Options, for_writing: bool = True, text_only: bool = False
+) -> Plan:
     """Check a recipe and pin its inputs.
 
     Raises all the recipe's problems together. With `text_only`, bytes stand in for the tokenizer.

@@ -196,7 +196,9 @@ class LoadedRecipe:
     pinned_at: Location | None = None
 
 
-def load_recipe(given: RecipeLike, overrides: Mapping[str, Any] | None = None) -> LoadedRecipe:
+def load_recipe(given: RecipeLike | LoadedRecipe, overrides: Mapping[str, Any] | None = None) -> LoadedRecipe:
+    if isinstance(given, LoadedRecipe):
+        return given
     if isinstance(given, Recipe) and overrides:
         given = given.model_dump(exclude_defaults=True)
     if isinstance(given, Recipe):

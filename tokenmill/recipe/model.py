@@ -227,6 +227,7 @@ class Source(Input):
     min_length: Count = 0
     max_length: Positive | None = None
     max_epochs: Annotated[float, Field(ge=1, le=10_000)] = 1.0
+    unique_tokens: Positive | None = None
     order_by: Text | None = None
     validation_split: Texts = []
     local: bool = False

@@ -22,7 +22,8 @@ from tokenmill.inputs.hub import STREAMED
 from tokenmill.inputs.stored import check_unchanged, open_bytes
 from tokenmill.inputs.units import InputFile
 from tokenmill.plan.preflight import probe_name
-from tokenmill.run.worker import LogLine, hear, packed_job, run_packed
+from tokenmill.run.status import LogLine
+from tokenmill.run.worker import hear, packed_job, run_packed
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
 

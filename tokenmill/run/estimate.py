@@ -136,13 +136,14 @@ def _source(plan: Plan, name: str, head: CachedHead, found: SourceYield, counts:
     """Estimate one source. `counts` are the tokens that each held-out split takes from it."""
     curriculum, usable, counted = plan.curriculum, found.usable, sum(counts.values())
     available = None if usable is None else max(usable - counted - found.seen, 0)
+    available = available and min(available, plan.recipe.sources[name].unique_tokens or available)
     train = available if (budget := curriculum.budget(name)) is None else budget
     read = min((train or 0) + counted + found.seen, usable or 1 << 62)
     train_share = 1 - float(curriculum.share("val") + curriculum.share("test"))
     stored = sum(file.size for file in found.files)
     needed = head.share_read(read / usable) if usable else 0
     to_read = 0 if head.exhausted else max(needed - head.stored_bytes / max(stored, 1), 0)
-    whole = (usable or 0) - counted
+    whole = (available or 0) + found.seen
     return SourceEstimate(
         name=name,
         files=len(found.files),

@@ -21,7 +21,8 @@ import psutil
 
 from tokenmill.concurrency import STOP, Stopped, Threads, Workers, check_stop
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.run.worker import LogLine, hear, packed_job
+from tokenmill.run.status import LogLine
+from tokenmill.run.worker import hear, packed_job
 
 R = TypeVar("R")
 log = logging.getLogger("tokenmill")

@@ -29,6 +29,13 @@ class Progress(NamedTuple):
         return PACKING if self.source is None else self.source
 
 
+class LogLine(NamedTuple):
+    """What a worker has logged."""
+
+    level: int
+    text: str
+
+
 @dataclass(frozen=True)
 class Result:
     manifest: Manifest

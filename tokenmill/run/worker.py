@@ -13,16 +13,12 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from threading import Event, Lock
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenmill.concurrency import LISTENER, STOP, Cores, Threads, in_background, setting, tell
+from tokenmill.run.status import LogLine
 
 log = logging.getLogger("tokenmill")
-
-
-class LogLine(NamedTuple):
-    level: int
-    text: str
 
 
 def packed_job(residents: Sequence[object], job: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
@@ -134,6 +130,4 @@ def main(own_cores: int, most_cores: int, *descriptors: int) -> None:
 
 
 if __name__ == "__main__":
-    from tokenmill.run import worker  # by its own name, or the builder could not unpickle a `LogLine`
-
-    worker.main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:]))

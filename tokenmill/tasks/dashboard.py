@@ -7,7 +7,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from threading import Event
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from prefect import artifacts, get_client, get_run_logger
@@ -22,6 +22,9 @@ from tokenmill.run.status import Progress, Result
 from tokenmill.storage.location import is_url
 from tokenmill.storage.retry import describe
 from tokenmill.tasks.outcomes import Outcome, send_outcomes
+
+if TYPE_CHECKING:
+    from tokenmill.tuning.search import Tuning
 
 
 def as_text(text: str) -> str:
@@ -42,6 +45,10 @@ def what_was_built(result: Result) -> str:
     return f"Build {result.manifest['id']}: {sizes}."
 
 
+def _card(kind: str, key: str, description: str, data: str) -> dict[str, str]:
+    return {"type": kind, "key": key, "description": description, "data": data}
+
+
 def artifacts_of(result: Result) -> list[dict[str, str]]:
     manifest, key = result.manifest, slug(result.manifest["name"])
     rows = summary_rows(manifest)
@@ -54,12 +61,11 @@ def artifacts_of(result: Result) -> list[dict[str, str]]:
     folder = result.output if is_url(result.output) else "file://" + quote(result.output)
     places = "\n".join(f"    {one_line(place)}" for place in (folder, f"{folder}/report.html"))
     said = f"{as_text(what_was_built(result))}\n\nThe output and its report:\n\n{places}"
-    cards = [
-        ("markdown", f"{key}-sources", "Asked, delivered and dropped", "\n".join(lines + notes)),
-        ("image", f"{key}-curriculum", "The curriculum, by token position", picture),
-        ("markdown", f"{key}-output", f"Build {manifest['id']}", said),
+    return [
+        _card("markdown", f"{key}-sources", "Asked, delivered and dropped", "\n".join(lines + notes)),
+        _card("image", f"{key}-curriculum", "The curriculum, by token position", picture),
+        _card("markdown", f"{key}-output", f"Build {manifest['id']}", said),
     ]
-    return [dict(zip(("type", "key", "description", "data"), card, strict=True)) for card in cards]
 
 
 log = logging.getLogger("tokenmill")
@@ -178,6 +184,12 @@ class Dashboard:
         for warning in result.manifest["warnings"]:
             say.warning("%s", one_line(warning))
         self._end("COMPLETED", f"{what_was_built(result)} It is in {output}.", artifacts_of(result))
+
+    def announce_tuning(self, tuning: "Tuning") -> None:
+        get_run_logger().info("%s", tuning.verdict)
+        shares = (f"- {as_text(name)}: {share:.1%}" for name, share in tuning.mix.items())
+        key, text = f"{slug(tuning.search.plan.loaded.name)}-mix", "\n".join([as_text(tuning.verdict), "", *shares])
+        self._end("COMPLETED", tuning.verdict, [_card("markdown", key, "The mix", text)])
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, Stopped):

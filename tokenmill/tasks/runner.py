@@ -45,7 +45,7 @@ def _final_state(label: str, value: Any, arguments: tuple[Any, ...]) -> Any:
     if isinstance(value, Shortfall):
         for source, why in value.why.items():
             get_run_logger().info("%s: back to its task, since %s.", one_line(source), why)
-    hit = isinstance(value, SourceParts) and not value.tokenized
+    hit = not value.tokenized if isinstance(value, SourceParts) else getattr(value, "from_cache", False)
     remeasured = any(isinstance(each, SourceParts) and each is not value for each in arguments)
     return Completed(name="Cached" if hit and not remeasured else "Completed", message=label, data=_Opaque(value))
 

@@ -41,6 +41,13 @@ class Sample:
     near: tuple[str, str, float] | None = None  # a threshold, the side of it that the document is on, and its value
 
 
+def render_page(outline: Path, title: str, **values: Any) -> str:
+    """Fill an outline, and put it in the frame that holds the style."""
+    body = Template(outline.read_text("utf-8"), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    frame = Template(Path(__file__).with_name("frame.html").read_text("utf-8"), autoescape=True)
+    return printable(frame.render(title=title, body=Markup(body.render(values))))
+
+
 def render_report(manifest: Manifest, samples: list[Sample]) -> str:
     sources = manifest["sources"]
     palette = chart.colours(manifest)
@@ -48,8 +55,9 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
     labels = {name: swatch % (palette.get(name, chart.OTHERS), name) for name in sources}
     reasons = {reason for each in sources.values() for reason in each["dropped"]}
     headers, served = facts.served(manifest)
-    outline = Path(__file__).with_name("page.html").read_text("utf-8")
-    page = Template(outline, autoescape=True, undefined=StrictUndefined, trim_blocks=True).render(
+    return render_page(
+        Path(__file__).with_name("page.html"),
+        f"{manifest['name']}: a tokenmill build",
         name=manifest["name"],
         made=f"Build {manifest['id']}, made {manifest['created']} by tokenmill {manifest['tokenmill']}",
         cards=_cards(manifest),
@@ -59,7 +67,7 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
         legend=[swatch % (colour, label) for label, colour in chart.legend(manifest)],
         by_source=_by_source(manifest, labels),
         by_stage=_by_stage(manifest, labels),
-        served=served and _table(headers, ([labels.get(name, name), *rest] for name, *rest in served)),
+        served=served and html_table(headers, ([labels.get(name, name), *rest] for name, *rest in served)),
         drops=_drops(manifest, labels),
         funnels=_funnels(manifest, labels, palette),
         reasons=[f"{reason}: {meaning}" for reason, meaning in MEANINGS.items() if reason in reasons],
@@ -73,10 +81,9 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
         inputs=_inputs(manifest, labels),
         recipe=_recipe_text(manifest["recipe"]),
     )
-    return printable(page)
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, names: int = 1, total: int = 0) -> Markup:
+def html_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, names: int = 1, total: int = 0) -> Markup:
     """The first `names` columns hold words, and the rest figures. `total` counts the rows left off too.
 
     A narrow page has no room for columns, and shows each figure under its `data-is`.
@@ -118,7 +125,7 @@ def _by_source(manifest: Manifest, labels: Labels) -> Markup:
         )
         for name, source in manifest["sources"].items()
     )
-    return _table(["source", "asked", "delivered", *["trained"] * masked, "share", "used", "bytes per token"], rows)
+    return html_table(["source", "asked", "delivered", *["trained"] * masked, "share", "used", "bytes per token"], rows)
 
 
 def _by_stage(manifest: Manifest, labels: Labels) -> Markup:
@@ -136,7 +143,7 @@ def _by_stage(manifest: Manifest, labels: Labels) -> Markup:
         for number, (name, tokens) in enumerate(span["delivered"].items())
     )
     headers = ["stage", "source", "asked", "delivered", "share of stage", "starts at token"]
-    return _table(headers, islice(rows, LISTED_ROWS), names=2, total=sum(len(s["delivered"]) for s in spans))
+    return html_table(headers, islice(rows, LISTED_ROWS), names=2, total=sum(len(s["delivered"]) for s in spans))
 
 
 def _drops(manifest: Manifest, labels: Labels) -> Markup:
@@ -147,7 +154,7 @@ def _drops(manifest: Manifest, labels: Labels) -> Markup:
         )
         for name, each in manifest["sources"].items()
     )
-    return _table(["source", "read", "kept", "dropped"], rows)
+    return html_table(["source", "read", "kept", "dropped"], rows)
 
 
 def _more(sources: int) -> list[Markup]:
@@ -217,7 +224,7 @@ def _inputs(manifest: Manifest, labels: Labels) -> Markup:
         for record in source["inputs"][:each]
     )
     total = sum(len(source["inputs"]) for source in sources.values())
-    return _table(["source", "input", "identity", "size"], rows, names=3, total=total)
+    return html_table(["source", "input", "identity", "size"], rows, names=3, total=total)
 
 
 def _recipe_text(recipe: dict[str, Any]) -> str:

@@ -1,0 +1,1 @@
+"""Find a better mix from small training runs."""

@@ -91,12 +91,9 @@ def main() -> None:
         found = json.loads(command(folder, "tune-mix", "recipe.yaml", *flags, "--json"))
         seconds, building = time.monotonic() - began, sum(each["building_seconds"] for each in found["runs"])
         small, large = parameters(width=gpt.WIDTH, layers=gpt.LAYERS), parameters(**LARGER)
-        print(
-            f"{len(found['runs'])} runs of {small:,} parameters took {seconds:.0f} s, {building / seconds:.1%} of it building."
-        )
-        print(
-            f"Gain shown: {found['gain_shown']}. Rank correlation: {found['rank_correlation']:.2f}. Larger: {large:,}."
-        )
+        print(f"{len(found['runs'])} runs: {seconds:.0f} s, of which {building / seconds:.1%} to build the trials.")
+        print(f"The search's model has {small:,} parameters, and the larger one {large:,}.")
+        print(f"Gain shown: {found['gain_shown']}. Rank correlation: {found['rank_correlation']:.2f}.")
         mixes = {"tuned": found["proposed"], "proportional": proportional, "even": dict.fromkeys(sizes, 1 / len(sizes))}
         compare(folder, recipe, mixes, 2 * given.tokens)
 

@@ -199,5 +199,5 @@ def test_a_threshold_can_be_chosen_from_the_report_alone(project):
     texts = [" ".join(["the word of and"] * (words // 4)) + f" n{words}" for words in range(4, 120, 4)]
     built = project.read("a.jsonl", texts, quality={"gopher": {"min_words": 50}})
     page = (built.folder / "report.html").read_text().partition("min_words:")[2].partition("</figure>")[0]
-    assert "dropped at 49: a.jsonl, row 11" in page and "kept at 53: a.jsonl, row 12" in page
+    assert "fails at 49: a.jsonl, row 11" in page and "passes at 53: a.jsonl, row 12" in page
     assert "<dt>at least 20<dd>25, " in page and "<dt>at least 100<dd>5, " in page

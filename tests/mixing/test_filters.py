@@ -183,7 +183,7 @@ def test_a_row_with_no_score_stops_the_build_or_is_counted(project):
     assert "a.jsonl, line 2 (row 1): it has no number" in project.error(project.read, "a.jsonl", rows, order_by="score")
     built = project.read("a.jsonl", order_by="score", on_bad_row="skip")
     assert (built.texts(), built.sources["data"]["dropped"]) == (["low", "high"], {"no_score": 1})
-    assert "no_score: no number for order_by" in (built.folder / "report.html").read_text()
+    assert "no_score: no number for score or order_by" in (built.folder / "report.html").read_text()
     assert 'no column "scor"' in project.error(project.read, "a.jsonl", order_by="scor")
 
 

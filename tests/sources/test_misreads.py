@@ -66,8 +66,8 @@ def test_a_text_about_pointers_or_warcs_is_a_text(project):
         ("a.jsonl.gz", tar({"a.jsonl": sentences(9)}, "gz"), {"on_bad_row": "skip"}, "format: tar"),
         ("a.txt", zipped(LONG_TEXTS), {"encoding": "latin-1"}, "format: zip"),
         ("a.txt", gzip.compress(b"one"), {"encoding": "latin-1"}, "holds gzip data"),
-        ("a.txt", WET, {}, "format: jsonl"),
-        ("a.warc.wet.gz", gzip.compress(WET), {"format": "text"}, "format: jsonl"),
+        ("a.txt", WET, {}, "format: warc"),
+        ("a.warc.wet.gz", gzip.compress(WET), {"format": "text"}, "format: warc"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -81,7 +81,7 @@ def test_contains_agrees_with_python_on_blocks_that_arrow_parses(project, name):
 
 def test_plain_text_has_the_column_text(project):
     assert texts(project, "a.txt", "keep\ndrop me\n", separator="\n", where="text not contains drop") == ["keep"]
-    assert 'where can test "text"' in plan_error(project, "a.txt", "a", where="url contains a")
+    assert "Its rows have text, file and folder" in plan_error(project, "a.txt", "a", where="url contains a")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

@@ -58,7 +58,9 @@ def test_columns_are_chosen_by_name_and_joined(project, kind):
     name = write_rows(project, kind)
     assert project.read(name, text=["title", "meta.body"]).texts() == ["T1\n\none", "two", "T3\n\nthree"]
     assert f'{name} has no column "text". Its text columns: title, meta.body' in project.error(project.read, name)
-    assert 'no column "scor" for where' in project.error(project.read, name, text="title", where="scor > 1")
+    assert 'no column "scor", which the recipe names' in project.error(
+        project.read, name, text="title", where="scor > 1"
+    )
     assert "is not a number" in project.error(project.read, name, text="title", where="meta.lang > 1")
 
 

@@ -93,7 +93,7 @@ def test_a_sign_in_page_that_comes_after_the_listing_is_no_corpus(project, site)
 @pytest.mark.parametrize(("name", "data"), [("a.html", PAGE), ("a.txt", b"plain, whatever the server says")])
 def test_what_was_asked_for_may_be_called_html(project, site, name, data):
     site.answer = lambda visit: visit.ranged(data, Content_Type="text/html")
-    assert project.read(f"{site.url}/{name}").texts() == [data.decode()]
+    assert project.read(f"{site.url}/{name}", extract="none").texts() == [data.decode()]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

@@ -24,11 +24,12 @@ GROUPS = "peers", "slow", "smollm2", "lock", "warm", "filters", "prefect"
 COLD = "tokenmill"
 
 
-def peer(bench: Bench, name: str, files: list[str], tokenizer: str = GPT2, python: str = sys.executable) -> Run:
+def peer(bench: Bench, name: str, files: list[str], tokenizer: str = GPT2, old: bool = False) -> Run:
     bench.clear("peer")
     (bench.folder / "peer").mkdir()
     arguments = name, hf_hub_download(tokenizer, "tokenizer.json"), EOS[tokenizer], bench.folder / "peer", *files
-    return timed([python, Path(__file__).with_name("peers.py"), *arguments])
+    environment = {"PYTHONPATH": bench.old} if old and bench.old else {}
+    return timed([sys.executable, Path(__file__).with_name("peers.py"), *arguments], environment)
 
 
 def fast_peers(bench: Bench, files: list[str], rounds: int) -> dict[str, Run]:
@@ -79,7 +80,7 @@ def lock(bench: Bench, files: list[str], rounds: int) -> None:
         print(f"\n{name}: the lock is held for {held:.2f} s of {total:.1f} processor seconds, {held / total:.1%}.")
 
 
-def slow_peers(bench: Bench, files: list[str], datatrove_python: str | None) -> dict[str, Run]:
+def slow_peers(bench: Bench, files: list[str]) -> dict[str, Run]:
     """Once, on every fifth file: they take minutes."""
     some = files[::5]
     cases: dict[str, Callable[[], Run]] = {
@@ -87,8 +88,8 @@ def slow_peers(bench: Bench, files: list[str], datatrove_python: str | None) -> 
         "one encode call a row": partial(peer, bench, "row_by_row", some),
         "nanoGPT's datasets.map": partial(peer, bench, "nanogpt", some),
     }
-    if datatrove_python:
-        cases["datatrove"] = partial(peer, bench, "datatrove", some, python=datatrove_python)
+    if bench.old:
+        cases["datatrove"] = partial(peer, bench, "datatrove", some, old=True)
     runs = in_turns(cases, 1)
     require_equal("token counts", {name: run.tokens for name, run in runs.items()})
     print_table(runs, dict.fromkeys(list(cases)[1:], "tokenmill, a fifth"))
@@ -185,7 +186,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scratch", help="a folder on the disk to measure")
     parser.add_argument("--chart", help="where to write an SVG")
-    parser.add_argument("--datatrove-python", help="a Python with datatrove, which needs tokenizers 0.2x")
     parser.add_argument("--earlier", help="a checkout of an earlier release, to measure beside this one")
     parser.add_argument("--old", help="a folder that `pip install --target` has given tokenizers 0.2x")
     arguments = parser.parse_args()
@@ -195,7 +195,7 @@ def main() -> None:
         bench.build(files[:1], "--direct")  # downloads the tokenizers and warms the disk cache
         bench.build(files[:1], "--direct", tokenizer=SMOL)
         runs = fast_peers(bench, files, arguments.rounds) if "peers" in only else {}
-        runs |= slow_peers(bench, files, arguments.datatrove_python) if "slow" in only else {}
+        runs |= slow_peers(bench, files) if "slow" in only else {}
         for group in (smollm2, lock, warm, filters, prefect):
             if group.__name__ in only:
                 group(bench, files, arguments.rounds)

@@ -146,6 +146,61 @@ def datatrove(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
     return sum(path.stat().st_size for path in out.glob("*/*.ds")) // 2
 
 
+def _extract_file(file: str) -> int:
+    from fastwarc.warc import ArchiveIterator, WarcRecordType
+    from resiliparse.extract.html2text import extract_plain_text
+    from resiliparse.parse.encoding import bytes_to_str
+
+    characters = 0
+    with open(file, "rb") as stream:
+        for record in ArchiveIterator(stream, record_types=WarcRecordType.response, auto_decode="all"):
+            html = bytes_to_str(record.reader.read(), record.http_charset or "utf-8")
+            characters += len(extract_plain_text(html, main_content=True, alt_texts=False, list_bullets=False))
+    return characters
+
+
+def resiliparse_loop(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    """Read and extract, and neither tokenize nor write. It counts characters."""
+    from concurrent.futures import ProcessPoolExecutor
+
+    with ProcessPoolExecutor(CORES) as processes:
+        return sum(processes.map(_extract_file, files))
+
+
+def datatrove_crawl(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.extractors import Trafilatura
+    from datatrove.pipeline.readers import WarcReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    steps = [
+        WarcReader(str(Path(files[0]).parent)),
+        Trafilatura(),
+        DocumentTokenizer(str(out / "tokens"), tokenizer, eos_token="<|endoftext|>"),
+    ]
+    LocalPipelineExecutor(steps, tasks=CORES, workers=CORES, logging_dir=str(out / "log")).run()
+    os.sync()
+    return sum(path.stat().st_size for path in out.glob("*/*.ds")) // 2
+
+
+def decode_and_search(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
+    """Decode every document of a token file on all cores, and count those that hold a text."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import numpy as np
+    import tokenizers
+
+    (file, text), decoder = files, tokenizers.Tokenizer.from_file(tokenizer).compile()
+    tokens = np.asarray(np.memmap(file, np.uint16, "r"))
+    documents = np.split(tokens, np.flatnonzero(tokens == eos) + 1)
+
+    def count(first: int) -> int:
+        return sum(text in decoder.decode(ids.astype(np.uint32)) for ids in documents[first::CORES])
+
+    with ThreadPoolExecutor(CORES) as threads:
+        return sum(threads.map(count, range(CORES)))
+
+
 def copy_with_sha256(tokenizer: str, eos: int, out: Path, files: list[str]) -> int:
     state = hashlib.sha256()
     with open(files[0], "rb") as source, synced(out / "train.bin") as sink:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Train, stop, change the mix, add a source and go on, with one validation set throughout.
-#   bash examples/change_course/run.sh [FOLDER]      # needs pip install '.[torch]'
+#   bash examples/change_course/run.sh [FOLDER]      # needs pip install '.[clean,torch]'
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 mkdir -p "${1:-change-course}" && cd "${1:-change-course}"

@@ -1,10 +1,6 @@
-"""The recipe's `map`: it sees each page before the rules do."""
-
-import html
+"""The recipe's `map`: it sees each page's main text before the rules do."""
 
 
 def fix(text: str) -> str | None:
-    if text.startswith("404 Not Found"):
-        return None
-    lines = html.unescape(text).replace("\xa0", " ").splitlines()
-    return "\n".join(line for line in lines if not line.startswith("We use cookies"))
+    lines = text.replace("\xa0", " ").splitlines()
+    return "\n".join(line for line in lines if line and not line.startswith("We use cookies"))

@@ -1,10 +1,9 @@
-"""Write a small, made-up crawl with the faults of a real one: python make_crawl.py [FOLDER]
+"""Write two small, made-up WARC files with the faults of a real one: python make_crawl.py [FOLDER]
 
 Each page's URL names its kind, so you can see which rule caught what.
 """
 
 import gzip
-import json
 import random
 import sys
 from pathlib import Path
@@ -28,6 +27,9 @@ GERMAN = [
     "die alte Brücke.|den kleinen Hafen.|das schöne Rathaus.|einen stillen Garten.|die große Mühle.",
 ]
 BANNER = "We use cookies. Accept all"
+PAGE = """<!DOCTYPE html><html><head><title>A village diary</title><script>var visits = 1;</script></head><body>
+<nav><a href="/">Home</a> <a href="/shop">Shop</a></nav><main>{}</main><footer>Imprint</footer></body></html>"""
+STATUS = {"missing": "404 Not Found"}
 
 chance = random.Random(0)
 
@@ -59,24 +61,33 @@ def pages(number: int) -> list[tuple[str, str]]:
         ("note", article(1)),
         ("german", german()),
         ("casino", article()),
-        ("missing", "404 Not Found"),
+        ("missing", "Not Found"),
         ("spam", article(2) + f"\nBuy a cheap {chance.choice(WHAT.split())} today, with free delivery." * 8),
         ("listing", article().replace(".", "").replace("?", "")),
         ("tags", article(2) + "".join(f" #{word}" for word in f"{WHAT} {EVENT}".split())),
     ]
 
 
+def record(url: str, text: str, status: str) -> bytes:
+    page = PAGE.format("".join(f"<p>{line}</p>" for line in text.splitlines()))
+    block = f"HTTP/1.1 {status}\r\nContent-Type: text/html; charset=utf-8\r\n\r\n{page}".encode()
+    head = (
+        f"WARC/1.0\r\nWARC-Type: response\r\nWARC-Target-URI: {url}\r\nWARC-Date: 2026-01-01T00:00:00Z\r\n"
+        f"Content-Type: application/http; msgtype=response\r\nContent-Length: {len(block)}\r\n\r\n"
+    )
+    return gzip.compress(head.encode() + block + b"\r\n\r\n", mtime=0)
+
+
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for file in range(2):
-        rows = [
-            {"url": f"https://site{number}.example/{kind}/{index}", "text": text}
+        records = [
+            record(f"https://site{number}.{kind}.example/{index}", text, STATUS.get(kind, "200 OK"))
             for number in range(50 * file, 50 * file + 50)
             for index, (kind, text) in enumerate(pages(number))
         ]
-        lines = "".join(json.dumps(row) + "\n" for row in rows)
-        (folder / f"pages-{file}.jsonl.gz").write_bytes(gzip.compress(lines.encode(), mtime=0))
-    print(f"Wrote {2 * len(rows):,} pages to {folder}")
+        (folder / f"pages-{file}.warc.gz").write_bytes(b"".join(records))
+    print(f"Wrote {2 * len(records):,} pages to {folder}")
 
 
 if __name__ == "__main__":

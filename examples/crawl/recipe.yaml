@@ -8,8 +8,8 @@ dedup: near
 
 sources:
   web:
-    path: raw/*.jsonl.gz
-    where: url not contains casino
+    path: raw/*.warc.gz
+    block_domains: blocked.txt
     map: clean.py:fix
     redact: [email, ip]
     language: en
@@ -17,3 +17,5 @@ sources:
       gopher: {min_words: 50}
       repetition: {}
       fineweb: {}
+    score: {function: rate.py:variety}
+    keep: top 80%

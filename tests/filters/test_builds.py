@@ -145,12 +145,12 @@ def test_a_missing_extra_is_named_and_a_recipe_that_needs_none_builds(project, w
 @pytest.mark.slow
 def test_the_example_keeps_its_good_pages(project, gpt2):
     root = Path(__file__).parents[2]
-    for name in ("recipe.yaml", "clean.py"):
+    for name in ("recipe.yaml", "clean.py", "rate.py", "blocked.txt"):
         shutil.copy(root / "examples/crawl" / name, project.folder)
     make_crawl.main(project.folder / "raw")
-    built = project.run(str(project.folder / "recipe.yaml"), overrides={"tokenizer": gpt2})
+    built = project.run(str(project.folder / "recipe.yaml"), overrides={"tokenizer": gpt2, "sources.web.keep": None})
     dropped = built.sources["web"]["dropped"]
-    others = ("where", "map", "language", "repetition", "fineweb", "duplicate", "near_duplicate")
+    others = ("blocked_domain", "http_status", "language", "repetition", "fineweb", "duplicate", "near_duplicate")
     assert dropped == dict.fromkeys(others, 100) | {"gopher": 200}
     ending = library_encoder(gpt2)([" email@example.com, or have a look at the server at 192.0.2.1."])[0]
     documents = built.documents() + built.documents("val")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from tokenmill.packing import publish
 from tokenmill.storage import retry, s3, staging
-from tokenmill.storage import staging as lock
 
 LEASE_SECONDS = 1.0
 #: The least that S3 allows, so that a few megabytes are uploaded and copied in several requests.
@@ -12,7 +11,7 @@ REQUEST_BYTES = 5 << 20
 
 
 def scale_down() -> None:
-    lock.LEASE_SECONDS = LEASE_SECONDS
+    staging.LEASE_SECONDS = LEASE_SECONDS
     retry.BACKOFF_SECONDS = (0.02,) * len(retry.BACKOFF_SECONDS)
     s3.UPLOAD_BYTES = s3.COPY_BYTES = REQUEST_BYTES
 

@@ -179,3 +179,10 @@ def test_a_source_in_no_stage_is_not_read(project, two):
         '[unused-source] source "b": it is in no stage, so it was not read. '
         "If that is meant, set accept: [unused-source]."
     ]
+
+
+def test_unique_tokens_repeats_the_sample_that_such_a_budget_would_take(project, two):
+    once = project.build({"a": {"path": two["a"], "tokens": 20_000}}, shuffle=True).texts()
+    source = {"path": two["a"], "unique_tokens": 20_000, "tokens": 3 * size(once), "max_epochs": 3}
+    assert Counter(project.build({"a": source}, shuffle=True).texts()) == dict.fromkeys(once, 3)
+    assert "max_epochs" in project.error(project.build, {"a": source | {"max_epochs": 2}}, shuffle=True)

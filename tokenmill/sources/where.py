@@ -1,4 +1,8 @@
-"""Evaluate a source's `where` on a batch of rows."""
+"""Evaluate a source's `where` on a batch of rows.
+
+Arrow's kernels compare and search the texts. Numbers are compared here: Arrow would widen a float32, so that its 0.7
+fails `>= 0.7`, and refuses an integer above 2^53 beside a fraction. Cells of JSON and CSV may also be of mixed types.
+"""
 
 import datetime
 import math

@@ -234,7 +234,7 @@ class SourceCursor:
         self.lacks += 0 if self._exhausted else lacking
 
     def _take_repeat(self, need: int) -> ChosenDocuments:
-        if not self._untaken:
+        if not (self._epoch and self._untaken):  # under `unique_tokens`, the first epoch leaves documents untaken
             self._epoch, self._unmet, table = next(self._later)
             self._untaken = UntakenDocuments(table, self._selection.spill)
         table = self._untaken.head(min(need, len(self._untaken)))  # a document has more than one token

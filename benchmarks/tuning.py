@@ -1,6 +1,6 @@
 """Tune a mix with the built-in GPT, and then train a larger model on the tuned, the proportional and the even mix.
 
-    python benchmarks/tuning.py FILE... [--tokens 300k] [--keep FOLDER]
+    python benchmarks/tuning.py FILE... [--tokens 200k] [--keep FOLDER]
 
 Each Parquet file is a source, with its text in its last column. Texts are cut into documents of a few paragraphs,
 since a trial takes whole ones.
@@ -24,7 +24,7 @@ from tokenmill.recipe.amounts import parse_count
 from tokenmill.tuning import gpt
 
 VOCABULARY, DOCUMENT_CHARACTERS, SEEDS = 2048, 1500, (11, 12, 13)
-LARGER = {"width": 128, "layers": 4}
+LARGER = {"width": 128, "layers": 5}
 
 
 def command(folder: Path, *arguments: object) -> str:
@@ -66,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+")
     parser.add_argument(
-        "--tokens", type=parse_count, default="300k", help="of a trial. The larger model gets twice that"
+        "--tokens", type=parse_count, default="200k", help="of a trial. The larger model gets twice that"
     )
     parser.add_argument("--keep", type=Path, help="a folder for the search's report")
     given = parser.parse_args()

@@ -166,6 +166,7 @@ def test_blocked_domains_and_those_below_them_are_never_extracted(project, monke
     )
     wrong = project.write("wrong.txt", "a.org\nb.org,spam\n")
     assert 'wrong.txt, line 2: "b.org,spam" is no domain' in project.error(project.read, "a.warc", block_domains=wrong)
+    assert "lists no domain" in project.error(project.read, "a.warc", block_domains=project.write("cut.txt", ""))
 
 
 def test_a_table_is_blocked_by_its_own_column(project):

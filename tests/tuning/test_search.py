@@ -98,7 +98,8 @@ def test_a_trial_repeats_a_source_as_the_real_build_would_and_the_mix_is_held_to
     found = json.loads(project.command(*tune("--direct", each={"c": {"max_epochs": 4}}, stages=stages)).stdout)
     supply = sum(len(text) + 1 for text in small)
     first = Built(project.folder / "first")
-    assert first.sources["c"]["epochs"] == pytest.approx(50_000 / supply, rel=0.15)
+    own = [text for text in first.texts() if text[0] == "c"]
+    assert len(own) / len(set(own)) == pytest.approx(50_000 / supply, rel=0.15)
     assert [span["end"] for span in first.manifest["splits"]["train"]["spans"]] == pytest.approx(
         [7500, 30_000], rel=0.04
     )

@@ -221,7 +221,7 @@ class SourceCursor:
         key = f"order_by: {source.order_by}" if has_score else "score"
         raise TokenmillError(
             f'source "{self._name}": {describe_places([place])[0]}: it has no number for {key}. '
-            "Fill it in, or set on_bad_row: skip to drop such rows."
+            "Write one as in 2.5, with a point, or set on_bad_row: skip to drop such rows."
         )
 
     def _bring_groups_forward(self, split: Destination, count: int) -> None:

@@ -53,9 +53,11 @@ def domain_hashes(file: SideFile) -> np.ndarray:
     """Read a list once on each machine, whose processes then share the hashes."""
     kept = kept_at(home(), cache_key("domains", file))
     if kept.size() is None:
-        kept.write(np.sort(_hashes(_listed(file))), durable=True)
+        if not len(hashes := np.sort(_hashes(_listed(file)))):
+            raise TokenmillError(f"{file.name} lists no domain. Get it again, or take it out of block_domains.")
+        kept.write(hashes, durable=True)
     os.utime(kept.url)  # pruning goes by last use
-    return np.memmap(kept.url, np.uint64, "r") if kept.size() else np.empty(0, np.uint64)
+    return np.memmap(kept.url, np.uint64, "r")
 
 
 def _with_parents(url: Any) -> list[str]:
@@ -69,6 +71,6 @@ def are_blocked(urls: Iterable[Any], lists: Sequence[SideFile]) -> np.ndarray:
     domains = list(map(_with_parents, urls))
     owners = np.repeat(np.arange(len(domains)), list(map(len, domains)))
     hashes, blocked = _hashes(each for own in domains for each in own), np.zeros(len(domains), bool)
-    for listed in filter(len, map(domain_hashes, lists)):
+    for listed in map(domain_hashes, lists):
         blocked[owners[listed.take(np.searchsorted(listed, hashes), mode="clip") == hashes]] = True
     return blocked

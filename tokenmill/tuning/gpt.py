@@ -19,8 +19,9 @@ from tokenmill.loader import Loader
 
 WIDTH, LAYERS, HEAD_WIDTH = 64, 2, 32
 SEQ_LEN, BATCH_TOKENS = 64, 1024
-#: For the usual width. A wider model takes a smaller one.
-LEARNING_RATE = 6e-3
+#: With one rate for all, or with the head tied to the embeddings, so short a run leaves its first plateau at a random
+#: step, and that drowns the effect of the mix. A wider model takes smaller rates for its head and blocks.
+EMBEDDING_RATE, HEAD_RATE, BLOCK_RATE = 0.2, 0.013, 0.002
 
 
 class _Block(nn.Module):
@@ -31,6 +32,8 @@ class _Block(nn.Module):
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
+        for last in (self.merge, self.mlp[-1]):
+            nn.init.zeros_(last.get_parameter("weight"))
 
     def forward(self, hidden: Tensor) -> Tensor:
         heads = self.projection(hidden).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
@@ -42,14 +45,15 @@ class _Block(nn.Module):
 class SmallGpt(nn.Module):
     def __init__(self, vocab_size: int, seq_len: int, width: int, layers: int) -> None:
         super().__init__()
-        self.tokens = nn.Parameter(0.05 * torch.randn(vocab_size, width))
-        self.positions = nn.Parameter(0.02 * torch.randn(seq_len, width))
+        self.tokens = nn.Parameter(torch.randn(vocab_size, width))
+        self.positions = nn.Parameter(torch.zeros(seq_len, width))
+        self.head = nn.Parameter(torch.zeros(vocab_size, width))
         self.blocks = nn.Sequential(*(_Block(width) for _ in range(layers)), nn.LayerNorm(width))
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the summed loss of the targets that are trained."""
         hidden = self.blocks(functional.embedding(x, self.tokens) + self.positions)
-        return functional.cross_entropy(hidden.flatten(0, 1) @ self.tokens.T, y.flatten(), reduction="sum")
+        return functional.cross_entropy(hidden.flatten(0, 1) @ self.head.T, y.flatten(), reduction="sum")
 
 
 def train_and_score(build: str, seed: int, width: int = WIDTH, layers: int = LAYERS) -> dict[str, float]:
@@ -61,14 +65,18 @@ def train_and_score(build: str, seed: int, width: int = WIDTH, layers: int = LAY
     seq_len = manifest["packing"]["row_tokens"] if manifest["packing"] else SEQ_LEN
     shape: dict[str, Any] = {"batch_size": max(BATCH_TOKENS // seq_len, 1), "seq_len": seq_len, "device": device}
     model = SmallGpt(manifest["vocab_size"], seq_len, width, layers).to(device)
-    peak = LEARNING_RATE * math.sqrt(WIDTH / width)
-    optimizer = torch.optim.AdamW(model.parameters(), peak, (0.9, 0.95), fused=True)
+    groups = [
+        {"params": [model.tokens, model.positions], "peak": EMBEDDING_RATE},
+        {"params": [model.head], "peak": HEAD_RATE * WIDTH / width},
+        {"params": model.blocks.parameters(), "peak": BLOCK_RATE * WIDTH / width},
+    ]
+    optimizer = torch.optim.Adam(groups, betas=(0.8, 0.95), fused=True)
     with Loader(build, seed=seed, **shape) as loader:
         for step, (x, y) in enumerate(loader):
             done = (step + 0.5) / len(loader)
-            optimizer.param_groups[0]["lr"] = peak * min(done / 0.05, 1, (1 - done) / 0.5)
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak"] * min(done / 0.05, 1, (1 - done) / 0.5)
             (model(x, y) / y.numel()).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
     scores = {}

@@ -1,6 +1,6 @@
 """From WARC to tokens: how well the main text is found, and how fast beside the bare libraries and datatrove.
 
-    python benchmarks/crawl.py PAGES.parquet [--only quality,speed,datatrove,tenfold,keep] [--copies 32] [--old DIR]
+    python benchmarks/crawl.py PAGES.parquet [--only quality,speed,datatrove,tenfold,keep] [--copies 16] [--old DIR]
 
 The pages have the columns url, html and main_content. datatrove needs warcio, faust-cchardet, python-magic, and the
 tokenizers 0.2x that `--old` holds.
@@ -18,6 +18,8 @@ import pyarrow.parquet as pq
 from build import peer
 from measure import Bench, Run, in_turns, scratch
 
+from tokenmill.loader import TokenStore
+
 FILES = 8
 
 
@@ -32,7 +34,7 @@ def write_crawl(pages: list[dict[str, str]], folder: Path, copies: int) -> list[
                 block = b"HTTP/1.1 200 OK\r\nContent-Type: text/html; charset=utf-8\r\n\r\n" + html.encode()
                 head = (
                     f"WARC/1.0\r\nWARC-Type: response\r\nWARC-Record-ID: <urn:{copy}:{sink.tell()}>\r\n"
-                    f"WARC-Target-URI: {page['url']}\r\nWARC-Date: 2026-01-01T00:00:00Z\r\n"
+                    f"WARC-Target-URI: {page['url'] or 'https://example.org/'}\r\nWARC-Date: 2026-01-01T00:00:00Z\r\n"
                     "WARC-Identified-Payload-Type: text/html\r\nContent-Type: application/http; msgtype=response\r\n"
                     f"Content-Length: {len(block)}\r\n\r\n"
                 )
@@ -50,11 +52,9 @@ def quality(bench: Bench, pages: list[dict[str, str]], given: argparse.Namespace
     files = write_crawl(pages, bench.folder / "once", 1)
     for extract in ("fast", "precise"):
         bench.build({"path": files, "extract": extract}, "--direct", tokenizer="bytes", validation=0)
-        tokens = memoryview((bench.folder / "out/train.bin").read_bytes()).cast("H")
-        texts = {
-            each["row"]: bytes(tokens[each["offset"] : each["offset"] + each["length"] - 1].tolist()).decode()
-            for each in pq.read_table(bench.folder / "out/train.docs.parquet").to_pylist()
-        }
+        rows = pq.read_table(bench.folder / "out/train.docs.parquet")["row"].to_pylist()
+        with TokenStore(bench.folder / "out") as store:
+            texts = {row: store.decode(store[number]) for number, row in enumerate(rows)}
         score = mean(f1(texts.get(row, ""), page["main_content"]) for row, page in enumerate(pages))
         print(f"{extract}: F1 {score:.3f}, and dropped {bench.manifest()['sources']['text']['dropped']}")
 
@@ -107,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pages")
     parser.add_argument("--only", default=",".join(groups))
-    parser.add_argument("--copies", type=int, default=32)
+    parser.add_argument("--copies", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--old", help="a folder that `pip install --target` has given tokenizers 0.2x")
     given = parser.parse_args()

@@ -30,9 +30,9 @@ def library(name: str) -> Any:
 def page_text(body: bytes, charset: str | None) -> str:
     """Decode a page by the charset that came with it. With none, it is UTF-8 or else what it says or seems to be."""
     encodings = library("resiliparse.parse.encoding")
-    told = charset and encodings.map_encoding_to_html5(charset.strip("\"'"), fallback_utf8=False)
-    likely = [] if told else [encodings.detect_encoding(body, from_html_meta=True)]
-    return encodings.bytes_to_str(body, told or "utf-8", "replace", likely)
+    if told := charset and encodings.map_encoding_to_html5(charset.strip("\"'"), fallback_utf8=False):
+        return body.decode(told, "replace").removeprefix("\ufeff")
+    return encodings.bytes_to_str(body, "utf-8", "replace", [encodings.detect_encoding(body, from_html_meta=True)])
 
 
 def _parsed(page: bytes) -> Any:

@@ -94,7 +94,8 @@ class Search:
             if own in probe or probe in own or own.endswith(heads) or own.startswith(tails):
                 for shift in range(1 - len(own), len(probe)):
                     inside = slice(max(shift, 0), shift + len(own))
-                    covers[inside, id_] |= own[max(-shift, 0) : len(probe) - shift] == probe[inside]
+                    if own[max(-shift, 0) : len(probe) - shift] == probe[inside]:
+                        covers[inside, id_] = True
         return probe, covers[(covers @ np.bincount(sample, minlength=len(spellings))).argmin()]
 
     def _suspects(self, tokens: Array, offsets: Array, probe: bytes, covers: Array) -> Array:

@@ -169,6 +169,7 @@ def test_dask_says_that_it_waits_for_a_worker_and_that_its_scheduler_is_gone(
     hub.files["a.parquet"] = parquet({"text": texts})
     hub.fault = lambda path, start, end: None if start != 4 or reads.release() or release.wait(100) else 500
     worker = cluster.add_worker()
+    cluster.client(1).close()  # on a busy machine, the scheduler starts later than those 3 s
     with Threads(1) as thread:
         build = thread.submit(project.build, {"a": f"{hub.url}/files/a.parquet"}, {"dask": cluster.address})
         try:

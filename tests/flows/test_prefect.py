@@ -199,7 +199,7 @@ def test_a_run_shows_a_source_move_and_outlives_its_server(project, dashboard, h
     build = project.start("build", recipe, "--json", environment=dashboard.environment)
     try:
         (run,) = wait_for(lambda: dashboard.runs("watched"), "the run")
-        line = r"(?m)^world: [\d.]+M of about ([\d.]+)M tokens \((\d+)%\)"
+        line = r"(?m)^world: \d\d[\d.]*M of about ([\d.]+)M tokens \((\d+)%\)"  # the first estimates are rough
         seen = wait_for(lambda: re.search(line, dashboard.log(run)), "a line of progress")
         dashboard.stop()
         while "Prefect's server does not answer" not in build.stderr.readline():

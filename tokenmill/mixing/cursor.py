@@ -82,9 +82,15 @@ class SourceCursor:
 
     def _columns_in_turn(self) -> Iterator[NamedColumns]:
         plan, ranking = self._selection.plan, self._ledger.losses.ranking
-        for columns in columns_in_turn(PartCache(plan.cache), self._parts, self._needed, self._selection.lookups):
+
+        def completed(columns: NamedColumns) -> NamedColumns:
             columns = {**columns, "hash": columns[IdentityColumn.name]} if plan.goes_by_tokens else columns
-            yield ranked(self._filter.source, columns, ranking.cutoffs) if ranking else columns
+            return ranked(self._filter.source, columns, ranking.cutoffs) if ranking else columns
+
+        # A generator would hold a part's index for each source, while it waits.
+        return map(
+            completed, columns_in_turn(PartCache(plan.cache), self._parts, self._needed, self._selection.lookups)
+        )
 
     def _file_numbers(self, unit: Unit, part: Part, indices: np.ndarray) -> np.ndarray:
         table = self._selection.files

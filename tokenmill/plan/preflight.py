@@ -1,11 +1,12 @@
 """Run the checks that open files or run code: columns, functions, templates and room to write."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from os import rmdir
+from pathlib import Path
+from tempfile import TemporaryFile
 
 from tokenmill.chat.template import ChatTemplate
 from tokenmill.concurrency import in_parallel
@@ -107,17 +108,17 @@ def probe_name() -> str:
 def _check_writable(folder: Location) -> None:
     if folder.is_http:
         raise TokenmillError(f"cannot write to {folder} over HTTP. Name a folder, or a URL such as s3://bucket/out.")
-    probe, existed = folder / probe_name(), not folder.is_local or folder.size() is not None
     try:
-        probe.write(b"tokenmill")
-        probe.remove()
+        if folder.is_local and not os.path.lexists(folder.url):
+            # A build that fails should leave no folder, and one that was removed again could be another build's.
+            TemporaryFile(dir=next(each for each in Path(folder.url).parents if os.path.lexists(each))).close()
+        else:
+            (probe := folder / probe_name()).write(b"tokenmill")
+            probe.remove()
     except OSError as error:
         raise TokenmillError(
             f"cannot write to {folder}: {describe(error)}. Check the credentials, or choose another place."
         ) from None
-    if not existed:
-        with suppress(OSError):  # a build that fails should leave no output
-            rmdir(folder.url)
 
 
 def _check_output(output: Output) -> None:

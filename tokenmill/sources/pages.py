@@ -2,6 +2,7 @@
 
 import re
 from importlib import import_module
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,14 @@ MAX_DEPTH = 256
 MAX_TAGS_TIMES_DEPTH = 2_000_000
 MAX_ATTRIBUTES = 5_000
 _CROWDED_TAG = re.compile(rb"""<[a-zA-Z][^\s>]*+\s++(?:(?:"[^"]*+"|'[^']*+'|[^\s>"'])++\s++){%d}""" % MAX_ATTRIBUTES)
+#: These libraries' modules import each other, so two threads that both begin can be handed one that is half made.
+_IMPORTING = Lock()
 
 
 def library(name: str) -> Any:
     try:
-        return import_module(name)
+        with _IMPORTING:
+            return import_module(name)
     except ImportError:
         raise needs_clean(
             "reading web pages", name.partition(".")[0], " To keep HTML as it is, set extract: none."

@@ -23,16 +23,22 @@ def texts_of(file: str) -> pa.ChunkedArray:
     return pq.read_table(file, columns=[text_column(file)])[0]
 
 
+def ten_names(files: list[str], folder: Path) -> list[str]:
+    """Link each file under ten names. Nothing here drops a duplicate, or gains by one."""
+    folder.mkdir(exist_ok=True)
+    links = {folder / f"{copy}-{Path(file).name}": file for copy in range(10) for file in files}
+    for link, file in links.items():
+        link.symlink_to(file)
+    return list(map(str, links))
+
+
 def tenfold(bench: Bench, files: list[str], inputs: Path) -> None:
-    """Each file under ten names. Nothing here drops a duplicate, or gains by one."""
     cases, against = {}, {}
     for kind, own in (("Parquet", files), ("JSONL", as_web_jsonl(files, inputs / "jsonl"))):
-        names = [inputs / f"{copy}-{Path(file).name}" for copy in range(10) for file in own]
-        for name, file in zip(names, own * 10, strict=True):
-            name.symlink_to(file)
-        cases[kind] = partial(bench.build, list(map(str, names)), "--direct")
+        names = ten_names(own, inputs)
+        cases[kind] = partial(bench.build, names, "--direct")
         against[kind] = f"gigatoken loop, {kind}"
-        cases[against[kind]] = partial(peer, bench, "gigatoken_loop", list(map(str, names)))
+        cases[against[kind]] = partial(peer, bench, "gigatoken_loop", names)
     print_table(in_turns(cases, 1), against)
 
 

@@ -15,16 +15,9 @@ from build import peer
 from crawl import print_times
 from huggingface_hub import hf_hub_download
 from measure import GPT2, Bench, in_turns, require_equal, scratch, timed
+from scale import ten_names
 
 TEXT = "the quick brown fox"
-
-
-def ten_names(files: list[str], folder: Path) -> list[str]:
-    folder.mkdir()
-    links = {folder / f"{copy}-{Path(file).name}": file for copy in range(10) for file in files}
-    for link, file in links.items():
-        link.symlink_to(file)
-    return list(map(str, links))
 
 
 def source(bench: Bench, files: list[str], rounds: int) -> None:

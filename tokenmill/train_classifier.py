@@ -19,12 +19,11 @@ from tokenmill.parts.transforms import transformed, transforms_for
 from tokenmill.plan.classifier import BAD, FASTTEXT, GOOD, LABEL, as_line
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Plan, TrialOptions
-from tokenmill.plan.side_files import COPY_BYTES
+from tokenmill.plan.side_files import upload
 from tokenmill.sources.faults import check_bad_rows
 from tokenmill.sources.rows import Reading
 from tokenmill.storage.location import Location, home
 from tokenmill.storage.sync import replacing
-from tokenmill.storage.writer import staged
 from tokenmill.tokenizer.utf8 import strings
 
 MOST_EXAMPLES = 50_000  # of each label
@@ -98,8 +97,7 @@ def _save(model: Any, to: Location, folder: str) -> None:
             model.save_model(aside)
         return
     model.save_model(path := f"{folder}/model.bin")
-    with open(path, "rb") as file:
-        staged(to, iter(lambda: file.read(COPY_BYTES), b""), os.path.getsize(path))
+    upload(path, to)
 
 
 def train_classifier(

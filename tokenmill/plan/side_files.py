@@ -35,6 +35,11 @@ def _download(location: Location, copy: Location) -> None:
         copyfileobj(stored, target, COPY_BYTES)
 
 
+def upload(path: str, to: Location) -> None:
+    with open(path, "rb") as file:
+        staged(to, iter(lambda: file.read(COPY_BYTES), b""), os.path.getsize(path))
+
+
 @dataclass(frozen=True)
 class SideFile:
     """A file that is known by its content. The cache carries it to other machines."""
@@ -48,9 +53,8 @@ class SideFile:
         return state_of(f"file {path}") == self.hash
 
     def share(self) -> None:
-        if (shared := kept_at(self.cache, self.hash)).size() != (size := os.path.getsize(self.path)):
-            with open(self.path, "rb") as file:
-                staged(shared, iter(lambda: file.read(COPY_BYTES), b""), size)
+        if (shared := kept_at(self.cache, self.hash)).size() != os.path.getsize(self.path):
+            upload(self.path, shared)
 
     def local_path(self) -> str:
         if self._is_at(self.path):

@@ -70,8 +70,11 @@ def pause(seconds: float) -> None:
 
 def result_of(future: "Future[R]") -> R:
     """Wait for a future, but not past a stop."""
-    while not wait([future], timeout=0.1).done:
-        check_stop()
+    while not future.done():
+        try:
+            future.exception(timeout=0.1)
+        except TimeoutError:
+            check_stop()
     return future.result()
 
 

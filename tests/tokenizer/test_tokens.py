@@ -190,7 +190,7 @@ def test_the_accelerator_is_replaced_once_its_cache_has_grown(project, gpt2, mon
     loads, load = [], gigatoken.Tokenizer.from_json
     monkeypatch.setattr(gigatoken.Tokenizer, "from_json", lambda data: loads.append(1) or load(data))
     monkeypatch.setattr(accelerator, "CACHE_BYTES", -(1 << 40))
-    monkeypatch.setattr(accelerator, "_SETTLING_TOKENS", 0)
+    monkeypatch.setattr(accelerator, "_MEASURED_EVERY", 0)
     monkeypatch.setattr(encoder, "_loaded", {})
     built = project.build({"a": project.write("a.jsonl", ["hello world"])}, tokenizer=gpt2)
     assert built.tokens().tolist() == [31373, 995, E]

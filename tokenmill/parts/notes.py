@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ import pyarrow.compute as pc
 from tokenmill.inputs.folders import is_data
 from tokenmill.inputs.units import Unit
 from tokenmill.parts.cache import Index
-from tokenmill.sources.arrays import index_array, true_rows
+from tokenmill.sources.arrays import true_rows
 from tokenmill.sources.documents import Documents, RowNote, Tally
 from tokenmill.tokenizer.encoder import CheckedTokenizer
 from tokenmill.tokenizer.utf8 import text_buffer
@@ -57,27 +58,20 @@ def _note(documents: Documents, count: int, first: int, detail: str) -> RowNote:
 
 
 @cache
-def _searches(spellings: tuple[str, ...]) -> tuple[list[int], np.ndarray, str]:
-    """Return the spellings' first bytes, a table of their first pairs of bytes, and a pattern for them all."""
-    pairs = np.zeros((256, 256), bool)
-    for spelling in map(str.encode, spellings):
-        pairs[spelling[0], spelling[1] if len(spelling) > 1 else slice(None)] = True
-    return np.flatnonzero(pairs.any(axis=1)).tolist(), pairs, "|".join(map(re.escape, spellings))
+def _patterns(spellings: tuple[str, ...]) -> list[str]:
+    """Return a pattern for the spellings of each first character. RE2 skips quickly to a fixed one."""
+    return ["|".join(map(re.escape, own)) for _, own in groupby(sorted(spellings), lambda each: each[0])]
+
+
+def _rows_matching(documents: Documents, pattern: str) -> np.ndarray:
+    return true_rows(pc.match_substring_regex(documents.texts.view(pa.large_string()), pattern))
 
 
 def _spelled_specials(documents: Documents, spellings: tuple[str, ...]) -> RowNote | None:
-    """A glance at the first two bytes leaves few documents to search."""
-    firsts, pairs, pattern = _searches(spellings)
-    data, offsets = text_buffer(documents.texts)
-    at = np.concatenate([np.flatnonzero(data == first) for first in firsts])
-    at = at[pairs[data[at], data.take(at + 1, mode="clip")]]
-    if not len(at):
+    patterns = _patterns(spellings)
+    if not len(found := np.flatnonzero(np.any([_rows_matching(documents, each) for each in patterns], axis=0))):
         return None
-    suspects = np.unique(np.searchsorted(offsets, at, "right") - 1)
-    texts = documents.texts.take(index_array(suspects)).view(pa.large_string())
-    if not len(found := suspects[true_rows(pc.match_substring_regex(texts, pattern))]):
-        return None
-    example = re.search(pattern, documents.texts[found[0]].as_py().decode())
+    example = re.search("|".join(patterns), documents.texts[found[0]].as_py().decode())
     return _note(documents, len(found), found[0], example[0] if example else "")
 
 
@@ -93,9 +87,9 @@ def _lost_text(documents: Documents, lost_among: Callable[[set[str]], set[str]])
     return _note(documents, size * len(data) // len(head.encode()), first, head[at])
 
 
-def _matching(documents: Documents, pattern: str, detail: str = "") -> RowNote | None:
-    found = np.flatnonzero(true_rows(pc.match_substring_regex(documents.texts.view(pa.large_string()), pattern)))
-    return _note(documents, len(found), found[0], detail) if len(found) else None
+def _indented(documents: Documents) -> RowNote | None:
+    found = np.flatnonzero(_rows_matching(documents, r"\n(\t|  )[ \t]*\S"))
+    return _note(documents, len(found), found[0], "") if len(found) else None
 
 
 def text_notes(
@@ -105,7 +99,7 @@ def text_notes(
     found = {
         "spelled_special": (spelled := _spelled_specials(documents, spellings) if spellings else None),
         "lost_text": _lost_text(documents, encoder.lost_among) if encoder.tokenizer.loses_text else None,
-        "lost_indent": _matching(documents, r"\n(\t|  )[ \t]*\S") if encoder.erases_indents else None,
+        "lost_indent": _indented(documents) if encoder.erases_indents else None,
     }
     if spelled and not has_separator and _SEPARATOR.search(spelled.detail):
         file = unit.file(spelled.file, documents.members)

@@ -5,6 +5,7 @@ The standard pool would import the caller's script again, and could neither stop
 
 import logging
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -50,6 +51,8 @@ class _Lane:
 
     def __init__(self, process: "subprocess.Popen[bytes]", connection: Connection) -> None:
         self.process, self.connection, self.greeted = process, connection, False
+        self.readable = select.poll()  # the connection's own `poll` makes a selector each time, under Python's lock
+        self.readable.register(connection)
 
 
 class ProcessWorkers(Workers):
@@ -114,7 +117,7 @@ class ProcessWorkers(Workers):
                     "Waiting for process %d (%s), silent for %.0f s on %s.", lane.process.pid, state, silence, subject
                 )
                 patience *= 4
-            if connection.poll(0.1):
+            if lane.readable.poll(100):
                 heard = time.monotonic()
                 kind, content = connection.recv()
                 if kind != "news":

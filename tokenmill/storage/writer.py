@@ -37,22 +37,19 @@ class DiskWrite:
         self._block, self._spare = (memoryview(mmap.mmap(-1, WRITE_BACK_BYTES, mmap.MAP_PRIVATE)) for _ in range(2))
         self._filled = 0
 
-    def _past_the_cache(self, wanted: bool) -> bool:
+    def _past_the_cache(self, wanted: bool) -> None:
         with suppress(OSError, AttributeError):  # macOS and some file systems have no such flag
             fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT * wanted)
-            return wanted
-        return False
 
-    def _write(self, data: memoryview, aligned: bool) -> bool:
-        """Whether it went straight to the disk."""
-        direct = self._past_the_cache(aligned)
+    def _write(self, data: memoryview, aligned: bool) -> None:
+        self._past_the_cache(aligned)
         while len(data := data[self._file.write(data) :]):
-            direct = self._past_the_cache(False)  # what a full disk has left over is not aligned
-        return direct
+            self._past_the_cache(False)  # what a full disk has left over is not aligned
 
     def _write_back(self, block: memoryview) -> None:
-        if not self._write(block, len(block) % (1 << 20) == 0):
-            os.fsync(self._file.fileno())
+        """Write a block and sync it. Otherwise the drive's own cache would leave its work for the end."""
+        self._write(block, len(block) % (1 << 20) == 0)
+        os.fsync(self._file.fileno())
 
     def _wait(self) -> None:
         """Wait for the sync under way. The kernel reports a failed write once: the next sync would succeed."""

@@ -25,7 +25,7 @@ from tokenmill.tokenizer.utf8 import code_points, text_buffer
 
 #: Its word cache only grows. An instance is replaced once the process has grown by this much for each of them.
 CACHE_BYTES = 192 << 20
-_SETTLING_TOKENS = 12 << 20
+_MEASURED_EVERY = 8 << 20  # tokens
 
 _UNSEEN, _AGREED, _DISPUTED = 0, 1, 2
 _WORDS = (
@@ -79,15 +79,6 @@ def _with_every_byte(definition: dict[str, Any], first_id: int) -> dict[str, Any
     return definition | {"model": model | {"vocab": model["vocab"] | dict(zip(lacking, count(first_id)))}}
 
 
-def _as_awkward(texts: pa.LargeBinaryArray) -> Any:
-    """gigatoken reads these where they lie."""
-    from awkward import Array, contents, index
-
-    data, offsets = text_buffer(texts)
-    as_bytes = contents.NumpyArray(data, parameters={"__array__": "byte"})
-    return Array(contents.ListOffsetArray(index.Index64(offsets), as_bytes, parameters={"__array__": "bytestring"}))
-
-
 class _Instance:
     """A gigatoken tokenizer, for one thread at a time: a shared one would make the threads take turns."""
 
@@ -104,9 +95,9 @@ class _Instance:
         The cache does not tell its size, so the process's growth stands for it.
         """
         self._tokens += new_tokens
-        if self._tokens < _SETTLING_TOKENS:
+        if self._tokens < _MEASURED_EVERY:
             return False
-        resident = psutil.Process().memory_info().rss
+        self._tokens, resident = 0, psutil.Process().memory_info().rss
         self._least_resident = min(self._least_resident, resident)
         return resident - self._least_resident > limit
 
@@ -136,7 +127,7 @@ class Accelerator:
         # Characters of one and two bytes are settled now, so most text needs only a glance.
         self._lowest_lead = 0xC0 | int(disputed[0]) >> 6 if len(disputed) else 0xE0
 
-    def _encode(self, texts: Any) -> tuple[Encoded, list[int]]:
+    def _encode(self, texts: list[bytes]) -> tuple[Encoded, list[int]]:
         """Return the ids, and the texts that gave a placeholder."""
         try:
             instance = self._idle.pop()
@@ -177,7 +168,8 @@ class Accelerator:
         return np.unique(np.searchsorted(offsets, at[self._verdicts[points] == _DISPUTED], "right") - 1).tolist()
 
     def encode(self, texts: pa.LargeBinaryArray) -> Encoded:
-        encoded, lacking = self._encode(_as_awkward(texts))
+        # gigatoken could read an Awkward array where it lies, but unwrapping one costs it more than this copy.
+        encoded, lacking = self._encode(texts.to_pylist())
         if not (disputed := sorted({*lacking, *self._disputed(texts)})):
             return encoded
         documents = np.split(encoded.tokens, encoded.offsets[1:-1])

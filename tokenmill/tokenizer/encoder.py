@@ -109,10 +109,10 @@ class CheckedTokenizer:
 
     def _encode(self, texts: pa.LargeBinaryArray, spot_check: bool) -> tuple[Encoded, bytes]:
         hashes = run_hashes(*text_buffer(texts))
-        if not self._accelerator:
+        if not self._accelerator or not len(texts):
             return self.by_reference(strings(texts)), hashes
         encoded = self._accelerator.encode(texts)
-        if spot_check and len(texts) and not self._agrees(texts, encoded, hashes[0]):
+        if spot_check and not self._agrees(texts, encoded, hashes[0]):
             raise SpotCheckFailed
         return encoded, hashes
 

@@ -88,6 +88,11 @@ class Reading:
         return bool(self.messages or self.user)
 
     @property
+    def needs_objects(self) -> bool:
+        """Whether JSON's rows must become Python's objects, and cannot stay in Arrow's columns."""
+        return self.templated or self.as_items or self.every_column
+
+    @property
     def is_chat(self) -> bool:
         return bool(self.templated or self.prompt)
 

@@ -156,7 +156,8 @@ class Location:
             whole = {"chunksize": 5 << 30} if self.is_s3 else {}  # one request, so that a kill leaves no upload
             retrying(lambda: self.fs.pipe_file(self.path, data, **whole), f"writing {self}")
             return
-        with replacing(self.url, durable=durable) as aside, open(aside, "wb") as file:
+        # Not "wb": ext4 sends a file that was truncated to the disk when it closes, which would hold up other syncs.
+        with replacing(self.url, durable=durable) as aside, open(aside, "r+b") as file:
             file.writelines(pieces)
 
     def sync_names(self) -> None:

@@ -263,8 +263,7 @@ class BlockParser:
         self._reading, self._several_a_line = reading, several_a_line
         self.fields, self.shape = fields, shape
         self._arrow: TableParser | None = None
-        needs_objects = reading.templated or reading.as_items or reading.every_column
-        self._credit = 0 if needs_objects else PATIENCE
+        self._credit = 0 if reading.needs_objects else PATIENCE
         if fields and shape:
             self._learn([], fields)
 

@@ -17,7 +17,7 @@ from tokenmill.sources.formats.json_blocks import BlockParser, ParsedBlock
 from tokenmill.sources.formats.records import Fields
 from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, ColumnError, Reading, Rows
 
-#: Less than other formats' batches, since parsed objects take many times their text.
+#: The first block, and every one of rows that become Python's objects, which take many times their text.
 BLOCK_BYTES = 1 << 20
 #: JSON may spell one byte of text with six.
 MAX_LINE_BYTES = 2 * MAX_DOCUMENT_BYTES
@@ -35,12 +35,13 @@ def _open(file: InputFile, reading: Reading, wanted: list[tuple[int, int]] | Non
             yield io.BufferedReader(pa.transcoding_input_stream(pa.PythonFile(stream, "r"), reading.encoding, "utf-8"))
 
 
-def _blocks(stream: io.BufferedReader, position: int, end: int | None) -> Iterator[Block]:
+def _blocks(stream: io.BufferedReader, position: int, end: int | None, reading: Reading) -> Iterator[Block]:
     """Read straight into Arrow's memory, which is reused from block to block."""
+    wanted = BLOCK_BYTES
     while end is None or position < end:
-        block = pa.allocate_buffer(BLOCK_BYTES + _ROOM_FOR_A_LINE)
+        block = pa.allocate_buffer(wanted + _ROOM_FOR_A_LINE)
         view = memoryview(block).cast("B")
-        if not (size := stream.readinto(view[: BLOCK_BYTES if end is None else min(BLOCK_BYTES, end - position)])):
+        if not (size := stream.readinto(view[: wanted if end is None else min(wanted, end - position)])):
             return
         rest = b"" if view[size - 1] == ord("\n") else stream.readline(MAX_LINE_BYTES)
         if len(rest) == MAX_LINE_BYTES:
@@ -53,7 +54,7 @@ def _blocks(stream: io.BufferedReader, position: int, end: int | None) -> Iterat
         view[size : size + len(rest)] = rest
         size, rest = size + len(rest), b""
         yield position, block.slice(0, size)
-        position += size
+        position, wanted = position + size, BLOCK_BYTES if reading.needs_objects else 4 * BLOCK_BYTES
 
 
 def _parsed(blocks: Iterator[Block], parser: BlockParser) -> Iterator[tuple[int, ParsedBlock]]:
@@ -72,7 +73,7 @@ def _head(file: InputFile, reading: Reading) -> tuple[Fields, Any]:
     """The fields and the shape of the file's first rows."""
     parser = BlockParser(reading)
     with _open(file, reading, []) as stream:
-        blocks = _blocks(stream, 0, None)
+        blocks = _blocks(stream, 0, None, reading)
         while parser.fields is None and (block := next(blocks, None)):
             parser.parse(block[1])
     return parser.fields or Fields([], reading), parser.shape
@@ -92,6 +93,6 @@ def read(file: InputFile, start: int, end: int | None, reading: Reading) -> Iter
                 position += len(skipped)
                 if skipped.endswith(b"\n"):
                     break
-        for at, parsed in _parsed(_blocks(stream, position, BLOCK_BYTES if end == 0 else end), parser):
+        for at, parsed in _parsed(_blocks(stream, position, BLOCK_BYTES if end == 0 else end, reading), parser):
             yield replace(parsed.rows, places=~(at + parsed.starts) if start else line + parsed.rows.places)
             line += parsed.line_ends

@@ -56,10 +56,3 @@ print(Loader(build, batch_size=2, seq_len=16).get_batch()[0].shape, len(raw) > 0
 """
     done = subprocess.run([sys.executable, "-I", "-S", "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("(2, 16) True\n", "")
-
-
-def test_the_rules_are_in_the_order_that_reports_give():
-    from tokenmill.filters import RULES
-    from tokenmill.format.manifest import BY_RULES
-
-    assert [rule.reason for rule in RULES] == list(BY_RULES)

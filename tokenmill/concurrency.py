@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import partial
 from queue import SimpleQueue
 from threading import Condition, Event, Thread, current_thread
 from typing import Any, Generic, Self, TypeVar
@@ -76,6 +77,14 @@ def result_of(future: "Future[R]") -> R:
         except TimeoutError:
             check_stop()
     return future.result()
+
+
+def _settle(future: "Future[R]", function: Callable[..., R], *arguments: Any) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
 
 
 class Threads(ThreadPoolExecutor):
@@ -159,11 +168,7 @@ class Cores(Executor):
             future = self._helpers.submit(self._in_turn, fn, *args)
             future.add_done_callback(lambda _: self._change(handed_over=-1))
             return future
-        future = Future()
-        try:
-            future.set_result(self._in_turn(fn, *args))
-        except Exception as error:
-            future.set_exception(error)
+        _settle(future := Future(), self._in_turn, fn, *args)
         return future
 
     def run_job(self, job: Callable[..., R], *arguments: Any) -> R:
@@ -238,31 +243,6 @@ def read_ahead(items: Iterable[T], depth: int) -> Generator[T, None, None]:
         permits.put(None)
 
 
-def together(action: Callable[[Any], T], items: Sequence[Any], most: int) -> list[T]:
-    """Map on daemon threads. An executor's would hold up the process's exit for as long as they retry."""
-    if min(len(items), most) <= 1:
-        return [action(item) for item in items]
-    results: dict[int, T] = {}
-    errors: list[Exception] = []
-
-    def work(first: int) -> None:
-        try:
-            for index in range(first, len(items), most):
-                if not errors:
-                    results[index] = action(items[index])
-        except Exception as error:
-            errors.append(error)
-
-    threads = [Thread(target=work, args=(i,), daemon=True) for i in range(min(most, len(items)))]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
-    return [results[index] for index in range(len(items))]
-
-
 def in_background(action: Callable[[], object]) -> Thread:
     """Start a thread that does not hold up the process's exit. It inherits the caller's context."""
     thread = Thread(target=copy_context().run, args=(action,), daemon=True)
@@ -270,18 +250,23 @@ def in_background(action: Callable[[], object]) -> Thread:
     return thread
 
 
+class Daemons(Executor):
+    """Gives each call a thread that does not hold up the process's exit, as a pool's would while it retries."""
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> "Future[R]":
+        future = Future[R]()
+        in_background(partial(_settle, future, fn, *args))
+        return future
+
+
+def together(action: Callable[[Any], T], items: Sequence[Any], most: int) -> list[T]:
+    """Map on at most this many daemon threads."""
+    return list(ordered_map(Daemons(), action, items, most) if min(len(items), most) > 1 else map(action, items))
+
+
 def stoppably(action: Callable[[], R]) -> R:
     """Call something that blocks and cannot be interrupted. On a stop, leave it to end by itself."""
-    future: Future[R] = Future()
-
-    def call() -> None:
-        try:
-            future.set_result(action())
-        except Exception as error:
-            future.set_exception(error)
-
-    in_background(call)
-    return result_of(future)
+    return result_of(Daemons().submit(action))
 
 
 @contextmanager

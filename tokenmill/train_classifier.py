@@ -20,7 +20,7 @@ from tokenmill.plan.classifier import BAD, FASTTEXT, GOOD, LABEL, as_line
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Plan, TrialOptions
 from tokenmill.plan.side_files import upload
-from tokenmill.sources.faults import check_bad_rows
+from tokenmill.sources.faults import BadRowLimit
 from tokenmill.sources.rows import Reading
 from tokenmill.storage.location import Location, home
 from tokenmill.storage.sync import replacing
@@ -46,15 +46,15 @@ class LabelResult:
 
 
 def _lines(plan: Plan, source: str, room: int) -> Iterator[str]:
-    given, bad_rows = plan.recipe.sources[source], 0
+    given = plan.recipe.sources[source]
+    bad_rows = BadRowLimit(given)
     units = sorted(plan.sources[source].units, key=lambda unit: unit.salt(0))
     share = room // min(len(units), READ_UNITS)
     for unit in units:
         read = 0
         with closing(transformed(unit, Reading.of(given), transforms_for(plan, source, render=False))) as batches:
             for batch in batches:
-                bad_rows += batch.tally.dropped["bad_row"]
-                check_bad_rows(unit, batch.tally.bad_rows, bad_rows, given, batch.members)
+                bad_rows.check(unit, batch.tally, batch.members)
                 yield from filter(None, (as_line(text[:EXAMPLE_CHARACTERS]) for text in strings(batch.texts)))
                 if (read := read + batch.text_bytes) >= share:
                     break

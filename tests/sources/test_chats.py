@@ -25,7 +25,7 @@ from tokenmill.sources import chats as cells
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.formats.columns import Columns
 from tokenmill.sources.read import read_unit
-from tokenmill.sources.rows import BATCH_BYTES, Reading
+from tokenmill.sources.rows import BATCH_BYTES, SORT_KEY, Reading
 from tokenmill.storage.location import Location
 
 
@@ -131,7 +131,7 @@ def test_each_format_gives_the_same_conversations(project, name):
 @every_format
 def test_where_and_order_by_work_beside_messages(project, name):
     found = read(project, rows_of(CHATS), name, where=["n >= 1", "messages not contains Oslo"], score="n")
-    assert (list(found.conversations), len(found.exact_scores)) == (CHATS[2:], 1)
+    assert (list(found.conversations), len(found.column(SORT_KEY))) == (CHATS[2:], 1)
     assert found.tally.dropped == {"where": 2}
 
 
@@ -255,7 +255,7 @@ def test_a_row_with_its_conversation_under_another_key_is_bad(project):
     rows = [{"messages": HELLO}, {"conversations": HELLO}, {"messages": None, "id": "x"}, {"messages": []}]
     found = read(project, rows)
     assert found.tally.dropped == {"bad_row": 1, "empty": 2}
-    assert 'no "messages", but has "conversations"' in found.tally.bad_rows[0].why
+    assert 'no "messages", but has "conversations"' in found.tally.bad_rows[0].text
 
 
 @every_format
@@ -279,7 +279,7 @@ def test_bytes_that_are_not_text_make_one_bad_row(project):
     contents = pa.array([b"fine", b"\xff"]).view(pa.string())
     turns = pa.StructArray.from_arrays([pa.array(["user"] * 2), contents], ["role", "content"])
     found = documents(project, "a.parquet", parquet({"m": pa.ListArray.from_arrays([0, 1, 2], turns)}), messages="m")
-    assert found.texts.to_pylist() == [b"fine"] and "UTF-8" in found.tally.bad_rows[0].why
+    assert found.texts.to_pylist() == [b"fine"] and "UTF-8" in found.tally.bad_rows[0].text
 
 
 @pytest.mark.parametrize("kind", [pa.large_list, pa.list_view, lambda item: pa.list_(item, 2)])
@@ -292,7 +292,7 @@ def test_arrows_other_lists_and_strings(project, kind):
 def test_the_document_limit_counts_tools_too(project, monkeypatch):
     monkeypatch.setattr(cells, "MAX_DOCUMENT_BYTES", 1000)
     rows = rows_of([CHATS[0], ([said("user", "x" * 1001)], None), (HELLO, [tool("x" * 1001)])])
-    assert ["above the limit" in row.why for row in read(project, rows).tally.bad_rows] == [True, True]
+    assert ["above the limit" in row.text for row in read(project, rows).tally.bad_rows] == [True, True]
 
 
 def test_a_large_batch_of_conversations_is_read_in_slices():
@@ -319,7 +319,7 @@ def test_prompts_that_are_lists_of_messages_are_refused_as_text_with_the_keys(pr
 def test_prompts_that_are_messages_as_json_text(project):
     rows = [{"q": HELLO[:1], "a": HELLO[1:]}, {"q": "[1]", "a": "[2]"}]
     found = documents(project, "a.csv", delimited(rows), prompt="q", completion="a")
-    assert len(found) == 1 and "a source of their own" in found.tally.bad_rows[0].why
+    assert len(found) == 1 and "a source of their own" in found.tally.bad_rows[0].text
 
 
 @every_format
@@ -386,4 +386,4 @@ def test_dropped_rows_are_tallied_alike_however_they_are_batched(project):
     assert [row.place for row in whole.tally.examples["empty"]] == [0, 3, 4, 8, 9]
     assert whole.tally.examples["where"] == [(0, 1, "01" + "é" * 298)]
     assert [int(each.text()[:2]) for each in whole.conversations] == whole.rendered == whole.places.tolist()
-    assert len(whole.exact_scores) == len(whole) == 18
+    assert len(whole.column(SORT_KEY)) == len(whole) == 18

@@ -18,6 +18,7 @@ from tests.support.hub import parquet
 from tests.support.project import jsonl
 from tests.support.reading import documents, texts
 from tokenmill.recipe.where import parse_comparison
+from tokenmill.sources.rows import SORT_KEY
 from tokenmill.sources.scores import has_no_score, scores_of, sort_keys
 from tokenmill.sources.where import passes
 
@@ -130,7 +131,7 @@ def test_where_in_every_format(project, kind, values, wheres):
 def test_whole_numbers_beyond_64_bits(project, kind):
     name = saved(project, kind, [2**70 + 1, 2**70])
     assert texts(project, name, where=f"n == {2**70}") == ["row1"]
-    assert documents(project, name, score="n").exact_scores.argsort(kind="stable").tolist() == [1, 0]
+    assert documents(project, name, score="n").column(SORT_KEY).argsort(kind="stable").tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("codec", CODECS)

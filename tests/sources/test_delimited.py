@@ -15,7 +15,7 @@ from tokenmill.inputs.units import InputFile
 from tokenmill.recipe.where import parse_comparison
 from tokenmill.sources.documents import Documents, documents_of
 from tokenmill.sources.formats import delimited
-from tokenmill.sources.rows import ColumnError, Reading
+from tokenmill.sources.rows import SORT_KEY, ColumnError, Reading
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def outcome(project, reading, **options):
     except (ColumnError, ValueError, EOFError) as error:
         fault = str(error)
     made = Documents.joined(batches)
-    return (made.texts.to_pylist(), made.places.tolist(), made.exact_scores.tolist(), made.tally, fault), by_arrow
+    return (made.texts.to_pylist(), made.places.tolist(), made.column(SORT_KEY).tolist(), made.tally, fault), by_arrow
 
 
 def test_a_card_may_give_the_delimiter_and_the_names(project):

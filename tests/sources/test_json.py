@@ -15,7 +15,7 @@ from tokenmill.recipe.where import parse_comparison
 from tokenmill.sources.documents import documents_of
 from tokenmill.sources.formats import json_array, json_blocks
 from tokenmill.sources.formats import jsonl as lines_format
-from tokenmill.sources.rows import ColumnError, Reading
+from tokenmill.sources.rows import SORT_KEY, ColumnError, Reading
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -126,7 +126,7 @@ def outcome(blocks, reading):
             parsed = parser.parse(pa.py_buffer(block))
             by_arrow += isinstance(parsed.rows.texts[0], pa.Array)
             made = documents_of(parsed.rows, np.zeros(len(parsed.starts), int), reading)
-            columns = made.places, made.exact_scores, parsed.starts
+            columns = made.places, made.column(SORT_KEY), parsed.starts
             found.append((made.texts.to_pylist(), made.tally, parsed.line_ends, [each.tolist() for each in columns]))
     except (ColumnError, EOFError) as error:
         found.append(str(error))

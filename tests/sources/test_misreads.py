@@ -17,7 +17,7 @@ from tokenmill.inputs import listing
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.recipe.model import Source
 from tokenmill.sources.reading import unit_key
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.rows import SORT_KEY, Reading
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d7a' * 16}\nsize 12345\n"
 WET = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 3\r\n\r\none\r\n\r\n"
@@ -175,7 +175,7 @@ def test_a_partition_folder_is_a_column(project, kind):
     assert (built.texts(), built.sources["data"]["dropped"]) == (["t2", "t1"], {"where": 2})
     assert texts(project, "d", where="Lang != en") == texts(project, "d", where='lang == "pt/BR"') == ["t3"]
     assert texts(project, "d/lang=en", where=["year > 9", "lang == en", *(["n == 1"] * (kind != "txt"))]) == ["t1"]
-    assert documents(project, "d", score="year").exact_scores.argsort(kind="stable").tolist() == [0, 1, 2, 3]
+    assert documents(project, "d", score="year").column(SORT_KEY).argsort(kind="stable").tolist() == [0, 1, 2, 3]
 
 
 def test_a_files_own_column_comes_before_its_folders(project):

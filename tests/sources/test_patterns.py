@@ -99,7 +99,7 @@ def test_a_number_is_not_searched(project):
     assert "has int64 values" in plan_error(project, "a.parquet", data, where="n contains 4")
     assert texts(project, "a.parquet", where="kind contains we") == ["a"]
     found = documents(project, "a.jsonl", [{"text": "a", "n": 404}], where="n contains 4")
-    assert "its n, 404, is not text" in found.tally.bad_rows[0].why
+    assert "its n, 404, is not text" in found.tally.bad_rows[0].text
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from tokenmill.audit.report import facts
 from tokenmill.audit.report.facts import amount
 from tokenmill.audit.terminal import indented, line, quotation, table
 from tokenmill.errors import TokenmillError, suggest
-from tokenmill.format.manifest import MEANINGS, Excerpt, Manifest, SourceRecord, ThresholdRecord
+from tokenmill.filters import MEANINGS
+from tokenmill.format.manifest import Excerpt, Manifest, SourceRecord, ThresholdRecord
 from tokenmill.format.text import percent, place, plural
 from tokenmill.recipe.quality import RULE_SETS, thresholds
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -10,6 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tokenmill.concurrency import in_background
+from tokenmill.errors import TokenmillError
 from tokenmill.format.text import printable
 
 if TYPE_CHECKING:
@@ -30,6 +32,14 @@ def say(text: str, stderr: bool = False) -> None:
 def busy(doing: str) -> AbstractContextManager[object]:
     """A spinner, on a terminal alone."""
     return console(stderr=True).status(doing) if sys.stderr.isatty() else nullcontext()
+
+
+def parse_size(option: str, typed: str, least: int = 0) -> int:
+    if match := re.fullmatch(r"(\d{1,15}(?:_\d{3}){0,4}\.?\d*|\.\d+) ?(?:([kmgt])(i?))?b?", typed.strip().lower()):
+        unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+        if (number := float(match[1]) * unit) >= least:
+            return round(number)
+    raise TokenmillError(f'"{typed}" is not a size for {option}. Write it like 500MB, 1.5GB or 1TiB.')
 
 
 class WarningsToTerminal(logging.Handler):

@@ -12,7 +12,7 @@ import typer
 
 from tokenmill.cli import look, make
 from tokenmill.cli import start as init
-from tokenmill.cli.console import INTERRUPTED, WarningsToTerminal, console, handle_interrupts, leave, say
+from tokenmill.cli.console import INTERRUPTED, WarningsToTerminal, console, handle_interrupts, leave, parse_size, say
 from tokenmill.cli.train import train_classifier, train_tokenizer
 from tokenmill.cli.tune import tune_mix
 from tokenmill.concurrency import EXIT_WOULD_WAIT
@@ -139,11 +139,11 @@ def prune(
 
     Example: tokenmill cache prune --older-than 30d --max-size 50GB
     """
-    from tokenmill.parts.prune import cache_at, list_cache, parse_age, parse_size, remove, to_prune
+    from tokenmill.parts.prune import cache_at, list_cache, parse_age, remove, to_prune
 
     limits = (
         None if older_than is None else parse_age(older_than),
-        None if max_size is None else parse_size(max_size),
+        None if max_size is None else parse_size("--max-size", max_size),
     )
     with _waiting("pruning the cache"):
         chosen = to_prune(list_cache(cache_at(cache)), *limits)

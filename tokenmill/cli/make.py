@@ -20,7 +20,7 @@ Cache = Annotated[str | None, typer.Option(metavar="URL", help="In place of the 
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Encoding threads. Default: one a core.")]
 Dask = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run units on this Dask scheduler's workers.")]
 Direct = Annotated[bool, typer.Option("--direct", help="Run the same steps without Prefect.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that no tokenmill build wrote.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace another recipe's build, or other files.")]
 NoAccelerator = Annotated[bool, typer.Option("--no-accelerator", help="Encode with `tokenizers` alone.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Fail on any warning, before publishing.")]
 AllowCode = Annotated[bool, typer.Option("--allow-code", help="Run the map of a manifest, or of a recipe at a URL.")]

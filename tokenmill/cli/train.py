@@ -1,6 +1,5 @@
 """The commands that train a tokenizer and a classifier."""
 
-import re
 import shlex
 import time
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli.console import console, say
+from tokenmill.cli.console import console, parse_size, say
 from tokenmill.cli.make import AllowCode, RecipePath, Settings
 from tokenmill.concurrency import ticking
 from tokenmill.errors import TokenmillError, redact
@@ -21,19 +20,10 @@ if TYPE_CHECKING:
 
 LOG_SECONDS = 10.0
 SPECIALS_SHOWN = 12
-_SIZE = re.compile(r"(\d{1,15}(?:_\d{3}){0,4}\.?\d*|\.\d+) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 Specials = Annotated[
     list[str] | None, typer.Option("--special", metavar="TOKEN", help="A special token beside the EOS. Repeatable.")
 ]
-
-
-def parse_size(typed: str) -> int:
-    if match := _SIZE.fullmatch(typed.strip()):
-        unit = (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
-        if (number := float(match[1]) * unit) >= 1:
-            return round(number)
-    raise TokenmillError(f'--sample takes a size such as 500MB or 1.5GB, not "{typed}".')
 
 
 def _entries(typed: str) -> int:
@@ -109,7 +99,9 @@ def train_tokenizer(
     from tokenmill.storage.location import Location
     from tokenmill.train_tokenizer.train import VocabularyRequest, train_vocabulary
 
-    request = VocabularyRequest(_entries(vocab_size), Location.of(to), parse_size(sample), special or (), overwrite)
+    request = VocabularyRequest(
+        _entries(vocab_size), Location.of(to), parse_size("--sample", sample, 1), special or (), overwrite
+    )
     options = Options(allow_code=allow_code, overrides=parse_settings(settings or ()))
     with _showing_steps() as tell:
         trained = train_vocabulary(recipe, request, options, tell)

@@ -42,6 +42,22 @@ RULES = (
 
 #: What each outcome is called in the manifest.
 OUTCOMES = (*Destination.__members__, *(rule.reason for rule in RULES))
+#: The reasons for which a row is never encoded.
+BEFORE_ENCODING = {
+    "bad_row": "could not be read",
+    "repeated_header": "a table's header again",
+    "not_a_page": "a crawl's own record, such as a request",
+    "http_status": "a redirect or an error",
+    "undecodable": "a body that is not packed as its headers say",
+    "not_text": "neither HTML nor plain text",
+    "where": "left out by the source's where",
+    "blocked_domain": "listed in block_domains",
+    "page_limit": "a page that is too large or too deeply nested",
+    "no_main_text": "a page with no main text",
+    "map": "the source's map function returned None",
+    "no_reply": "a conversation with no reply to train on",
+}
+MEANINGS = BEFORE_ENCODING | {rule.reason: rule.meaning for rule in RULES} | {"unused": "read, but past the budget"}
 
 
 def columns_for(plan: Plan, source: str, own_validation: bool = False) -> tuple[AnyColumn, ...]:

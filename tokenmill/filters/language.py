@@ -99,4 +99,4 @@ def _column(plan: Plan, source: str) -> LanguageColumn | None:
     return LanguageColumn() if plan.recipe.sources[source].language else None
 
 
-LANGUAGE = Rule("language", _foreign, _column)
+LANGUAGE = Rule("language", "in another language, or in none", _foreign, _column)

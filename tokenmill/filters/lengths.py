@@ -19,6 +19,6 @@ def _too_long(documents: Candidates) -> np.ndarray | None:
     return None if most is None else documents.columns["length"] > most + documents.specials
 
 
-EMPTY = Rule("empty", _empty)
-TOO_SHORT = Rule("too_short", _too_short)
-TOO_LONG = Rule("too_long", _too_long)
+EMPTY = Rule("empty", "no text", _empty)
+TOO_SHORT = Rule("too_short", "below min_length", _too_short)
+TOO_LONG = Rule("too_long", "above max_length", _too_long)

@@ -39,7 +39,8 @@ class Candidates:
 
 @dataclass(frozen=True)
 class Rule:
-    reason: str  # one of format/manifest.py
+    reason: str  # under which the manifest counts its drops
+    meaning: str  # of that reason, for the report
     #: Which to drop, or None when the rule does not apply. It may look at a document and at those before it.
     drops: Callable[[Candidates], np.ndarray | None]
     #: The column that it needs beside the parts of the source with this name, if any.

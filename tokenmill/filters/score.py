@@ -22,7 +22,7 @@ from tokenmill.plan.uses import Uses
 from tokenmill.recipe.model import Source
 from tokenmill.recipe.ranks import parse_rank
 from tokenmill.sources.documents import Documents
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.rows import SORT_KEY, Reading
 from tokenmill.sources.scores import SCORE, exact_scores, has_no_score
 from tokenmill.sources.where import floats_of
 from tokenmill.tables.hashing import scramble
@@ -41,7 +41,7 @@ class SortKeyColumn(Column):
         return replace(reading, score=self.field)
 
     def values(self, documents: Documents) -> np.ndarray:
-        return documents.exact_scores
+        return documents.column(SORT_KEY)
 
 
 class ScoreColumn(Column):
@@ -198,5 +198,5 @@ def _sort_key(plan: Plan, name: str) -> SortKeyColumn | None:
     return SortKeyColumn(field) if (field := sort_column(plan.recipe.sources[name])) else None
 
 
-LOW_SCORE = Rule("low_score", lambda documents: documents.columns.get(IS_LOW), score_column)
-NO_SCORE = Rule("no_score", _unscored, _sort_key, training_only=True)
+LOW_SCORE = Rule("low_score", "outside what keep takes", lambda documents: documents.columns.get(IS_LOW), score_column)
+NO_SCORE = Rule("no_score", "no number for score or order_by", _unscored, _sort_key, training_only=True)

@@ -31,11 +31,7 @@ class GroupColumn(Column):
         )
         names = [str("" if cell is None else cell).strip().encode(errors="replace") for cell in cells]
         groups, unnamed = text_hashes(binary_array(names))["high"], np.array([not name for name in names], bool)
-        if not unnamed.any():
-            return groups
-        return np.where(
-            unnamed, text_hashes(documents.texts)["high"] if documents.origins is None else documents.origins, groups
-        )
+        return np.where(unnamed, documents.origins(), groups) if unnamed.any() else groups
 
 
 #: A column that the cursor adds: whether the document is in a split that `splits_from` carries over.
@@ -69,7 +65,7 @@ def _in_another_split(documents: Candidates) -> np.ndarray | None:
     return np.logical_or.reduce(found) if found else None
 
 
-HELD_OUT = Rule("held_out", _in_another_split, _column, outranks=True)
+HELD_OUT = Rule("held_out", "its text, or its group, is in another split", _in_another_split, _column, outranks=True)
 
 
 #: A column that the cursor adds: how often the document was served.
@@ -82,4 +78,4 @@ def _served(documents: Candidates) -> np.ndarray | None:
     )
 
 
-SERVED = Rule("served", _served, outranks=True)
+SERVED = Rule("served", "an earlier run was served it", _served, outranks=True)

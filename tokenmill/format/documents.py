@@ -7,9 +7,10 @@ from tokenmill.format.splits import Masks, SplitReader
 from tokenmill.storage.pinned.folder import Array
 
 
-def _arrow(values: Array) -> pa.Array:
-    """`pa.array` would import pandas."""
-    buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
+def arrow_array(values: Array, valid: Array | None = None) -> pa.Array:
+    """Wrap numbers or bools, with nulls where they are not `valid`. `pa.array` would import pandas, slowly."""
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
+    buffers = [None if valid is None else arrow_array(valid).buffers()[1], pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
@@ -18,7 +19,7 @@ def copy_runs(values: Array, starts: Array, lengths: Array) -> Array:
     if not (total := int(lengths.sum())):
         return values[:0]
     views = pa.LargeListViewArray.from_arrays(
-        _arrow(starts.astype(np.int64)), _arrow(lengths.astype(np.int64)), _arrow(values)
+        arrow_array(starts.astype(np.int64)), arrow_array(lengths.astype(np.int64)), arrow_array(values)
     )
     joined = views.flatten()
     return np.frombuffer(joined.buffers()[1], values.dtype, total, joined.offset * values.itemsize)

@@ -314,36 +314,3 @@ TOKENSTORE_FIELDS = {
     "offset_dtype": "uint64_le",
     "offset_unit": "tokens",
 }
-
-
-#: The reasons of `filters`, which judge a document that has been encoded.
-BY_RULES = {
-    "empty": "no text",
-    "too_short": "below min_length",
-    "too_long": "above max_length",
-    "language": "in another language, or in none",
-    **{name: f"fails a threshold of {name}" for name in ("gopher", "repetition", "fineweb")},
-    "low_score": "outside what keep takes",
-    "held_out": "its text, or its group, is in another split",
-    "contaminated": "shares words with an evaluation set",
-    "no_score": "no number for score or order_by",
-    "duplicate": "an earlier document has its text",
-    "near_duplicate": "an earlier document has most of its text",
-    "served": "an earlier run was served it",
-}
-#: The reasons for which a row is never encoded.
-BEFORE_ENCODING = {
-    "bad_row": "could not be read",
-    "repeated_header": "a table's header again",
-    "not_a_page": "a crawl's own record, such as a request",
-    "http_status": "a redirect or an error",
-    "undecodable": "a body that is not packed as its headers say",
-    "not_text": "neither HTML nor plain text",
-    "where": "left out by the source's where",
-    "blocked_domain": "listed in block_domains",
-    "page_limit": "a page that is too large or too deeply nested",
-    "no_main_text": "a page with no main text",
-    "map": "the source's map function returned None",
-    "no_reply": "a conversation with no reply to train on",
-}
-MEANINGS = BEFORE_ENCODING | BY_RULES | {"unused": "read, but past the budget"}

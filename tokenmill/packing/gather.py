@@ -13,8 +13,8 @@ import pyarrow as pa
 from tokenmill.concurrency import Threads, ordered_map
 from tokenmill.digest import checksum
 from tokenmill.format.arrays import runs
+from tokenmill.format.documents import arrow_array
 from tokenmill.parts.cache import READ_BYTES, DamagedPart, PartCache, Receipt, reading_part
-from tokenmill.sources.arrays import index_array
 from tokenmill.storage.location import Location, scratch_folder
 from tokenmill.storage.sync import owner_name
 from tokenmill.tables.records import PADDING, token_count, tokens_by_part
@@ -159,5 +159,5 @@ def gather(pool: PartPool, copies: np.ndarray, eos: np.ndarray) -> np.ndarray:
     if chosen:
         places = np.empty(len(copies), np.int64)
         places[np.concatenate(chosen)] = np.arange(len(copies))
-        gathered = [pa.concat_arrays(gathered).take(index_array(places))]
+        gathered = [pa.concat_arrays(gathered).take(arrow_array(places))]
     return np.frombuffer(gathered[0].buffers()[2], eos.dtype, token_count(copies))

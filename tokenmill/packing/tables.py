@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.format.arrays import runs
+from tokenmill.format.documents import arrow_array
 from tokenmill.format.splits import MASK_SUFFIX
 from tokenmill.mixing.best_fit import Packed
 from tokenmill.mixing.layout import InputTable, Layout, SpanDocuments
@@ -24,17 +25,9 @@ _NAME = pa.dictionary(pa.int32(), pa.string())
 _SCHEMA = pa.schema([("source", _NAME), ("file", _NAME), ("row", pa.int64()), ("byte", pa.int64())])
 
 
-def _numbers(values: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
-    """Make an array from buffers, here and below: `pa.array` imports pandas, which takes longer than a small build."""
-    bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [bitmap, pa.py_buffer(values)])
-
-
 def _names(indices: np.ndarray, names: list[str]) -> pa.Array:
-    encoded = [name.encode(errors="backslashreplace") for name in names]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    return pa.DictionaryArray.from_arrays(_numbers(indices), pa.Array.from_buffers(pa.string(), len(names), buffers))
+    texts = binary_array([name.encode(errors="backslashreplace") for name in names])
+    return pa.DictionaryArray.from_arrays(arrow_array(indices), texts.cast(pa.string()))
 
 
 class CrawlUrls:
@@ -54,14 +47,14 @@ class CrawlUrls:
             arrays = np.cumsum(self._cache.index(receipt).lengths), *text_buffer(urls)
             self._fetched[part] = list(map(self._spill.put, arrays))
         stops, data, offsets = map(self._spill.get, self._fetched[part])
-        return as_binary(data, offsets).take(_numbers(np.searchsorted(stops, starts, "right")))
+        return as_binary(data, offsets).take(arrow_array(np.searchsorted(stops, starts, "right")))
 
     def of(self, documents: np.ndarray) -> pa.Array:
         """Raises DamagedPart."""
         order = np.argsort(documents["part"], kind="stable")
         parts, firsts = np.unique(documents["part"][order], return_index=True)
         found = map(self._of_part, parts.tolist(), np.split(documents["start"][order], firsts[1:]))
-        return pa.concat_arrays(list(found)).take(_numbers(np.argsort(order))).cast(pa.string())
+        return pa.concat_arrays(list(found)).take(arrow_array(np.argsort(order))).cast(pa.string())
 
 
 class SplitTables:
@@ -119,8 +112,8 @@ class SplitTables:
         columns = [
             _names(source_indices, list(sources)),
             _names(file_indices, [file.name for _, file in files]),
-            _numbers(places, places >= 0),
-            _numbers(~places, places < 0),
+            arrow_array(places, places >= 0),
+            arrow_array(~places, places < 0),
             *([self._urls.of(documents)] if self._urls else []),
         ]
         self._parquet.write_batch(pa.RecordBatch.from_arrays(columns, schema=self._schema))

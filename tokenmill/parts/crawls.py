@@ -62,8 +62,7 @@ class Extraction:
         kinds = documents.column(IS_HTML)
         if not (pages := np.flatnonzero(kinds != "no" if self.asked else kinds == "yes").tolist()):
             return documents
-        assert documents.origins is not None
-        texts, key = documents.texts.to_pylist(), digest(self._key, checksum([documents.origins[pages]]))
+        texts, key = documents.texts.to_pylist(), digest(self._key, checksum([documents.origins()[pages]]))
         if (stored := self.cache.extracted(key)) is None:
             self.cache.write_extracted(key, stored := orjson.dumps([self._extracted(texts[each]) for each in pages]))
         urls, dropped, hidden = documents.column(URL), {}, []

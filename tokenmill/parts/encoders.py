@@ -8,13 +8,13 @@ import numpy as np
 from tokenmill.digest import salt
 from tokenmill.format.documents import copy_runs
 from tokenmill.inputs.units import Unit
-from tokenmill.parts.columns import text_hashes
 from tokenmill.parts.notes import text_notes
 from tokenmill.plan.markers import Markers
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.amounts import share_of
 from tokenmill.sources.documents import Documents, Tally
 from tokenmill.sources.ids import TRAINED
+from tokenmill.sources.rows import RENDERED
 from tokenmill.tables.hashing import scramble
 from tokenmill.tokenizer.encoder import EncodedBatch, encoder_for
 from tokenmill.tokenizer.reference import Encoded
@@ -68,7 +68,7 @@ class ChatEncoder:
     def encode(self, documents: Documents, tokenizer: Tokenizer, accelerate: bool, spot_check: bool) -> Tokens:
         from tokenmill.chat.encode import encode_rendered  # a build of plain text never loads Jinja
 
-        return Tokens(*encode_rendered(documents.rendered, tokenizer, accelerate, spot_check))
+        return Tokens(*encode_rendered(list(documents.column(RENDERED)), tokenizer, accelerate, spot_check))
 
     def notes(self, documents: Documents, unit: Unit, tokenizer: Tokenizer, accelerate: bool) -> Tally:
         return text_notes(documents, unit, (), encoder_for(tokenizer, accelerate, self.templated), False)
@@ -92,8 +92,7 @@ class FimEncoder(TextEncoder):
 
     def encode(self, documents: Documents, tokenizer: Tokenizer, accelerate: bool, spot_check: bool) -> Tokens:
         (data, offsets), checked = text_buffer(documents.texts), encoder_for(tokenizer, accelerate, False)
-        hashes = text_hashes(documents.texts)
-        origins = hashes["high"] if documents.origins is None else documents.origins
+        origins = documents.origins(hashes := run_hashes(data, offsets))
         chosen = scramble(origins, salt("fim")) >> np.uint64(11) < self.rate * 2**53
         # Every text is three pieces. One that is not chosen is all prefix, and gets no markers.
         cuts = np.where(chosen, _cuts(data, offsets, origins), offsets[1:])
@@ -106,7 +105,7 @@ class FimEncoder(TextEncoder):
         encoded = Encoded(
             copy_runs(stock, starts.ravel(), lengths.ravel()), np.append(0, np.cumsum(lengths.sum(axis=1)))
         )
-        return Tokens(checked.with_ends(encoded, hashes.tobytes()), None, checked.name)
+        return Tokens(checked.with_ends(encoded, hashes), None, checked.name)
 
 
 @dataclass(frozen=True)

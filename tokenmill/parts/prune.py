@@ -26,7 +26,6 @@ _SWEPT = "swept"
 _CLOCK_STEP_SECONDS = 2
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_BYTES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,6 @@ def parse_age(text: str) -> float:
     ):
         raise TokenmillError(f'"{text}" is not an age. Write it like 30d, 12h or 2w.')
     return float(match[1]) * _SECONDS[match[2]]
-
-
-def parse_size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", text.strip().lower())):
-        raise TokenmillError(f'"{text}" is not a size. Write it like 50GB, 500MB or 1TiB.')
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** _BYTES[match[2]])
 
 
 def _is_leftover(name: str, info: dict[str, Any]) -> bool:

@@ -30,7 +30,7 @@ from tokenmill.parts.slices import Slice, stored_bytes_read, unit_slices
 from tokenmill.parts.transforms import naming_rows, used_by
 from tokenmill.plan.uses import changed
 from tokenmill.sources.documents import Tally
-from tokenmill.sources.rows import ORIGIN, URL
+from tokenmill.sources.rows import URL
 from tokenmill.storage.retry import advice
 from tokenmill.tables.hashing import HASH
 from tokenmill.tokenizer.encoder import SpotCheckFailed
@@ -127,10 +127,7 @@ class _PartBuilder:
             batch, mask, self.encoder = worked.encoded
             self.masks += [] if mask is None else [mask]
             self.tokens.append(batch.tokens)
-            hashes = np.frombuffer(batch.hashes, HASH)
-            origins = hashes["high"] if documents.origins is None else documents.origins
-            if ORIGIN in documents.fields:
-                origins = np.where(documents.fields[ORIGIN], documents.fields[ORIGIN], origins).astype(np.uint64)
+            hashes, origins = np.frombuffer(batch.hashes, HASH), documents.origins(batch.hashes)
             sizes = np.diff(documents.offsets)
             self.indexes.append(Index(hashes, origins, documents.places, batch.lengths, documents.files, sizes))
             self.urls += [url or "" for url in documents.column(URL)] if has_urls else []

@@ -15,16 +15,24 @@ from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs.units import Unit
 from tokenmill.parts.cache import PartCache
-from tokenmill.parts.columns import text_hashes
 from tokenmill.parts.crawls import DomainBlock, Extraction
 from tokenmill.parts.redact import redacted
 from tokenmill.plan.modules import UserCode
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.uses import Uses
-from tokenmill.sources.documents import Documents, Tally
+from tokenmill.sources.documents import Documents, RowText, Tally
 from tokenmill.sources.faults import describe_places
 from tokenmill.sources.read import read_unit
-from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, UNREAD_COLUMN, URL, Reading
+from tokenmill.sources.rows import (
+    CONVERSATION,
+    MAX_DOCUMENT_BYTES,
+    ORIGIN,
+    RENDERED,
+    TOO_LARGE,
+    UNREAD_COLUMN,
+    URL,
+    Reading,
+)
 from tokenmill.tokenizer.resolve import Tokenizer
 from tokenmill.tokenizer.utf8 import binary_array
 
@@ -53,6 +61,10 @@ def call_on_row(code: UserCode, function: Callable[..., Any], index: int, text: 
         raise RowFault(index, f"{code.key}: {code} raised {code.explain(error)}") from None
 
 
+def _changed(documents: Documents, texts: Any, conversations: list[Conversation]) -> Documents:
+    return replace(documents.with_field(CONVERSATION, conversations) if conversations else documents, texts=texts)
+
+
 @dataclass(frozen=True)
 class UserFunction:
     code: UserCode
@@ -71,7 +83,7 @@ class UserFunction:
             return self._mapped(function, documents)
 
     def _mapped(self, function: Callable[..., Any], documents: Documents) -> Documents:
-        texts, conversations = documents.texts.to_pylist(), list(documents.conversations)
+        texts, conversations = documents.texts.to_pylist(), documents.conversations
         dropped: dict[int, str] = {}
         bad: dict[int, str] = {}
         for index, text in enumerate(texts):
@@ -92,7 +104,7 @@ class UserFunction:
                 texts[index] = encoded
             else:  # it keeps its text, to be shown as an example
                 dropped[index] = "map"
-        return replace(documents, texts=binary_array(texts), conversations=conversations).without(dropped, bad)
+        return _changed(documents, binary_array(texts), conversations).without(dropped, bad)
 
 
 def used_by(transforms: Iterable[object]) -> Uses:
@@ -124,16 +136,15 @@ class Redaction:
         if not tally.bad_rows and not tally.examples:
             return tally
 
-        def hidden(text: str) -> str:
-            return _LIKE_AN_ADDRESS.sub("…", self._texts([text])[0])
+        def hidden(rows: list[RowText]) -> list[RowText]:
+            return [row._replace(text=_LIKE_AN_ADDRESS.sub("…", self._texts([row.text])[0])) for row in rows]
 
-        examples = {why: [row._replace(text=hidden(row.text)) for row in rows] for why, rows in tally.examples.items()}
-        return replace(tally, bad_rows=[row._replace(why=hidden(row.why)) for row in tally.bad_rows], examples=examples)
+        examples = {reason: hidden(rows) for reason, rows in tally.examples.items()}
+        return replace(tally, bad_rows=hidden(tally.bad_rows), examples=examples)
 
     def __call__(self, documents: Documents, unit: Unit) -> Documents:
         if URL in documents.fields:
-            urls = np.array(self._texts(url or "" for url in documents.fields[URL]), object)
-            documents = replace(documents, fields={**documents.fields, URL: urls})
+            documents = documents.with_field(URL, self._texts(url or "" for url in documents.fields[URL]))
         conversations = self._in_messages(documents.conversations) if documents.conversations else []
         if conversations:
             texts = binary_array([each.text().encode() for each in conversations])
@@ -143,7 +154,7 @@ class Redaction:
         if not changed.any():
             return documents
         noted = documents.noting("redacted", int(changed.sum()), int(changed.argmax()))
-        return replace(noted, texts=texts, conversations=conversations)
+        return _changed(noted, texts, conversations)
 
 
 @dataclass(frozen=True)
@@ -159,7 +170,7 @@ class Rendering:
         grounded = [index for index, each in enumerate(documents.conversations) if each.documents is not None]
         if grounded and self.template and "documents" not in self.template.text:
             documents = documents.noting(UNREAD_COLUMN, len(grounded), grounded[0], "documents")
-        return replace(documents, rendered=rendered).without(dropped, bad)
+        return documents.with_field(RENDERED, rendered).without(dropped, bad)
 
 
 class Transform(Protocol):
@@ -187,7 +198,7 @@ def transforms_for(plan: Plan, source: str, render: bool = True) -> tuple[Transf
 
 def apply(transforms: Sequence[Transform], documents: Documents, unit: Unit) -> Documents:
     if transforms:
-        documents = replace(documents, origins=text_hashes(documents.texts)["high"])
+        documents = documents.with_field(ORIGIN, documents.origins())
     for transform in transforms:
         documents = transform(documents, unit) if len(documents) else documents
     for redaction in (each for each in transforms if isinstance(each, Redaction)):

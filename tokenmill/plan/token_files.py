@@ -20,7 +20,7 @@ from tokenmill.inputs.web import look_up
 from tokenmill.plan.earlier import refuse_other_tokens, refuse_replacing
 from tokenmill.plan.plan import Inputs
 from tokenmill.recipe.model import Recipe, Source, TokenShape
-from tokenmill.sources.faults import blamed_on, check_bad_rows
+from tokenmill.sources.faults import BadRowLimit, blamed_on
 from tokenmill.sources.formats.tokens import INDEX_HEADER_BYTES, index_of
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import Reading
@@ -152,4 +152,4 @@ def check_source(source: Source, inputs: Inputs, recipe: Recipe) -> None:
         unit = replace(unit, end=min(unit.start + (1 << 20), unit.end or unit.files[0].size))
     with closing(read_unit(unit, Reading.of(source))) as batches:
         if (first := next(batches, None)) is not None:
-            check_bad_rows(unit, first.tally.bad_rows, first.tally.dropped["bad_row"], source, first.members)
+            BadRowLimit(source).check(unit, first.tally, first.members)

@@ -69,8 +69,6 @@ def _nearest(word: str) -> str | None:
     return codes[names[0]] if names else word[:2] if len(word) == 3 and word[:2] in LANGUAGES else None
 
 
-__all__ = ["RULE_SETS", "Overrides", "Threshold", "parse_languages", "parse_quality", "thresholds"]
-
 Overrides = dict[str, dict[str, float | None]]
 Scale = Literal["count", "length", "share"]
 

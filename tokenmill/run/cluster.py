@@ -52,7 +52,7 @@ def version() -> str:
     """Return the release and a hash of its code, since two checkouts can share a version number."""
     import tokenizers
 
-    package, root = sys.modules["tokenmill"], Path(__file__).parents[2]
+    package, root = sys.modules["tokenmill"], Path(__file__).parents[1]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(root.rglob("*.py")))).hexdigest()[:8]
     return f"tokenmill {package.__version__} (code {code}) on tokenizers {tokenizers.__version__.partition('.')[0]}.x"
 

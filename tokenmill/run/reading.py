@@ -23,7 +23,7 @@ from tokenmill.plan.pinned import check_part
 from tokenmill.plan.plan import Plan
 from tokenmill.run.resources import REMOTE_LOOKUPS, Resources
 from tokenmill.run.status import Progress
-from tokenmill.sources.faults import check_bad_rows
+from tokenmill.sources.faults import BadRowLimit
 from tokenmill.sources.rows import Reading
 from tokenmill.tokenizer.resolve import is_accelerated
 
@@ -162,11 +162,11 @@ class SourceReader:
     waves: list[Wave] = field(default_factory=list)
     _open: list[TimedPart] = field(default_factory=list)  # those that last beyond the latest wave
     _closed: Counter[str] = field(default_factory=Counter)
-    _bad_rows: int = 0
     _reading_until: float = inf  # the time on the timeline as far as which units are being read
 
     def __post_init__(self) -> None:
         self._timeline = Timeline([job.unit for job in self.jobs], self.plan.reads_in_order)
+        self._bad_rows = BadRowLimit(self.plan.recipe.sources[self.source])
         most = self._goal if self._timeline.in_order and self._goal is not None else inf
         self.maker = _PartMaker(self.jobs, self._timeline, self.measured, most)
 
@@ -202,9 +202,7 @@ class SourceReader:
             record = self.plan.loaded.pinned["sources"][self.source]
             pinned = record["validation_units" if self.own_validation else "units"][part.unit]["parts"]
             check_part(record, unit, pinned[part.number :][:1] in ([], [part.receipt.index_checksum]))
-        self._bad_rows += part.receipt.dropped.get("bad_row", 0)
-        given = self.plan.recipe.sources[self.source]
-        check_bad_rows(unit, part.receipt.bad_rows, self._bad_rows, given, part.notes.members)
+        self._bad_rows.check(unit, part.receipt, part.notes.members)
 
     def _add(self, wave: Wave) -> None:
         self.waves.append(wave)

@@ -88,7 +88,7 @@ class Sampler:
         return encoder_of(self.plan, self.source).encode(batch, self.plan.tokenizer, False, False)
 
     def _lengths(self, batch: Documents) -> np.ndarray:
-        if batch.rendered or self.plan.recipe.sources[self.source].shape:
+        if batch.conversations or self.plan.recipe.sources[self.source].shape:
             return self._encode(batch).batch.lengths
         data, offsets = text_buffer(batch.texts)
         starts = range(0, len(data), max(len(data) // STRETCHES, STRETCH_BYTES))

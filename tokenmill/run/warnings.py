@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator, Mapping
 
-from tokenmill.format.manifest import BEFORE_ENCODING, Manifest, NoteRecord, SourceRecord, Span
+from tokenmill.filters import BEFORE_ENCODING
+from tokenmill.format.manifest import Manifest, NoteRecord, SourceRecord, Span
 from tokenmill.format.text import percent
 from tokenmill.plan.plan import Plan
 from tokenmill.plan.warnings import BuildWarning

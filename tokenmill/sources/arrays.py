@@ -21,10 +21,6 @@ def is_text(column: pa.Array) -> bool:
 TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()}
 
 
-def mask_array(flags: np.ndarray) -> pa.BooleanArray:
-    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, pa.py_buffer(np.packbits(flags, bitorder="little"))])
-
-
 def _bits(array: pa.Array, buffer: int) -> np.ndarray:
     packed = np.frombuffer(array.buffers()[buffer], np.uint8)
     return np.unpackbits(packed, count=array.offset + len(array), bitorder="little")[array.offset :].view(bool)
@@ -87,9 +83,3 @@ def python_values(column: pa.Array, encoding: str = "utf-8") -> list[Any]:
         encoding = "utf-8" if is_text(column) else encoding
         return [_text_if_valid(each, encoding) for each in column.cast(pa.large_binary()).to_pylist()]
     return column.to_pylist(maps_as_pydicts="lossy")
-
-
-def index_array(indices: np.ndarray) -> pa.Array:
-    return pa.Array.from_buffers(
-        pa.int64(), len(indices), [None, pa.py_buffer(np.ascontiguousarray(indices, np.int64))]
-    )

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,23 +11,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.chat.conversation import Conversation, whole_characters
-from tokenmill.sources.arrays import mask_array, present, python_values, true_rows
+from tokenmill.format.documents import arrow_array
+from tokenmill.sources.arrays import present, python_values, true_rows
 from tokenmill.sources.chats import OWN_SOURCE, ChatRows, chat_rows, exchanges, is_conversation, listed_exchanges
 from tokenmill.sources.ids import of_column
 from tokenmill.sources.rows import (
+    CONVERSATION,
     EMPTY_COLUMN,
     MAX_DOCUMENT_BYTES,
     NO_TEXT,
+    ORIGIN,
     REPEATED_HEADER,
+    SORT_KEY,
     TOO_LARGE,
     UNREAD_COLUMN,
     Reading,
     Rows,
     undecodable,
 )
-from tokenmill.sources.scores import SCORE, scores_of
+from tokenmill.sources.scores import scores_of
 from tokenmill.sources.where import passes
-from tokenmill.tokenizer.utf8 import binary_array, text_buffer
+from tokenmill.tokenizer.utf8 import binary_array, run_hashes, text_buffer
 
 COLUMN_JOINER = b"\n\n"
 ITEM_JOINER = "\n\x1f\n"
@@ -37,19 +40,15 @@ EXAMPLES_KEPT = 5
 EXAMPLE_CHARACTERS = 300
 
 
-class BadRow(NamedTuple):
+class RowText(NamedTuple):
+    """A row that gave no document, with why it is bad, or else with the start of its text."""
+
     file: int  # index in the unit
     place: int
-    why: str
+    text: str
 
 
-class DroppedRow(NamedTuple):
-    file: int  # index in the unit
-    place: int
-    text: str  # its start
-
-
-def _file_order(row: BadRow | DroppedRow) -> tuple[int, int]:
+def _file_order(row: RowText) -> tuple[int, int]:
     return row.file, max(row.place, ~row.place)
 
 
@@ -67,11 +66,11 @@ class Tally:
     """The rows that gave no document, those that needed a repair, and those that may deserve a warning."""
 
     dropped: Counter[str] = field(default_factory=Counter)
-    bad_rows: list[BadRow] = field(default_factory=list)
+    bad_rows: list[RowText] = field(default_factory=list)
     repaired: int = 0
     notes: dict[str, RowNote] = field(default_factory=dict)  # by kind
     left_out: list[str] = field(default_factory=list)  # an archive's members that were not read
-    examples: dict[str, list[DroppedRow]] = field(default_factory=dict)  # by reason, the first few
+    examples: dict[str, list[RowText]] = field(default_factory=dict)  # by reason, the first few
     dropped_bytes: Counter[str] = field(default_factory=Counter)  # of text, by reason
 
     def add(self, other: "Tally") -> None:
@@ -96,14 +95,14 @@ def _tally_of(
     bad: Mapping[int, str],
 ) -> Tally:
     """Count the rows that were dropped. `dropped` has each reason's rows, in order."""
-    listed = [BadRow(int(files[index]), int(places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
+    listed = [RowText(int(files[index]), int(places[index]), bad[index]) for index in sorted(bad)[:BAD_ROWS_LISTED]]
     tally = Tally(+Counter(bad_row=len(bad)), listed)
     for reason, rows in dropped.items():
         if len(rows):
             tally.dropped[reason] += len(rows)
             tally.dropped_bytes += Counter({reason: int(_sizes(texts)[rows].sum())})
             tally.examples[reason] = [
-                DroppedRow(int(files[index]), int(places[index]), _start_of(texts[index]))
+                RowText(int(files[index]), int(places[index]), _start_of(texts[index]))
                 for index in rows[:EXAMPLES_KEPT].tolist()
             ]
     return tally
@@ -123,16 +122,12 @@ def _start_of(text: pa.LargeBinaryScalar) -> str:
 
 @dataclass(frozen=True)
 class Documents:
-    texts: pa.LargeBinaryArray
+    texts: pa.LargeBinaryArray  # of a conversation, what it says
     files: np.ndarray  # index in the unit
     places: np.ndarray
-    exact_scores: np.ndarray  # of dtype SCORE; empty unless the reading asks for them
-    tally: Tally
+    tally: Tally = field(default_factory=Tally)
     members: Mapping[int, str] = field(default_factory=dict)  # in an archive, the names that `files` stand for
-    conversations: Sequence[Conversation] = ()  # none for plain text; else `texts` holds what each one says
-    rendered: Sequence[Any] = ()  # each conversation as its encoder takes it, once it has been rendered
-    origins: np.ndarray | None = None  # a hash of each text as it was read, once transforms are to change it
-    fields: Mapping[str, np.ndarray] = field(default_factory=dict)  # the reading's, and those that a format gives
+    fields: Mapping[str, np.ndarray] = field(default_factory=dict)  # the reading's columns, and those in rows.py
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -146,22 +141,28 @@ class Documents:
     def text_bytes(self) -> int:
         return int(self.offsets[-1])
 
+    @property
+    def conversations(self) -> list[Conversation]:
+        """Plain text has none."""
+        return list(self.fields.get(CONVERSATION, ()))
+
+    def origins(self, hashes: bytes | None = None) -> np.ndarray:
+        """Return a hash of each text as it was read. `hashes` are those of the texts as they are, if they are known."""
+        if (given := self.fields.get(ORIGIN)) is not None and given.all():
+            return given.astype(np.uint64)
+        own = np.frombuffer(hashes or run_hashes(*text_buffer(self.texts)), "<u8")[::2]
+        return own if given is None else np.where(given, given, own).astype(np.uint64)
+
+    def with_field(self, name: str, values: Any) -> "Documents":
+        return replace(self, fields={**self.fields, name: _cells(values)})
+
+    def some(self, rows: slice | np.ndarray, tally: Tally) -> "Documents":
+        texts = self.texts[rows] if isinstance(rows, slice) else self.texts.filter(arrow_array(rows))
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return Documents(texts, self.files[rows], self.places[rows], tally, self.members, fields)
+
     def split(self, count: int) -> tuple["Documents", "Documents"]:
-        def some(rows: slice, tally: Tally) -> Documents:
-            own = replace(self._arrays_at(rows), texts=self.texts[rows], tally=tally)
-            return replace(own, conversations=self.conversations[rows], rendered=self.rendered[rows])
-
-        return some(slice(count), self.tally), some(slice(count, None), Tally())
-
-    def _arrays_at(self, rows: slice | np.ndarray) -> "Documents":
-        return replace(
-            self,
-            files=self.files[rows],
-            places=self.places[rows],
-            exact_scores=self.exact_scores[rows] if len(self.exact_scores) else self.exact_scores,
-            origins=None if self.origins is None else self.origins[rows],
-            fields={name: values[rows] for name, values in self.fields.items()},
-        )
+        return self.some(slice(count), self.tally), self.some(slice(count, None), Tally())
 
     def column(self, name: str) -> np.ndarray:
         """Return one of `fields`. Where a document's file gives none, its value is None."""
@@ -180,23 +181,11 @@ class Documents:
         tally.add(self.tally)
         keep = np.ones(len(self), bool)
         keep[[*dropped, *bad]] = False
-        return replace(
-            self._arrays_at(keep),
-            texts=self.texts.filter(mask_array(keep)),
-            tally=tally,
-            conversations=list(compress(self.conversations, keep)),
-            rendered=list(compress(self.rendered, keep)),
-        )
+        return self.some(keep, tally)
 
     @staticmethod
     def none() -> "Documents":
-        return Documents(
-            pa.nulls(0, pa.large_binary()),
-            np.empty(0, np.uint32),
-            np.empty(0, np.int64),
-            np.empty(0, SCORE),
-            Tally(),
-        )
+        return Documents(binary_array([]), np.empty(0, np.uint32), np.empty(0, np.int64))
 
     @staticmethod
     def joined(batches: Sequence["Documents"]) -> "Documents":
@@ -205,17 +194,15 @@ class Documents:
         tally = Tally()
         for batch in batches:
             tally.add(batch.tally)
-        names = {name for batch in batches for name in batch.fields}
+        filled = list(filter(len, batches))
+        names = {name for batch in filled for name in batch.fields}
         return Documents(
             pa.concat_arrays([batch.texts for batch in batches]),
             np.concatenate([batch.files for batch in batches]),
             np.concatenate([batch.places for batch in batches]),
-            np.concatenate([batch.exact_scores for batch in batches]),
             tally,
             {number: name for batch in batches for number, name in batch.members.items()},
-            [each for batch in batches for each in batch.conversations],
-            [each for batch in batches for each in batch.rendered],
-            fields={name: np.concatenate([batch.column(name) for batch in batches]) for name in names},
+            {name: np.concatenate([batch.column(name) for batch in filled]) for name in names},
         )
 
 
@@ -372,7 +359,6 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
     }
     quoted = binary_array([b""] * len(texts)) if reading.shape and not keep.all() else texts
     tally = _tally_of(quoted, files, rows.places, dropped | _by_reason(rows.dropped, bad), bad)
-    kept = texts if keep.all() else texts.filter(mask_array(keep))
     noted = list(_noted(columns, keep, reading))
     if len(textless := np.flatnonzero(good & wanted & ~filled)):
         noted.append((NO_TEXT, textless, ""))
@@ -380,17 +366,12 @@ def documents_of(rows: Rows, files: np.ndarray, reading: Reading) -> Documents:
         if indices := [index for index in sorted(details) if good[index] and wanted[index]]:
             noted.append((kind, indices, details[indices[0]]))
     notes = {kind: RowNote(len(at), int(files[at[0]]), int(rows.places[at[0]]), detail) for kind, at, detail in noted}
-    kept_scores = scores_of(rows.values[reading.score], reading.score)[keep] if reading.score and rows.values else None
     fields = rows.own | {name: rows.values[name] for name in reading.fields if rows.values}
-    conversations = list(compress(chats.conversations, keep)) if chats else []
-    if reading.prompt and len(kept):
-        conversations = exchanges(*(column.filter(mask_array(keep)) for column in columns))
-    return Documents(
-        kept,
-        files[keep].astype(np.uint32),
-        rows.places[keep],
-        np.empty(0, SCORE) if kept_scores is None else kept_scores,
-        replace(tally, repaired=sum(bool(keep[index]) for index in repaired), notes=notes),
-        conversations=conversations,
-        fields={name: _cells(column)[keep] for name, column in fields.items()},
-    )
+    if reading.score and rows.values:
+        fields[SORT_KEY] = scores_of(rows.values[reading.score], reading.score)
+    if chats or (reading.prompt and keep.any()):
+        fields[CONVERSATION] = chats.conversations if chats else exchanges(*columns)
+    tally = replace(tally, repaired=sum(bool(keep[index]) for index in repaired), notes=notes)
+    fields = {name: _cells(column) for name, column in fields.items()}
+    whole = Documents(texts, files.astype(np.uint32), rows.places, tally, fields=fields)
+    return whole if keep.all() else whole.some(keep, tally)

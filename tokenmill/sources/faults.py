@@ -93,19 +93,20 @@ def describe_places(places: Sequence[tuple[InputFile, int]]) -> list[str]:
     return [describe(file, place) for file, place in places]
 
 
-def check_bad_rows(
-    unit: Unit, newest: Sequence[Sequence[Any]], count: int, given: Input, members: Mapping[int, str] | None = None
-) -> None:
-    """Stop where a source has more bad rows than it allows.
+class BadRowLimit:
+    """Counts a source's bad rows, and stops where it has more than it allows."""
 
-    `count` is how many the source has had, with the `newest`. `members` are those of their part or batch.
-    """
-    if not newest or (given.on_bad_row == "skip" and count <= given.max_bad_rows):
-        return
-    file, place, why = newest[0]
-    row = f"{describe_places([(unit.file(file, members or {}), place)])[0]}: {why}"
-    if given.on_bad_row == "stop":
+    def __init__(self, given: Input) -> None:
+        self._given, self._count = given, 0
+
+    def check(self, unit: Unit, tally: Any, members: Mapping[int, str]) -> None:
+        """Add the bad rows of a batch's tally, or of a part's receipt."""
+        self._count += tally.dropped.get("bad_row", 0)
+        skips, most = self._given.on_bad_row == "skip", self._given.max_bad_rows
+        if not tally.bad_rows or (skips and self._count <= most):
+            return
+        file, place, why = tally.bad_rows[0]
+        row = f"{describe_places([(unit.file(file, members), place)])[0]}: {why}"
+        if skips:
+            raise TokenmillError(f"more bad rows than max_bad_rows ({most:,}). Fix them or raise it. One is {row}.")
         raise TokenmillError(f"{row}. To pass over such rows, set on_bad_row: skip.")
-    raise TokenmillError(
-        f"more bad rows than max_bad_rows ({given.max_bad_rows:,}). Fix them or raise it. One is {row}."
-    )

@@ -42,40 +42,24 @@ class Reading:
 
     @staticmethod
     def of(given: Input) -> "Reading":
-        reading = Reading._of_input(given)
+        shared: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in given if key in _SHARED}
+        reading = Reading(
+            **shared,
+            where=tuple(map(parse_comparison, given.where)),
+            style=MessageStyle(tuple(given.roles.items())),
+            as_items=isinstance(given, Evaluation),
+        )
         if not isinstance(given, Source):
             return reading
         fields = [*given.map.columns] if given.map else []
         fields += [given.block_domains.column] if given.block_domains else []
         # A path's values must be in the key of the parts. Any other column is read when it is needed.
         fields += [given.split_by] if given.split_by and given.split_by.casefold() in PATH_COLUMNS else []
-        return replace(reading, as_markup=given.extract == "none", ids=given.ids, shape=given.shape).with_fields(
-            *fields
-        )
+        style = reading.style._replace(train_on=given.train_on, train_flag=given.train_flag)
+        return replace(reading.with_fields(*fields), as_markup=given.extract == "none", shape=given.shape, style=style)
 
     def with_fields(self, *names: str) -> "Reading":
         return replace(self, fields=tuple(dict.fromkeys([*self.fields, *names])))
-
-    @staticmethod
-    def _of_input(given: Input) -> "Reading":
-        trained = (given.train_on, given.train_flag) if isinstance(given, Source) else ()
-        return Reading(
-            text=tuple(given.text),
-            where=tuple(map(parse_comparison, given.where)),
-            encoding=given.encoding,
-            separator=given.separator,
-            quotes=given.quotes,
-            field=given.field,
-            messages=tuple(given.messages),
-            user=tuple(given.user),
-            assistant=given.assistant,
-            system=given.system,
-            history=given.history,
-            prompt=tuple(given.prompt),
-            completion=given.completion,
-            style=MessageStyle(tuple(given.roles.items()), *trained),
-            as_items=isinstance(given, Evaluation),
-        )
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -107,6 +91,8 @@ class Reading:
         return "utf-8-sig" if self.encoding == "utf-8" else self.encoding
 
 
+#: The settings that a recipe gives under the same name, and in the same form.
+_SHARED = {each.name for each in dataclasses.fields(Reading)} - {"where", "score"}
 _FILE_FIELDS = [
     field.name for field in dataclasses.fields(InputFile) if field.name not in ("url", "name", "order_name")
 ]

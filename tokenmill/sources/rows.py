@@ -28,10 +28,13 @@ BESIDE_MESSAGES = (
 )
 SURVEYED_COLUMNS = 200
 
-# The columns that a format may give unasked. No file's column is known by these names.
+# The columns that a format, the reading or a transform adds. No file's column is known by these names.
 IS_HTML = " is html"  # "yes" or "no". Where it is absent, the recipe decides
 URL = " url"
-ORIGIN = " origin"
+ORIGIN = " origin"  # a hash of the text as it was first read, where that may differ from the text
+SORT_KEY = " sort key"  # the exact number of the reading's `score`
+CONVERSATION = " conversation"
+RENDERED = " rendered"  # the conversation as its encoder takes it
 
 # The kinds of note, and what each one's detail is.
 NO_TEXT = "no_text"  # rows with no text, for whatever reason; nothing

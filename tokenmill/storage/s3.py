@@ -1,12 +1,12 @@
 """What s3fs does not do for us: requests that a stop interrupts, and multipart uploads and copies of any size."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
-from tokenmill.concurrency import STOP, Threads, check_stop, in_parallel, stoppably
+from tokenmill.concurrency import STOP, Threads, check_stop, in_parallel, setting, stoppably
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import http_status, retrying
@@ -22,16 +22,6 @@ _UNSUPPORTED = (400, 405, 501)
 MAX_REQUESTS = 10_000  # of one multipart upload
 #: The key of an object's metadata under which a published file carries its SHA-256.
 LABEL = "tokenmill-sha256"
-
-
-@contextmanager
-def unstoppable() -> Iterator[None]:
-    """Ignore the run's stop, for tidying up after it."""
-    token = STOP.set(None)
-    try:
-        yield
-    finally:
-        STOP.reset(token)
 
 
 def _address(location: Location) -> dict[str, str]:
@@ -69,7 +59,7 @@ def _metadata(label: str | None) -> dict[str, str]:
 class _Multipart:
     def __init__(self, location: Location, label: str | None = None) -> None:
         self._location, self._label = location, label
-        with unstoppable():  # only the reply has the id by which to abort it
+        with setting(STOP, None):  # only the reply has the id by which to abort it
             self._id = _call(location, "create_multipart_upload", Metadata=_metadata(label))["UploadId"]
 
     def add(self, method: str, number: int, **arguments: Any) -> dict[str, Any]:
@@ -87,7 +77,7 @@ class _Multipart:
                 raise self._gone() from None
 
     def abort(self) -> None:
-        with unstoppable(), suppress(Exception):  # the fault that led here is the one to report
+        with setting(STOP, None), suppress(Exception):  # the fault that led here is the one to report
             _call(self._location, "abort_multipart_upload", UploadId=self._id)
 
     def _gone(self) -> TransientError:

@@ -17,10 +17,10 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, TypedDict
 
-from tokenmill.concurrency import in_parallel, pause, ticking
+from tokenmill.concurrency import STOP, in_parallel, pause, setting, ticking
 from tokenmill.errors import TransientError
 from tokenmill.storage.location import Location, scratch_folder
-from tokenmill.storage.s3 import abort_uploads, unfinished_uploads, unstoppable
+from tokenmill.storage.s3 import abort_uploads, unfinished_uploads
 from tokenmill.storage.sync import is_abandoned, owner_is_dead, owner_name
 
 LOCK_PREFIX = ".lock-"
@@ -80,7 +80,7 @@ def locked(folder: Location) -> Iterator[Callable[[], None]]:
         with ticking(LEASE_SECONDS / 10, renew):
             yield check
     finally:
-        with unstoppable(), suppress(Exception):  # a claim that stays expires
+        with setting(STOP, None), suppress(Exception):  # a claim that stays expires
             _withdraw(claim)
 
 
@@ -182,6 +182,6 @@ def staging_folder(root: Location) -> Iterator[Location]:
         (folder / _STARTED).write(b"%d" % time.time())
         yield folder
     finally:
-        with unstoppable(), suppress(Exception):  # the next build tries again
+        with setting(STOP, None), suppress(Exception):  # the next build tries again
             if not has_journal(folder):
                 clear_staging(folder)

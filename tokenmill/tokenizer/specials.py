@@ -8,8 +8,8 @@ from itertools import groupby
 
 import numpy as np
 import orjson
-import pyarrow as pa
 
+from tokenmill.format.documents import arrow_array
 from tokenmill.tokenizer import config as traits
 from tokenmill.tokenizer.reference import Encoded, Reference, plain_definition
 from tokenmill.tokenizer.resolve import Tokenizer, token_ids
@@ -118,9 +118,7 @@ class TokenBytes:
         return starts
 
     def spelled(self, tokens: np.ndarray) -> bytes:
-        buffers = [None, pa.py_buffer(np.ascontiguousarray(tokens))]  # `pa.array` would import pandas
-        indices = pa.Array.from_buffers(pa.from_numpy_dtype(tokens.dtype), len(tokens), buffers)
-        return text_buffer(self._table.take(indices))[0].tobytes()
+        return text_buffer(self._table.take(arrow_array(tokens)))[0].tobytes()
 
     def of_each_id(self) -> list[bytes]:
         return self._table.to_pylist()

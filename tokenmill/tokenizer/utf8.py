@@ -14,8 +14,7 @@ _COPIED_BYTES = 512
 def binary_array(values: Sequence[bytes]) -> pa.LargeBinaryArray:
     offsets = np.zeros(len(values) + 1, np.int64)
     np.cumsum(np.fromiter(map(len, values), np.int64, len(values)), out=offsets[1:])
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))]
-    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
+    return as_binary(np.frombuffer(b"".join(values), np.uint8), offsets)
 
 
 def text_buffer(texts: pa.LargeBinaryArray) -> tuple[np.ndarray, np.ndarray]:

@@ -19,19 +19,19 @@ from tokenmill.errors import TokenmillError
 from tokenmill.filters import DocumentFilter, columns_for
 from tokenmill.filters.rule import Claims
 from tokenmill.filters.score import SortKeyColumn
+from tokenmill.format.documents import arrow_array
 from tokenmill.inputs.units import RANGE_BYTES, Unit
 from tokenmill.parts.columns import IdentityColumn, reading_for, text_hashes
 from tokenmill.parts.transforms import naming_rows, transformed, transforms_for
 from tokenmill.plan.plan import Plan
 from tokenmill.run.resources import usable_cores
-from tokenmill.sources.arrays import mask_array
 from tokenmill.sources.documents import Documents
-from tokenmill.sources.faults import check_bad_rows
+from tokenmill.sources.faults import BadRowLimit
 from tokenmill.sources.rows import Reading
 from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import scramble
 from tokenmill.tables.records import DOCUMENT, Destination, rows_of
-from tokenmill.tokenizer.utf8 import binary_array, text_buffer
+from tokenmill.tokenizer.utf8 import as_binary, binary_array, text_buffer
 from tokenmill.train_tokenizer.trainer import SEPARATOR
 
 #: A piece ends at the first white space after this many bytes.
@@ -95,7 +95,7 @@ class SourceText:
         self._first_units = sum(map(likely_text_bytes, list(self.unread)[:SPREAD]))
         self.likely_size = sum(map(likely_text_bytes, self.unread))  # before any rule
         self._stored: list[tuple[SpilledArray, SpilledArray, SpilledArray]] = []
-        self._units_read = self._bad_rows = 0
+        self._units_read, self._bad_rows = 0, BadRowLimit(self.given)
         self._covered = 0  # of `likely_size`
 
     @property
@@ -110,15 +110,13 @@ class SourceText:
     def pieces(self) -> Iterator[tuple[pa.LargeBinaryArray, np.ndarray]]:
         """Batches of texts, with each one's lot."""
         for data, edges, lots in (map(self._spill.get, stored) for stored in self._stored):
-            buffers = [None, pa.py_buffer(edges), pa.py_buffer(data)]
-            yield pa.Array.from_buffers(pa.large_binary(), len(lots), buffers), lots
+            yield as_binary(data, edges), lots
 
     def _measured(self, unit: Unit, batch: Documents) -> tuple[Documents, dict[str, np.ndarray]]:
         if not len(batch):
             return batch, {}
         hashes = text_hashes(batch.texts)
-        origins = hashes["high"] if batch.origins is None else batch.origins
-        columns = {"length": np.diff(batch.offsets), "hash": hashes, "origin": origins}
+        columns = {"length": np.diff(batch.offsets), "hash": hashes, "origin": batch.origins(hashes.tobytes())}
         with naming_rows(batch, unit):
             return batch, columns | {each.name: each.values(batch) for each in self._columns}
 
@@ -131,7 +129,7 @@ class SourceText:
         self._claims.claim(rows_of(columns | {"document": np.zeros(len(batch), DOCUMENT)}, claiming))
 
         chosen = reached & (kept > 0)
-        data, offsets = text_buffer(batch.texts if chosen.all() else batch.texts.filter(mask_array(chosen)))
+        data, offsets = text_buffer(batch.texts if chosen.all() else batch.texts.filter(arrow_array(chosen)))
         edges = piece_edges(data, offsets)
         owners = np.searchsorted(offsets, edges[:-1], "right") - 1
         luck, seed = np.zeros(len(owners), np.uint64), salt("vocabulary", unit.salt(self._seed))
@@ -150,8 +148,7 @@ class SourceText:
             closing(ordered_map(threads, partial(self._measured, unit), batches, cores + 1)) as measured,
         ):
             for batch, columns in measured:
-                self._bad_rows += batch.tally.dropped["bad_row"]
-                check_bad_rows(unit, batch.tally.bad_rows, self._bad_rows, self.given, batch.members)
+                self._bad_rows.check(unit, batch.tally, batch.members)
                 seen += self._keep(unit, batch, columns, full - self.size) if len(batch) else 0
                 tell(self.size)
                 if self.size >= full:
@@ -266,7 +263,7 @@ def _separated(texts: pa.LargeBinaryArray) -> np.ndarray:
 
 def _set_aside(stock: SourceText) -> list[bytes]:
     first = _unseen_lots(stock)
-    return [text for texts, lots in stock.pieces() for text in texts.filter(mask_array(lots < first)).to_pylist()]
+    return [text for texts, lots in stock.pieces() for text in texts.filter(arrow_array(lots < first)).to_pylist()]
 
 
 def _write(
@@ -280,9 +277,9 @@ def _write(
         times = _times(stock, quota)
         sizes[stock] = int(times @ stock.lots)
         for texts, lots in stock.pieces():
-            seen |= doubtful.intersection(texts.filter(mask_array(times[lots] > 0)).to_pylist())
+            seen |= doubtful.intersection(texts.filter(arrow_array(times[lots] > 0)).to_pylist())
             for turn in range(times[lots].max(initial=0)):
-                file.write(spellings.sub(SEPARATOR, _separated(texts.filter(mask_array(times[lots] > turn))).data))
+                file.write(spellings.sub(SEPARATOR, _separated(texts.filter(arrow_array(times[lots] > turn))).data))
             tell("Drawing the sample", file.tell(), sum(stocks.values()))
     return {
         stock.source: SourceSample(sizes[stock], [text.decode() for text in own if text not in seen])

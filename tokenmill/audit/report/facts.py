@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tokenmill.filters import MEANINGS, RULES
 from tokenmill.format.manifest import (
-    BY_RULES,
-    MEANINGS,
     EvaluationRecord,
     Manifest,
     SourceRecord,
@@ -52,7 +51,7 @@ def used(source: SourceRecord) -> str:
         return "none"
     # No rule has judged the unused rows, so as many of them are taken to be usable as of the others.
     unused, kept = source["dropped"].get("unused", 0), sum(source["kept"].values())
-    judged = kept + sum(source["dropped"].get(reason, 0) for reason in BY_RULES if reason != "served")
+    judged = kept + sum(source["dropped"].get(rule.reason, 0) for rule in RULES if rule.reason != "served")
     share = chosen / (chosen + unused * kept / judged)
     whole = source.get("read_whole", source["asked"] is None)
     if whole and share == 1:

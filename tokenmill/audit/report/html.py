@@ -16,7 +16,8 @@ from markupsafe import Markup, escape
 
 from tokenmill.audit.report import chart, facts
 from tokenmill.audit.terminal import LEGEND, TRAINED
-from tokenmill.format.manifest import MEANINGS, Manifest, ThresholdRecord
+from tokenmill.filters import MEANINGS
+from tokenmill.format.manifest import Manifest, ThresholdRecord
 from tokenmill.format.text import clipped, count, percent, place, plural, printable, size
 
 # The page is for people, so long lists end with a count of the rest. The manifest holds them whole.

@@ -1,6 +1,5 @@
 """`tokenmill find`: the documents that hold a text, and the steps at which a run reads it."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from tokenmill.audit.tracing.traced import addresses_of, as_ranges
 from tokenmill.errors import TokenmillError
 from tokenmill.format.splits import SplitReader
 from tokenmill.format.text import place, plural
+from tokenmill.run.resources import usable_cores
 
 DEFAULT_LIMIT = 20
 MOST_THREADS = 8
@@ -127,7 +127,7 @@ def find(
         for files in builds:
             search = Search(files, text)
             for split in (SplitReader(files, name) for name in sorted(files.manifest["splits"], key="train".__ne__)):
-                with closing(search.in_split(split, min(os.cpu_count() or 1, MOST_THREADS))) as found:
+                with closing(search.in_split(split, min(usable_cores(), MOST_THREADS))) as found:
                     own = list(islice(found, limit - len(matches) if limit else None))
                 matches += _matches(split, own, runs, weights is not None)
     return matches

@@ -18,9 +18,8 @@ from tokenmill.inputs.units import Unit
 from tokenmill.parts.columns import Column
 from tokenmill.plan.plan import EvaluationSets, Plan
 from tokenmill.recipe.model import Evaluation
-from tokenmill.recipe.model import Source as Source
 from tokenmill.sources.documents import EXAMPLES_KEPT, Documents
-from tokenmill.sources.faults import check_bad_rows
+from tokenmill.sources.faults import BadRowLimit
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.rows import Reading
 from tokenmill.tokenizer.utf8 import text_buffer
@@ -30,11 +29,10 @@ MAX_EVALUATION_BYTES = 256 << 20
 
 
 def _items(given: Evaluation, units: Sequence[Unit], room: int) -> pa.LargeBinaryArray:
-    batches, bad_rows = [Documents.none()], 0
+    batches, bad_rows = [Documents.none()], BadRowLimit(given)
     for unit in units:
         for batch in read_unit(unit, Reading.of(given)):
-            bad_rows += batch.tally.dropped["bad_row"]
-            check_bad_rows(unit, batch.tally.bad_rows, bad_rows, given, batch.members)
+            bad_rows.check(unit, batch.tally, batch.members)
             batches.append(batch)
             if (room := room - batch.text_bytes) < 0:
                 raise TokenmillError(
@@ -113,6 +111,7 @@ def _column(plan: Plan, source: str) -> OverlapColumn | None:
 
 CONTAMINATED = Rule(
     "contaminated",
+    "shares words with an evaluation set",
     _overlapping,
     _column,
     outranks=True,

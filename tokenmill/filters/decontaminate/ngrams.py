@@ -13,7 +13,7 @@ import pyarrow as pa
 from tokenmill.filters.decontaminate.words import Words, closed_up, holding, words_of
 from tokenmill.filters.scripts import UNSPACED, UNSPACED_ALPHABETS
 from tokenmill.format.arrays import runs
-from tokenmill.sources.arrays import mask_array
+from tokenmill.format.documents import arrow_array
 from tokenmill.sources.documents import ITEM_JOINER
 from tokenmill.tokenizer.utf8 import binary_array, text_buffer
 
@@ -181,7 +181,7 @@ class NgramIndex:
         self._spaced = _WordRuns(words_of(items), own_sets, rows, ngram, np.minimum(ngram, MIN_WORDS))
         self._unspaced, self.sets, checked = None, self._spaced.sets, self._spaced.checked.copy()
         if (chosen := holding(items, UNSPACED)).any():
-            items = items.filter(mask_array(chosen))
+            items = items.filter(arrow_array(chosen))
             scale = np.where(holding(items, UNSPACED_ALPHABETS), LETTERS_IN_A_WORD, 1)
             # A small ngram suits whole clauses. As a count of characters, it would match nearly every text.
             lengths = np.maximum(ngram[chosen], MIN_CHARACTERS) * scale

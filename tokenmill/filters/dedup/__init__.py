@@ -9,7 +9,6 @@ from tokenmill.filters.rule import Candidates, Rule
 from tokenmill.filters.splits import PASSES_MADE
 from tokenmill.parts.columns import Column
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.model import Source as Source
 from tokenmill.sources.documents import Documents
 from tokenmill.tables.hashing import repeats
 
@@ -52,5 +51,5 @@ def _column(plan: Plan, source: str) -> SignatureColumn | None:
     return SignatureColumn() if plan.recipe.similarity else None
 
 
-DUPLICATE = Rule("duplicate", _claimed, outranks=True)
-NEAR_DUPLICATE = Rule("near_duplicate", _near, _column, outranks=True)
+DUPLICATE = Rule("duplicate", "an earlier document has its text", _claimed, outranks=True)
+NEAR_DUPLICATE = Rule("near_duplicate", "an earlier document has most of its text", _near, _column, outranks=True)

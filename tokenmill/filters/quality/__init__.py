@@ -9,7 +9,6 @@ from tokenmill.filters.quality.thresholds import SIGNALS, fails
 from tokenmill.filters.rule import Candidates, Rule
 from tokenmill.parts.columns import Column
 from tokenmill.plan.plan import Plan
-from tokenmill.recipe.model import Source as Source
 from tokenmill.recipe.quality import RULE_SETS, thresholds
 from tokenmill.sources.documents import Documents
 
@@ -36,4 +35,4 @@ def _signals(plan: Plan, source: str) -> SignalsColumn | None:
     return SignalsColumn() if plan.recipe.sources[source].quality else None
 
 
-QUALITY = tuple(Rule(name, partial(_poor, name), _signals) for name in RULE_SETS)
+QUALITY = tuple(Rule(name, f"fails a threshold of {name}", partial(_poor, name), _signals) for name in RULE_SETS)

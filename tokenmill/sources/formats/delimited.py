@@ -18,9 +18,9 @@ import pyarrow.csv
 
 from tokenmill.caller import set_for_now
 from tokenmill.concurrency import with_spare_cores
+from tokenmill.format.documents import arrow_array
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.units import InputFile
-from tokenmill.sources.arrays import mask_array
 from tokenmill.sources.formats.csv_records import (
     DELIMITERS,
     HEADER_LINES,
@@ -189,7 +189,7 @@ class _TableColumns:
         return (self._rows(found) for _, found in batched(records(lines, self._header, check)))
 
     def _may_repeat_header(self, texts: pa.Array) -> bool:
-        short = texts.filter(mask_array(np.diff(text_buffer(texts)[1]) <= self._name_bytes))
+        short = texts.filter(arrow_array(np.diff(text_buffer(texts)[1]) <= self._name_bytes))
         return _as_name(self._name) in map(_as_name, short.unique().to_pylist())
 
     def of_block(self, numbered: tuple[int, pa.Buffer]) -> list[Rows]:

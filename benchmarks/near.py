@@ -23,7 +23,7 @@ from scale import texts_of
 
 from tokenmill.filters.dedup.index import NearIndex
 from tokenmill.filters.dedup.signatures import signatures_of
-from tokenmill.storage.spill import Spill
+from tokenmill.tables.records import Spill
 
 Words = list[str]
 EDGES = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.92)

@@ -28,7 +28,7 @@ from soaking.guards import GUARDS
 from soaking.rounds import ROUND_FAULTS, Settings, play_round
 
 from tests.support.servers import S3Server, wait_for
-from tokenmill.run.resources import usable_cores
+from tokenmill.machine import usable_cores
 from tokenmill.storage.location import Location
 
 #: A run's rounds have the seeds from `seed * ROUNDS_A_SEED` on.

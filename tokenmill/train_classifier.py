@@ -16,10 +16,9 @@ from tokenmill.concurrency import stoppably
 from tokenmill.errors import TokenmillError, needs_clean
 from tokenmill.init.start import draft_sources
 from tokenmill.parts.transforms import transformed, transforms_for
-from tokenmill.plan.classifier import BAD, FASTTEXT, GOOD, LABEL, as_line
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Plan, TrialOptions
-from tokenmill.plan.side_files import upload
+from tokenmill.plan.side_files import BAD, FASTTEXT, GOOD, LABEL, as_line, upload
 from tokenmill.sources.faults import BadRowLimit
 from tokenmill.sources.rows import Reading
 from tokenmill.storage.location import Location, home

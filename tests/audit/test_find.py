@@ -9,7 +9,7 @@ import pytest
 
 import tokenmill
 from tests.support.project import sentences
-from tokenmill.audit.tracing import search
+from tokenmill.audit.tracing import find as search
 from tokenmill.loader import Loader, TokenStore
 
 RELEASED = Path(__file__).parents[1] / "released"

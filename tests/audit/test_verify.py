@@ -9,9 +9,10 @@ import pytest
 import tokenmill
 from tests.audit.builds import KINDS, build, texts, write_jsonl
 from tokenmill import TokenmillError
-from tokenmill.audit import overlap, structure
-from tokenmill.audit import overlap as traits
+from tokenmill.audit import structure
 from tokenmill.audit import verify as module
+from tokenmill.audit import verify as overlap
+from tokenmill.audit import verify as traits
 from tokenmill.audit.verify import verify
 from tokenmill.format import files as checksums
 from tokenmill.format import splits

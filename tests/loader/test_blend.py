@@ -11,7 +11,7 @@ from tokenmill import TokenmillError
 from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.loader import Loader, save_state
 from tokenmill.loader.order import ORDERS
-from tokenmill.loader.sequence import LONGEST_ROUND, BlendSchedule, turns_of
+from tokenmill.loader.schedule import LONGEST_ROUND, BlendSchedule, turns_of
 from tokenmill.loader.served import run_state
 from tokenmill.loader.state import position_in
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tokenmill.mixing import order as interleaving
 from tokenmill.mixing.best_fit import pack_rows
-from tokenmill.storage import spill
 from tokenmill.tables import hashing as hash_set
 from tokenmill.tables import records as sorting
+from tokenmill.tables import records as spill
 from tokenmill.tables.hashing import HASH, DistinctCounter, permutation, repeats, scramble
 from tokenmill.tables.records import DOCUMENT, PADDING, blocks, copies_of
 

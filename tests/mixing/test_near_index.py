@@ -8,10 +8,9 @@ import pytest
 pytest.importorskip("numba")
 from tokenmill.filters.dedup import index
 from tokenmill.filters.dedup import index as buckets
-from tokenmill.filters.dedup.index import NearIndex
-from tokenmill.filters.dedup.kernels import BUCKET
+from tokenmill.filters.dedup.index import BUCKET, NearIndex
 from tokenmill.filters.dedup.signatures import SIGNATURE, signatures_of
-from tokenmill.storage.spill import Spill
+from tokenmill.tables.records import Spill
 from tokenmill.tokenizer.utf8 import binary_array
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import Project, jsonl, sentences
-from tokenmill.packing import gather
+from tokenmill.packing import shards as gather
 from tokenmill.parts import prune
 from tokenmill.run import steps
 from tokenmill.storage.location import Location

@@ -6,8 +6,9 @@ import time
 import pytest
 
 from tests.support.project import sentences
+from tokenmill.cli.console import parse_size
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.parts.prune import parse_age, parse_size
+from tokenmill.parts.prune import parse_age
 from tokenmill.storage.location import scratch_folder
 
 
@@ -68,7 +69,7 @@ with staging_folder(Location("{s3}")) as folder:
 
 def test_ages_and_sizes():
     assert [parse_age(text) for text in ("30d", "12 hours", "1.5W")] == [2_592_000, 43_200, 907_200]
-    assert [parse_size(text) for text in ("50GB", "1 KiB", "2m", "0")] == [50 * 10**9, 1024, 2_000_000, 0]
+    assert [parse_size("--max-size", text) for text in ("50GB", "1 KiB", "2m", "0")] == [50 * 10**9, 1024, 2_000_000, 0]
     with pytest.raises(TokenmillError, match="not an age"):
         parse_age("30")
 

@@ -7,7 +7,7 @@ from tests.support.project import jsonl, sentences
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
 from tokenmill.run import estimate as estimating
-from tokenmill.run import sampling
+from tokenmill.run import estimate as sampling
 
 
 def estimate(recipe):

@@ -124,8 +124,8 @@ def test_a_script_with_no_main_guard_runs_once_and_its_workers_die_with_it(proje
 def test_the_default_follows_the_mask_and_the_container(project, monkeypatch, membership, files, workers):
     for name, text in (files | {"membership": membership}).items():
         project.write(name, text + "\n")
-    monkeypatch.setattr(resources, "CGROUPS", project.folder)
-    monkeypatch.setattr(resources, "MEMBERSHIPS", project.folder / "membership")
+    monkeypatch.setattr("tokenmill.machine.CGROUPS", project.folder)
+    monkeypatch.setattr("tokenmill.machine.MEMBERSHIPS", project.folder / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     monkeypatch.setattr(os, "sysconf", lambda name: 1 << 20)
     assert resources.default_workers() == workers

@@ -265,7 +265,7 @@ def test_names_as_other_programs_write_them(project):
 
 @pytest.mark.parametrize("name", BOTH)
 def test_an_archive_is_estimated_from_its_head(project, monkeypatch, name):
-    monkeypatch.setattr("tokenmill.run.sampling.FILE_TEXT_BYTES", 300_000)
+    monkeypatch.setattr("tokenmill.run.estimate.FILE_TEXT_BYTES", 300_000)
     monkeypatch.setattr(compression, "INPUT_BYTES", 4000)
     monkeypatch.setattr("tokenmill.sources.read.BATCH_BYTES", 50_000)
     rows = sentences(10_000)

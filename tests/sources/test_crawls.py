@@ -11,7 +11,7 @@ import tokenmill
 from tests.support.crawls import crawl, page, record, request, response
 from tests.support.hub import parquet
 from tests.support.project import Built, sentences
-from tokenmill.parts import crawls
+from tokenmill.parts import transforms as crawls
 from tokenmill.plan import side_files
 from tokenmill.run import resources
 from tokenmill.sources import pages

@@ -16,7 +16,7 @@ from tokenmill.audit.verify import verify
 from tokenmill.errors import TransientError
 from tokenmill.exports.export import export
 from tokenmill.format import files
-from tokenmill.format import integrity as belonging
+from tokenmill.format import output as belonging
 from tokenmill.loader import Loader, TokenStore
 from tokenmill.packing.publish import tidy
 from tokenmill.parts import prune

@@ -159,10 +159,10 @@ def test_refusals(project, train, keys, words):
 
 @pytest.mark.parametrize(("typed", "expected"), [("500MB", 5e8), ("1.5 gb", 1.5e9), ("2MiB", 2 << 20), ("30k", 3e4)])
 def test_sizes(project, typed, expected):
-    from tokenmill.cli.train import parse_size
+    from tokenmill.cli.console import parse_size
 
-    assert parse_size(typed) == expected
-    assert all("such as 500MB" in project.error(parse_size, each) for each in ("0", "-1MB", "10%", "1,5GB"))
+    assert parse_size("--sample", typed) == expected
+    assert all("like 500MB" in project.error(parse_size, "--sample", each, 1) for each in ("0", "-1MB", "10%", "1,5GB"))
 
 
 def test_ctrl_c_ends_the_trainer_too(project):

@@ -151,7 +151,7 @@ def test_the_flow_spreads_its_runs_over_dask(project, tune, cluster):
 @pytest.mark.slow
 def test_the_built_in_trainer_scores_bits_for_each_byte(project):
     pytest.importorskip("torch")
-    from tokenmill.tuning.trainer import TrainCommand, train
+    from tokenmill.tuning.trial import TrainCommand, train
 
     chance = random.Random(0)
     coins = ["".join(chance.choices("ab", k=300)) for _ in range(300)]

@@ -19,7 +19,7 @@ from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import Manifest, SourceRecord, Span, Split
 from tokenmill.format.splits import SplitReader
 from tokenmill.format.text import clipped, count, percent, place, plural, size
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 COMPARE_TOKENS = 1 << 22
 LISTED_CHANGES = 40

@@ -6,11 +6,10 @@ import shlex
 from typing import Any
 
 from tokenmill.errors import TokenmillError, raise_together
-from tokenmill.format.files import BuildFiles, find_manifest, open_build
+from tokenmill.format.files import BuildFiles, find_manifest, open_build, resolve
 from tokenmill.format.manifest import LATEST, MANIFEST
 from tokenmill.format.output import Output
 from tokenmill.storage.location import Location
-from tokenmill.storage.pinned.open import resolve
 
 log = logging.getLogger("tokenmill")
 

@@ -9,7 +9,7 @@ from tokenmill.inputs.files import row_ends
 from tokenmill.inputs.stored import InputChanged, check_unchanged, open_bytes
 from tokenmill.inputs.units import InputFile
 from tokenmill.storage.location import Location
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 from tokenmill.storage.retry import describe
 
 BLOCK_BYTES = 4 << 20

@@ -10,7 +10,7 @@ from tokenmill.format.arrays import ranges, runs
 from tokenmill.format.manifest import MANIFEST, sources_of
 from tokenmill.format.provenance import Provenance
 from tokenmill.format.splits import INDEX_BLOCK, Pieces, SplitReader, take
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 
 def _first(wrong: Array) -> int | None:

@@ -22,7 +22,7 @@ from tokenmill.concurrency import setting, ticking
 from tokenmill.format.text import one_line, printable
 
 if TYPE_CHECKING:
-    from tokenmill.storage.pinned.folder import Array
+    from tokenmill.storage.pinned import Array
 
 
 def line(text: str, style: str = "") -> Text:

@@ -11,8 +11,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from tokenmill.chat.conversation import Conversation, NoContent
-from tokenmill.chat.meter import TemplateFault, TemplateRunaway
-from tokenmill.chat.sandbox import Sandbox
+from tokenmill.chat.sandbox import Sandbox, TemplateFault, TemplateRunaway
 
 #: How control tokens are spelled, whether or not the tokenizer has them.
 TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z][A-Z_]{1,40}\]|◁[^◁▷\s]{1,40}▷"

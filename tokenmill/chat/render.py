@@ -10,11 +10,19 @@ from typing import Any, NamedTuple
 
 from tokenmill.chat.anchors import CONTENT, Anchored, Messages, anchored, first_rendering
 from tokenmill.chat.conversation import Conversation
-from tokenmill.chat.meter import Meter, TemplateFault, TemplateRunaway
-from tokenmill.chat.sandbox import NO_MARKS, Sandbox
-from tokenmill.chat.spans import derived_spans, marked_spans, without_untrained_parts
+from tokenmill.chat.sandbox import NO_MARKS, Meter, Sandbox, TemplateFault, TemplateRunaway
+from tokenmill.chat.spans import (
+    ANSWERED,
+    ASKED,
+    TOOLS,
+    Turns,
+    calling,
+    derived_spans,
+    marked_spans,
+    said,
+    without_untrained_parts,
+)
 from tokenmill.chat.template import ChatTemplate
-from tokenmill.chat.turns import ANSWERED, ASKED, TOOLS, Turns, calling, said
 from tokenmill.concurrency import check_stop
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.resolve import Tokenizer

@@ -11,8 +11,7 @@ from tokenmill.errors import BUGS, TokenmillError, redact
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
-from tokenmill.tokenizer.config import read_config
-from tokenmill.tokenizer.locate import CONFIG, TokenizerFiles, locate
+from tokenmill.tokenizer.config import CONFIG, TokenizerFiles, locate, read_config
 from tokenmill.tokenizer.resolve import BYTES, Tokenizer, token_ids
 
 MAX_TEMPLATE_BYTES = 256 << 10

@@ -105,7 +105,7 @@ def tune_mix(
     from tokenmill.storage.location import Location
     from tokenmill.tuning.results import check_target, report_at, write_results
     from tokenmill.tuning.search import mix_search
-    from tokenmill.tuning.trainer import TrainCommand
+    from tokenmill.tuning.trial import TrainCommand
 
     weights, size, written = _target(target or []), _tokens(tokens), Location.of(to)
     check_target(written)

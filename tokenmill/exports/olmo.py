@@ -13,7 +13,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.exports.target import FileSet, Portion
 from tokenmill.format.provenance import Provenance
 from tokenmill.format.text import one_line
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 NAMES = r"(train|val|test)\.(npy|csv\.gz|mask\.npy)"
 HOLDS_MASKS, UNPACKS = True, False

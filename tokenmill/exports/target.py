@@ -18,7 +18,7 @@ from tokenmill.format.files import BuildFiles, check_file
 from tokenmill.format.manifest import MANIFEST
 from tokenmill.format.splits import INDEX_BLOCK, Masks, Pieces, SplitReader, shard_chunks
 from tokenmill.storage.location import Location
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 from tokenmill.storage.s3 import abort_uploads, copy_object, unfinished_uploads
 from tokenmill.storage.sync import TEMPORARY_SUFFIX, owner_is_dead, owner_name
 from tokenmill.storage.writer import FileWriter

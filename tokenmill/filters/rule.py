@@ -10,9 +10,8 @@ import numpy as np
 from tokenmill.parts.columns import AnyColumn, NamedColumns
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.model import Source
-from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import HashSet, widened
-from tokenmill.tables.records import Destination, Table
+from tokenmill.tables.records import Destination, Spill, SpilledArray, Table
 
 if TYPE_CHECKING:
     from tokenmill.filters.dedup.index import NearIndex

@@ -14,13 +14,12 @@ from tokenmill.digest import salt
 from tokenmill.filters.rule import Candidates, Rule
 from tokenmill.parts.columns import Column, NamedColumns
 from tokenmill.parts.transforms import RowFault, call_on_row
-from tokenmill.plan.classifier import probabilities
 from tokenmill.plan.modules import UserCode
 from tokenmill.plan.plan import Plan, sort_column
-from tokenmill.plan.side_files import SideFile
+from tokenmill.plan.side_files import SideFile, probabilities
 from tokenmill.plan.uses import Uses
+from tokenmill.recipe.amounts import parse_rank
 from tokenmill.recipe.model import Source
-from tokenmill.recipe.ranks import parse_rank
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.rows import SORT_KEY, Reading
 from tokenmill.sources.scores import SCORE, exact_scores, has_no_score

@@ -35,8 +35,7 @@ from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
-from tokenmill.tasks.dashboard import Dashboard, slug
-from tokenmill.tasks.outcomes import send_outcomes
+from tokenmill.tasks.dashboard import Dashboard, send_outcomes, slug
 
 POLL_SECONDS = 2.0
 ENDING_SECONDS = 5.0

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tokenmill.concurrency import together
-from tokenmill.storage.pinned.folder import Array, PinnedFile
+from tokenmill.storage.pinned import Array, PinnedFile
 
 T = TypeVar("T")
 REMOTE_FILES_AT_ONCE = 8

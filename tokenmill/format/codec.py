@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

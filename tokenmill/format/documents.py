@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.format.splits import Masks, SplitReader
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 
 def arrow_array(values: Array, valid: Array | None = None) -> pa.Array:

@@ -11,11 +11,12 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.format.arrays import StoredArray, each_file, ranges
-from tokenmill.format.integrity import CHEAP_BYTES
 from tokenmill.format.manifest import LATEST, MANIFEST, Split, parse_manifest
-from tokenmill.storage.location import SAMPLE_BYTES, sample_spans
-from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder, VersionCheck, replaced
-from tokenmill.storage.pinned.open import open_folder, resolve
+from tokenmill.format.output import CHEAP_BYTES
+from tokenmill.storage.location import SAMPLE_BYTES, Location, is_url, sample_spans
+from tokenmill.storage.pinned import Array, PinnedFile, PinnedFolder, VersionCheck, replaced
+from tokenmill.storage.pinned.disk import DiskFolder
+from tokenmill.storage.pinned.remote import RemoteFolder
 
 #: As a `spread`, it keeps a sample's ranges out of a remote file's cache.
 _SCATTERED = 1 << 62
@@ -227,3 +228,14 @@ def checked_chunks(build: BuildFiles, name: str, sha256: str) -> Iterator[Array]
 def check_file(build: BuildFiles, name: str, on_bytes: Callable[[int], None] = lambda _: None) -> None:
     for chunk in checked_chunks(build, name, build.manifest["files"][name]["sha256"]):
         on_bytes(len(chunk))
+
+
+def resolve(path: str | os.PathLike[str]) -> str:
+    """A URL as given, or an absolute path, so that a later change of directory does no harm."""
+    if not isinstance(path, str | os.PathLike):
+        raise TokenmillError(f"expected the path or URL of a build, and got {type(path).__name__}.")
+    return Location.of(path).url
+
+
+def open_folder(url: str, sharers: int = 1) -> PinnedFolder:
+    return RemoteFolder(url) if is_url(url) else DiskFolder(url, sharers)

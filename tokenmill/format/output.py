@@ -1,14 +1,19 @@
-"""Where a build goes, and what is there now."""
+"""Where a build goes, and whether the files there now are their manifest's.
 
+On S3 a published file is labelled with its SHA-256, which settles it. Other files, and copies that lost the label,
+are judged by their bytes: all of them where that is cheap, and otherwise a sample.
+"""
+
+import hashlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
+from tokenmill.concurrency import check_stop, in_parallel
 from tokenmill.errors import TokenmillError
-from tokenmill.format.integrity import holds_its_files
 from tokenmill.format.manifest import (
     CHAT_TEMPLATE,
     FORMAT,
@@ -20,7 +25,9 @@ from tokenmill.format.manifest import (
     Manifest,
     parse_manifest,
 )
-from tokenmill.storage.location import Location
+from tokenmill.storage.location import SAMPLE_BYTES, Location, modified_at, sample_of
+from tokenmill.storage.s3 import size_and_label
+from tokenmill.storage.writer import StoredFile
 
 _PLACEHOLDER = re.compile(r"\{(date|id)\}")
 BUILD_FILE = re.compile(
@@ -93,3 +100,50 @@ class Output:
                 f"{folder} holds {', '.join(names[:5])}, which no tokenmill build wrote. "
                 "Choose another output, or pass --overwrite to replace them."
             )
+
+
+#: Files that together hold no more than this are hashed whole.
+CHEAP_BYTES = 16 << 20
+
+
+def take_samples(files: Iterable[tuple[Location, StoredFile]]) -> dict[str, str]:
+    """A manifest's `samples`. A file no larger than a sample needs none."""
+    large = {file["sha256"]: (at, file["bytes"]) for at, file in files if file["bytes"] > SAMPLE_BYTES}
+    return dict(zip(large, in_parallel(lambda each: sample_of(*each), large.values()), strict=True))
+
+
+def _sha256(location: Location, size: int) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, size, CHEAP_BYTES):
+        check_stop()
+        digest.update(location.read(start, min(start + CHEAP_BYTES, size)))
+    return digest.hexdigest()
+
+
+def belongs(location: Location, file: StoredFile, samples: Mapping[str, str] | None = None) -> bool:
+    """Tell whether a file is the one that a manifest lists.
+
+    Without `samples`, the answer is certain. With them, a large file that has none gets the benefit of the doubt.
+    """
+    size, label = (size_and_label(location) if location.is_s3 else (location.size(), None)) or (None, None)
+    if size != file["bytes"]:
+        return False
+    if label:
+        return label == file["sha256"]
+    if samples is None or size <= SAMPLE_BYTES:
+        return _sha256(location, size) == file["sha256"]
+    return file["sha256"] not in samples or sample_of(location, size) == samples[file["sha256"]]
+
+
+def holds_its_files(folder: Location, manifest: Manifest) -> bool:
+    """A file that is newer than the manifest is read whole, which costs less than building it again."""
+    entries, files = folder.entries(), manifest["files"]
+    if any(name not in entries or entries[name]["size"] != file["bytes"] for name, file in files.items()):
+        return False
+    cheap, published = sum(file["bytes"] for file in files.values()) <= CHEAP_BYTES, modified_at(entries[MANIFEST])
+
+    def is_own(name: str) -> bool:
+        whole = cheap or modified_at(entries[name]) > published
+        return belongs(folder / name, files[name], None if whole else manifest.get("samples", {}))
+
+    return all(in_parallel(is_own, files, 4 if folder.is_local else 16))

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from tokenmill.errors import TokenmillError
 from tokenmill.format.files import BuildFiles
 from tokenmill.format.splits import INDEX_BLOCK
-from tokenmill.storage.pinned.folder import PinnedFile
+from tokenmill.storage.pinned import PinnedFile
 
 
 class _Seekable(io.RawIOBase):

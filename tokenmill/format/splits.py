@@ -17,7 +17,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.format.arrays import StoredArray, runs
 from tokenmill.format.files import BuildFiles, checked_chunks
 from tokenmill.format.manifest import PIECE, Shard
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 MASK_SUFFIX = ".mask.bin"
 

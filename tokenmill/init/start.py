@@ -19,9 +19,8 @@ from tokenmill.format.text import plural
 from tokenmill.init.columns import REPLIES_ONLY, guess_of
 from tokenmill.init.draft import Draft, DraftSource, recipe_text, some
 from tokenmill.init.files import ending, family, file_sources
-from tokenmill.inputs.card import offered
 from tokenmill.inputs.folders import HELD_OUT, TRAINING, is_held_out, is_note
-from tokenmill.inputs.hub import commit_of, list_hub
+from tokenmill.inputs.hub import commit_of, list_hub, offered
 from tokenmill.inputs.units import kind_of
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options, TrialOptions

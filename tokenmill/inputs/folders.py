@@ -10,7 +10,7 @@ from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs.units import ARCHIVES, COMPRESSIONS, InputFile, kind_of
 from tokenmill.storage.location import Location
-from tokenmill.tokenizer.locate import ADDED, CONFIG, FILE, SPECIAL_MAP
+from tokenmill.tokenizer.config import ADDED, CONFIG, FILE, SPECIAL_MAP
 
 STATE, INFO, SPLITS = DATASET_NOTES = ("state.json", "dataset_info.json", "dataset_dict.json")
 _LEFT_BY_MAP = re.compile(r"cache-[^/]*\.arrow")

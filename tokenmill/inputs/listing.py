@@ -10,6 +10,7 @@ from glob import has_magic, iglob
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError
 from tokenmill.format.manifest import LATEST, MANIFEST
+from tokenmill.inputs.files import check_local_file, is_quick_to_check, may_be_misnamed
 from tokenmill.inputs.folders import (
     INFO,
     SPLITS,
@@ -23,7 +24,6 @@ from tokenmill.inputs.folders import (
     stray_files,
     tokenizer_files_among,
 )
-from tokenmill.inputs.signatures import check_local_file, is_quick_to_check, may_be_misnamed
 from tokenmill.inputs.units import ARCHIVES, BUILD, InputFile, kind_of
 from tokenmill.inputs.web import local_identity, look_up, remote_identity
 from tokenmill.recipe.model import Input

@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.errors import TokenmillError
 from tokenmill.format.arrays import SortedTable, runs
 from tokenmill.loader.stream import ServedTokens
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.format.files import resolve
 from tokenmill.loader.delivery import find_device
 from tokenmill.storage.location import Location, is_url
-from tokenmill.storage.pinned.open import resolve
 from tokenmill.storage.sync import replacing
 
 

@@ -24,11 +24,10 @@ from tokenmill.loader.order import ORDERS, WindowOrder
 from tokenmill.loader.processes import DataWorker, Ranks, WorkerBoard, data_worker, find_rank, of_group, refuse_wrappers
 from tokenmill.loader.ranges import listed, merged
 from tokenmill.loader.raw import token_dtype
-from tokenmill.loader.schedule import Schedule, ServedWindow
-from tokenmill.loader.sequence import BlendSchedule, WindowSequence
+from tokenmill.loader.schedule import BlendSchedule, Schedule, ServedWindow, WindowSequence
 from tokenmill.loader.state import RunPosition, build_states, position_in, position_of, read_state, state_of
 from tokenmill.loader.stream import ServedTokens, StreamRequest
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 log = logging.getLogger("tokenmill")
 

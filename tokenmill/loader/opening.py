@@ -11,16 +11,15 @@ from numbers import Real
 from typing import Any
 
 from tokenmill.errors import TokenmillError, suggest
-from tokenmill.format.files import BuildFiles, find_manifest, no_build
+from tokenmill.format.files import BuildFiles, find_manifest, no_build, open_folder, resolve
 from tokenmill.format.manifest import FORMAT, LATEST, MANIFEST
 from tokenmill.format.output import Output
 from tokenmill.loader import raw
 from tokenmill.loader.ranges import listed, merged
-from tokenmill.loader.sequence import LONGEST_ROUND, turns_of
+from tokenmill.loader.schedule import LONGEST_ROUND, turns_of
 from tokenmill.loader.stream import ServedTokens, StreamRequest, build_stream
 from tokenmill.storage.location import Location
-from tokenmill.storage.pinned.folder import Array
-from tokenmill.storage.pinned.open import open_folder, resolve
+from tokenmill.storage.pinned import Array
 
 # A training machine has no YAML parser. The key starts a line, or is quoted as in JSON.
 _OUTPUT_KEY = re.compile(

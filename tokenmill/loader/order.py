@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 _ROUNDS = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 #: Past the end of any run, and far enough from the end of int64.
 FAR = 1 << 62

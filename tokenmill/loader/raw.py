@@ -13,7 +13,7 @@ from tokenmill.format.arrays import MemoryFile, StoredArray, each_file
 from tokenmill.loader.checkpoint import saving
 from tokenmill.loader.order import hashed, permuted
 from tokenmill.loader.stream import ServedTokens
-from tokenmill.storage.pinned.folder import Array, PinnedFile, PinnedFolder
+from tokenmill.storage.pinned import Array, PinnedFile, PinnedFolder
 
 SUFFIXES = (".bin", ".npy", ".ds")
 _NOT_TOKENS = (".offsets.bin", ".origins.bin", ".sources.bin", ".pieces.bin", ".piece_order.bin")

@@ -18,7 +18,7 @@ from tokenmill.loader.checkpoint import MOST_HEADER_BYTES, read_outline
 from tokenmill.loader.order import WindowOrder
 from tokenmill.loader.state import build_states, damaged_state
 from tokenmill.storage.location import Location
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 _WINDOW_BLOCK = 1 << 16
 _AS_JSON = "json.dump(loader.state_dict(), file)"

@@ -10,11 +10,11 @@ from typing import Any, NotRequired, Self, TypedDict, cast
 import numpy as np
 
 from tokenmill.errors import TokenmillError, redact
-from tokenmill.format.shape import misshapen
+from tokenmill.format.manifest import misshapen
 from tokenmill.loader.order import ORDERS
 from tokenmill.loader.ranges import FAR, merged
 from tokenmill.loader.stream import ServedTokens
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 log = logging.getLogger("tokenmill")
 

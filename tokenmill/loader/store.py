@@ -18,7 +18,7 @@ from tokenmill.format.files import BuildFiles, find_manifest, no_build, pin_size
 from tokenmill.format.manifest import MANIFEST, PIECE, TOKENSTORE_FIELDS, TOKENSTORE_FORMAT
 from tokenmill.format.splits import Masks, masks_of
 from tokenmill.loader.opening import unless_recipe
-from tokenmill.storage.pinned.folder import Array, PinnedFolder
+from tokenmill.storage.pinned import Array, PinnedFolder
 
 _TOKENIZER = "tokenizer.json"
 

@@ -12,7 +12,7 @@ from tokenmill.format.files import BuildFiles
 from tokenmill.format.manifest import PIECE, Span
 from tokenmill.format.splits import DocumentSources, Masks, SplitReader, masks_of, take
 from tokenmill.loader.ranges import merged
-from tokenmill.storage.pinned.folder import Array, PinnedFolder
+from tokenmill.storage.pinned import Array, PinnedFolder
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,11 @@ from tokenmill.filters.rule import Claims
 from tokenmill.filters.score import TIMES, ScoreColumn, SortKeyColumn, lack_a_number, ranked
 from tokenmill.filters.splits import CARRIED, PASSES_MADE, SERVED, GroupColumn
 from tokenmill.inputs.units import ARCHIVES, Unit
-from tokenmill.mixing.groups import groups_first
 from tokenmill.mixing.history import History
 from tokenmill.mixing.layout import ChosenDocuments, InputTable, allowed_tokens, later_epochs, tokens_of
 from tokenmill.mixing.ledger import Ledger
 from tokenmill.mixing.passes import DocumentKeys, addresses
-from tokenmill.mixing.stream import document_stream
+from tokenmill.mixing.stream import document_stream, groups_first
 from tokenmill.mixing.supply import SourceParts, parts_of
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.columns import IdentityColumn, NamedColumns
@@ -32,8 +31,16 @@ from tokenmill.parts.notes import PartNotes
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import SourceBudget
 from tokenmill.sources.faults import describe_places
-from tokenmill.storage.spill import Spill
-from tokenmill.tables.records import DOCUMENT, Destination, Table, UntakenDocuments, reaching, rows_of, with_own_columns
+from tokenmill.tables.records import (
+    DOCUMENT,
+    Destination,
+    Spill,
+    Table,
+    UntakenDocuments,
+    reaching,
+    rows_of,
+    with_own_columns,
+)
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,8 @@ from tokenmill.plan.earlier import EarlierBuild
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.arrays import stored_numbers
 from tokenmill.storage.location import Location
-from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import widened
-from tokenmill.tables.records import reaching
+from tokenmill.tables.records import Spill, SpilledArray, reaching
 from tokenmill.tokenizer.utf8 import binary_array
 
 READ_TOKENS = 2 << 20

@@ -18,9 +18,8 @@ from tokenmill.mixing.passes import file_address
 from tokenmill.mixing.stream import shuffled_order
 from tokenmill.mixing.supply import SourceParts
 from tokenmill.parts.job import Part
-from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import permutation
-from tokenmill.tables.records import Table, rows_of, source_order
+from tokenmill.tables.records import Spill, SpilledArray, Table, rows_of, source_order
 
 
 class _Numbered(NamedTuple):

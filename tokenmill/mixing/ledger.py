@@ -17,9 +17,9 @@ from tokenmill.format.manifest import NoteRecord, ThresholdRecord
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.mixing.ranking import Ranking
 from tokenmill.parts.job import Part
+from tokenmill.recipe.amounts import parse_rank
 from tokenmill.recipe.model import Source
 from tokenmill.recipe.quality import RULE_SETS, Threshold, thresholds
-from tokenmill.recipe.ranks import parse_rank
 from tokenmill.sources.documents import BAD_ROWS_LISTED, EXAMPLES_KEPT
 from tokenmill.sources.faults import describe_places
 from tokenmill.tables.hashing import DistinctCounter

@@ -22,10 +22,11 @@ from tokenmill.mixing.layout import ChosenDocuments, SpanDocuments, tokens_of
 from tokenmill.mixing.stream import shuffled_order
 from tokenmill.recipe.model import Recipe
 from tokenmill.sources.scores import sort_keys
-from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import permutation
 from tokenmill.tables.records import (
     DOCUMENT,
+    Spill,
+    SpilledArray,
     Table,
     ends,
     joined,

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.digest import salt
-from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import found_at, scramble, widened
-from tokenmill.tables.records import sorted_by_key
+from tokenmill.tables.records import Spill, SpilledArray, sorted_by_key
 
 #: One record of `served.bin`.
 PASSES = np.dtype([("high", "<u8"), ("low", "<u8"), ("passes", "<u4")])

@@ -21,8 +21,7 @@ from tokenmill.mixing.supply import Demand, Shortfall, SourceParts
 from tokenmill.plan.plan import Plan
 from tokenmill.recipe.curriculum import SourceBudget
 from tokenmill.recipe.quality import RULE_SETS
-from tokenmill.storage.spill import Spill
-from tokenmill.tables.records import Destination
+from tokenmill.tables.records import Destination, Spill
 
 _HELD = Destination.val, Destination.test
 

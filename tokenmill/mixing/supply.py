@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from tokenmill.mixing.groups import LOOKED_AT
 from tokenmill.mixing.history import History, likely_served
+from tokenmill.mixing.stream import LOOKED_AT
 from tokenmill.parts.job import Part
 from tokenmill.parts.waves import Wave
 from tokenmill.plan.plan import Plan

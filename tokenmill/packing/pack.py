@@ -23,10 +23,9 @@ from tokenmill.parts.job import Part
 from tokenmill.plan.earlier import EarlierBuild
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
-from tokenmill.storage.pinned.folder import Array
-from tokenmill.storage.spill import Spill, SpilledArray
+from tokenmill.storage.pinned import Array
 from tokenmill.storage.writer import StoredFile, staged
-from tokenmill.tables.records import PADDING, blocks, copies_of, ends, token_count, tokens_by_part
+from tokenmill.tables.records import PADDING, Spill, SpilledArray, blocks, copies_of, ends, token_count, tokens_by_part
 
 #: A job writes whole shards, and at least this many tokens.
 JOB_TOKENS = 32 << 20

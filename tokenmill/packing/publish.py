@@ -13,9 +13,8 @@ from typing import Any
 
 from tokenmill.concurrency import STOP, Threads, in_parallel, result_of
 from tokenmill.errors import TokenmillError, TransientError
-from tokenmill.format.integrity import belongs, take_samples
 from tokenmill.format.manifest import FORMAT, FORMAT_VERSION, LATEST, MANIFEST, Manifest, parse_manifest
-from tokenmill.format.output import BUILD_FILE, OPTIONAL_FILES, Output, owned_files
+from tokenmill.format.output import BUILD_FILE, OPTIONAL_FILES, Output, belongs, owned_files, take_samples
 from tokenmill.storage.location import Location
 from tokenmill.storage.s3 import copy_object, size_and_label
 from tokenmill.storage.staging import (

@@ -15,9 +15,8 @@ from tokenmill.mixing.layout import InputTable, Layout, SpanDocuments
 from tokenmill.parts.cache import PartCache
 from tokenmill.plan.plan import Plan
 from tokenmill.storage.location import Location
-from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.storage.writer import FileWriter, StoredFile
-from tokenmill.tables.records import PADDING, ends, joined
+from tokenmill.tables.records import PADDING, Spill, SpilledArray, ends, joined
 from tokenmill.tokenizer.utf8 import as_binary, binary_array, text_buffer
 
 ROW_GROUP_DOCUMENTS = 1 << 17

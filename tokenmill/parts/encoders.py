@@ -9,8 +9,8 @@ from tokenmill.digest import salt
 from tokenmill.format.documents import copy_runs
 from tokenmill.inputs.units import Unit
 from tokenmill.parts.notes import text_notes
-from tokenmill.plan.markers import Markers
 from tokenmill.plan.plan import Plan
+from tokenmill.plan.tools import Markers
 from tokenmill.recipe.amounts import share_of
 from tokenmill.sources.documents import Documents, Tally
 from tokenmill.sources.ids import TRAINED

@@ -15,11 +15,10 @@ from tokenmill.inputs.hub import list_hub
 from tokenmill.inputs.listing import Listing, list_paths
 from tokenmill.inputs.units import ARCHIVES, BUILD, LANES, InputFile, Unit, cut_units, in_lanes, source_units
 from tokenmill.plan import pinned
-from tokenmill.plan.markers import with_special
 from tokenmill.plan.pinned import MovedInputs
-from tokenmill.plan.plan import Inputs, Options, Plan, SourceTools, attempt, fingerprint
+from tokenmill.plan.plan import Inputs, Options, Plan, attempt, fingerprint
 from tokenmill.plan.replacing import refuse_another_recipes
-from tokenmill.plan.tools import find_tools
+from tokenmill.plan.tools import SourceTools, find_tools, with_special
 from tokenmill.plan.uses import changed
 from tokenmill.plan.warnings import CODES, plan_warnings, refuse_if_strict, stops_among
 from tokenmill.recipe.curriculum import curriculum_of, scaled_for_smoke

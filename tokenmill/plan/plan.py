@@ -12,9 +12,7 @@ from tokenmill.errors import BUGS, TokenmillError, TransientError
 from tokenmill.format.manifest import EvaluationRecord, Manifest
 from tokenmill.format.output import Output
 from tokenmill.inputs.units import ARCHIVES, Unit
-from tokenmill.plan.markers import Markers
-from tokenmill.plan.modules import UserCode
-from tokenmill.plan.side_files import SideFile
+from tokenmill.plan.tools import SourceTools
 from tokenmill.recipe.curriculum import Curriculum
 from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.recipe.model import Input, Recipe, Source
@@ -70,20 +68,6 @@ class Inputs:
         """The formats of its files, with "html" for saved pages."""
         units = self.units + self.validation_units
         return {"html" if file.is_page else file.format for unit in units for file in unit.files}
-
-
-@dataclass(frozen=True)
-class SourceTools:
-    """What a source's keys name besides its data."""
-
-    map: UserCode | None = None
-    scorer: UserCode | SideFile | None = None
-    blocked: tuple[SideFile, ...] = ()
-    markers: Markers | None = None
-
-    @property
-    def side_files(self) -> list[SideFile]:
-        return [each for each in (self.scorer, *self.blocked) if isinstance(each, SideFile)]
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,11 @@ from tokenmill.chat.template import ChatTemplate
 from tokenmill.concurrency import in_parallel
 from tokenmill.errors import TokenmillError, needs_clean
 from tokenmill.format.output import Output
-from tokenmill.plan.classifier import FASTTEXT, check_model
 from tokenmill.plan.domains import domain_hashes
-from tokenmill.plan.markers import check_pieces_join
 from tokenmill.plan.modules import UserCode
-from tokenmill.plan.plan import Inputs, SourceTools, attempt, sort_column
-from tokenmill.plan.side_files import SideFile
+from tokenmill.plan.plan import Inputs, attempt, sort_column
+from tokenmill.plan.side_files import FASTTEXT, SideFile, check_model
+from tokenmill.plan.tools import SourceTools, check_pieces_join
 from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.chats import conversation_columns
 from tokenmill.sources.read import check_columns, head_of

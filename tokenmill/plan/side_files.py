@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from shutil import copyfileobj
-from typing import IO
+from typing import IO, Any
 
 from tokenmill.digest import digest
-from tokenmill.errors import TokenmillError, redact
+from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.inputs.stored import open_bytes
 from tokenmill.inputs.units import InputFile
 from tokenmill.inputs.web import look_up
@@ -93,3 +95,42 @@ def model_file(typed: str, revision: str | None, location: Location, cache: Loca
     if not isinstance(path := try_to_load_from_cache(repo, name, revision=revision), str):
         path = hf_hub_download(repo, name, revision=revision)
     return SideFile(state_of(f"file {path}"), typed, path, cache)
+
+
+FASTTEXT = "fasttext-community"
+LABEL = "__label__"
+GOOD, BAD = "good", "bad"
+
+
+def as_line(text: str) -> str:
+    """Put a text on one line, with no word that fastText would take for a label or for the line's end."""
+    return " ".join(text.replace("\0", " ").split()).replace(LABEL, "_label_").replace("</s>", "<_s>")
+
+
+@lru_cache(2)
+def _model(file: SideFile) -> Any:
+    import fasttext
+
+    try:
+        return fasttext.load_model(file.local_path())
+    except ValueError:
+        raise TokenmillError(f"score: {file.name} is no fastText model. Name its .bin or .ftz file.") from None
+
+
+def _label(file: SideFile, typed: str | None) -> str:
+    labels = {each.removeprefix(LABEL): each for each in _model(file).get_labels()}
+    if (wanted := (typed or GOOD).removeprefix(LABEL)) not in labels:
+        lack = f'has no label "{typed}"' if typed else "needs the label whose probability is the score"
+        raise TokenmillError(f"score: {file.name} {lack}. {suggest(wanted, list(labels)[:200])}")
+    return labels[wanted]
+
+
+def check_model(file: SideFile, label: str | None) -> None:
+    _label(file, label)
+    _model.cache_clear()  # the workers load their own
+
+
+def probabilities(file: SideFile, label: str | None, texts: Iterable[str]) -> list[float]:
+    model, wanted = _model(file), _label(file, label)
+    predictions = (dict(zip(*model.predict(as_line(text), k=-1), strict=True)) for text in texts)
+    return [min(each.get(wanted, 0.0), 1.0) for each in predictions]

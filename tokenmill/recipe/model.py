@@ -11,9 +11,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, StrictBool, TypeAdapter
 
 from tokenmill.errors import suggest
-from tokenmill.recipe.amounts import ALL, is_share, parse_amount, parse_count, parse_ramp
+from tokenmill.recipe.amounts import ALL, is_share, parse_amount, parse_count, parse_ramp, parse_rank, parse_repeats
 from tokenmill.recipe.quality import Overrides, parse_languages, parse_quality
-from tokenmill.recipe.ranks import parse_rank, parse_repeats
 from tokenmill.recipe.where import parse_comparison
 
 MAX_ROW_TOKENS = 1 << 24

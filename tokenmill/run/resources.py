@@ -1,18 +1,16 @@
 """Own what a run starts and must stop: its threads and processes, its cluster and its staging folder."""
 
-import math
-import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from threading import Lock
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tokenmill.concurrency import STOP, Cores, Threads, Workers, setting
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.inputs.stored import forget_copies
+from tokenmill.machine import usable_cores, usable_memory
 from tokenmill.plan.plan import Plan
 from tokenmill.run.processes import ProcessWorkers
 from tokenmill.storage.location import Location
@@ -23,43 +21,9 @@ if TYPE_CHECKING:
     from tokenmill.run.cluster import Cluster
 
 
-CGROUPS = Path("/sys/fs/cgroup")
-MEMBERSHIPS = Path("/proc/self/cgroup")
 #: What docs/building.md states, and the benchmarks hold against.
 WORKER_BYTES = 500 * 10**6
 BUILDER_BYTES = 300 * 10**6
-
-
-def _folders(controller: str) -> Iterator[Path]:
-    """Yield this process's cgroup and those above it, in version 2 and in version 1. A limit on any of them holds."""
-    with suppress(OSError):
-        for line in MEMBERSHIPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                yield from (CGROUPS / (controllers and controller) / each for each in (own, *own.parents))
-
-
-def _numbers(folder: Path, *names: str) -> list[int]:
-    """Read a cgroup's limits. There are none where a file is absent, or says "max" or -1."""
-    with suppress(OSError, ValueError):
-        if min(numbers := [int(word) for name in names for word in (folder / name).read_text().split()]) > 0:
-            return numbers
-    return []
-
-
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = (
-        _numbers(at, "cpu.max") or _numbers(at, "cpu.cfs_quota_us", "cpu.cfs_period_us") for at in _folders("cpu")
-    )
-    return min([allowed, *(math.ceil(quota / period) for quota, period in filter(None, quotas))])
-
-
-def usable_memory() -> int:
-    names = "memory.max", "memory.high", "memory.limit_in_bytes"
-    limits = [limit for at in _folders("memory") for name in names for limit in _numbers(at, name)]
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
 
 
 def default_workers() -> int:

@@ -19,10 +19,9 @@ from tokenmill.mixing.layout import Layout
 from tokenmill.mixing.ledger import JUST_DROPPED
 from tokenmill.mixing.select import choose
 from tokenmill.mixing.supply import Shortfall, SourceParts, first_demand
-from tokenmill.packing.excerpts import cached_tokens, excerpts
 from tokenmill.packing.pack import PackedSplit, carry_split, pack_split
 from tokenmill.packing.publish import finish_swap, swap_in, tidy
-from tokenmill.packing.record import make_manifest
+from tokenmill.packing.record import cached_tokens, excerpts, make_manifest
 from tokenmill.parts.cache import DamagedPart, PartCache
 from tokenmill.parts.prune import clear_leftovers
 from tokenmill.plan.plan import Plan

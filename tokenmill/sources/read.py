@@ -13,8 +13,8 @@ import pyarrow as pa
 from tokenmill.concurrency import Threads, check_stop, ordered_map
 from tokenmill.errors import TokenmillError, suggest
 from tokenmill.inputs.archives import members
+from tokenmill.inputs.files import MisnamedFile
 from tokenmill.inputs.folders import path_values
-from tokenmill.inputs.signatures import MisnamedFile
 from tokenmill.inputs.stored import check_unchanged
 from tokenmill.inputs.units import ARCHIVES, InputFile, Unit
 from tokenmill.recipe.where import Comparison

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tokenmill.storage.spill import Spill, SpilledArray
+from tokenmill.tables.records import Spill, SpilledArray
 
 #: A text's 128-bit hash.
 HASH = np.dtype([("high", "<u8"), ("low", "<u8")])

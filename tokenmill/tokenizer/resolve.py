@@ -11,9 +11,8 @@ import orjson
 from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.tokenizer import config as traits
-from tokenmill.tokenizer.config import TokenizerConfig, missing_tokens, read_config
-from tokenmill.tokenizer.locate import FILE as FILE
-from tokenmill.tokenizer.locate import locate, not_a_tokenizer
+from tokenmill.tokenizer.config import FILE as FILE
+from tokenmill.tokenizer.config import TokenizerConfig, locate, missing_tokens, not_a_tokenizer, read_config
 
 BYTES = "bytes"
 _NOT_TOKENS = ("auto", "default", "bos", "eos")

@@ -21,16 +21,15 @@ from tokenmill.filters.rule import Claims
 from tokenmill.filters.score import SortKeyColumn
 from tokenmill.format.documents import arrow_array
 from tokenmill.inputs.units import RANGE_BYTES, Unit
+from tokenmill.machine import usable_cores
 from tokenmill.parts.columns import IdentityColumn, reading_for, text_hashes
 from tokenmill.parts.transforms import naming_rows, transformed, transforms_for
 from tokenmill.plan.plan import Plan
-from tokenmill.run.resources import usable_cores
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.faults import BadRowLimit
 from tokenmill.sources.rows import Reading
-from tokenmill.storage.spill import Spill, SpilledArray
 from tokenmill.tables.hashing import scramble
-from tokenmill.tables.records import DOCUMENT, Destination, rows_of
+from tokenmill.tables.records import DOCUMENT, Destination, Spill, SpilledArray, rows_of
 from tokenmill.tokenizer.utf8 import as_binary, binary_array, text_buffer
 from tokenmill.train_tokenizer.trainer import SEPARATOR
 

@@ -16,7 +16,7 @@ from tokenmill.plan.warnings import plan_warnings
 from tokenmill.recipe.load import RecipeLike
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.storage.location import Location
-from tokenmill.tokenizer.locate import FILE
+from tokenmill.tokenizer.config import FILE
 from tokenmill.tokenizer.reference import Reference, plain_definition
 from tokenmill.tokenizer.resolve import BYTES, resolve_tokenizer
 from tokenmill.train_tokenizer.sample import Tell, TextSample, draw_sample

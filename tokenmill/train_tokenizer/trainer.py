@@ -20,8 +20,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.format.output import owned_files
 from tokenmill.inputs.folders import TOKENIZER_FILES
 from tokenmill.storage.location import Location
-from tokenmill.tokenizer.config import byte_characters
-from tokenmill.tokenizer.locate import CONFIG, FILE
+from tokenmill.tokenizer.config import CONFIG, FILE, byte_characters
 from tokenmill.tokenizer.resolve import bytes_tokenizer, token_ids
 from tokenmill.tokenizer.utf8 import code_points
 

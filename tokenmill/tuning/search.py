@@ -25,8 +25,7 @@ from tokenmill.run.status import Result
 from tokenmill.storage.location import Location
 from tokenmill.storage.sync import owner_is_dead, owner_name
 from tokenmill.tuning.law import FEWEST_RUNS, MixingLaw
-from tokenmill.tuning.miniature import Miniature, Mix, miniature_of, trial_recipe
-from tokenmill.tuning.trainer import RunFailed, TrainCommand, train
+from tokenmill.tuning.trial import Miniature, Mix, RunFailed, TrainCommand, miniature_of, train, trial_recipe
 
 log = logging.getLogger("tokenmill")
 

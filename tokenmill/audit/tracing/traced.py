@@ -29,7 +29,7 @@ from tokenmill.format.codec import TextCodec
 from tokenmill.format.provenance import Provenance
 from tokenmill.format.splits import SplitReader
 from tokenmill.format.text import clipped, place, plural
-from tokenmill.storage.pinned.folder import Array
+from tokenmill.storage.pinned import Array
 
 
 @dataclass(frozen=True)

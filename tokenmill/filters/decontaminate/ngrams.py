@@ -11,11 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.filters.decontaminate.words import Words, closed_up, holding, words_of
-from tokenmill.filters.scripts import UNSPACED, UNSPACED_ALPHABETS
 from tokenmill.format.arrays import runs
 from tokenmill.format.documents import arrow_array
 from tokenmill.sources.documents import ITEM_JOINER
-from tokenmill.tokenizer.utf8 import binary_array, text_buffer
+from tokenmill.tokenizer.utf8 import UNSPACED, UNSPACED_ALPHABETS, binary_array, text_buffer
 
 #: An item shorter than its set's n-gram must match whole. Below this many words it is too common to mean anything.
 MIN_WORDS = 5

@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.filters.scripts import APOSTROPHES, UNSPACED
 from tokenmill.format.arrays import runs
 from tokenmill.sources.arrays import true_rows
-from tokenmill.tokenizer.utf8 import binary_array, code_points, text_buffer
+from tokenmill.tokenizer.utf8 import APOSTROPHES, UNSPACED, binary_array, code_points, text_buffer
 
 _LEFT_OUT = 0xFF  # UTF-8 never holds this byte
 _PADDING = 8

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import uint32, uint64
 
 from tokenmill.filters.compiled import kernel, signed
-from tokenmill.filters.scripts import APOSTROPHES, UNSPACED
+from tokenmill.tokenizer.utf8 import APOSTROPHES, UNSPACED
 
 #: An entry of the table is a kind, and above it the code point with its case and compatibility form folded.
 LETTER, ALONE, LEFT_OUT, SIGN, SPACE = range(1, 6)

@@ -11,8 +11,7 @@ from typing import IO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.inputs.files import OpenMember, open_stream, stored_head, unpacked_copy
-from tokenmill.inputs.signatures import HEAD_BYTES
+from tokenmill.inputs.files import HEAD_BYTES, OpenMember, open_stream, stored_head, unpacked_copy
 from tokenmill.inputs.stored import Ranges, open_bytes
 from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats.columns import Columns, widest_entry

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.inputs.card import HubSplit, describe_split, remote_name
-from tokenmill.inputs.hub import files_of, parse_pinned
+from tokenmill.inputs.hub import HubSplit, describe_split, files_of, parse_pinned, remote_name
 from tokenmill.inputs.units import InputFile
 from tokenmill.recipe.model import Input
 from tokenmill.sources.formats.columns import Columns

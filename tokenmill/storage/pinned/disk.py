@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.pinned.folder import Array, VersionCheck, replaced
+from tokenmill.storage.pinned import Array, VersionCheck, replaced
 
 #: A page fault can map a whole huge page, so resident memory is counted in regions of that size.
 REGION_BITS = 21

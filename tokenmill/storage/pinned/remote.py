@@ -15,7 +15,7 @@ import numpy as np
 from tokenmill.concurrency import together
 from tokenmill.errors import BUGS, TokenmillError, TransientError
 from tokenmill.storage.location import Location, sample_spans, version_mark
-from tokenmill.storage.pinned.folder import Array, VersionCheck, replaced
+from tokenmill.storage.pinned import Array, VersionCheck, replaced
 from tokenmill.storage.retry import causes, describe, http_date, http_status, is_transient, retrying
 from tokenmill.storage.s3 import size_and_label
 

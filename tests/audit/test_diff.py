@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.audit.builds import STAGES, build, printed, write_jsonl
-from tokenmill.audit import diff as module
+from tokenmill.audit import diff as diff_module
 from tokenmill.audit.diff import diff
 
 
@@ -25,7 +25,7 @@ def test_sharding_changes_no_token(builds):
 
 @pytest.mark.parametrize("shard_tokens", [None, 3000])
 def test_a_new_last_stage_parts_inside_it(tmp_path, monkeypatch, shard_tokens):
-    monkeypatch.setattr(module, "COMPARE_TOKENS", 100)
+    monkeypatch.setattr(diff_module, "COMPARE_TOKENS", 100)
     options = {"validation": {"web": 500}, "test": 0, "shard_tokens": shard_tokens}
     a = build(tmp_path, "a", **options)
     b = build(tmp_path, "b", stages=[STAGES[0], {"name": "anneal", "mix": {"web": 4000, "code": 1000}}], **options)

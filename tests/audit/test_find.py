@@ -9,7 +9,7 @@ import pytest
 
 import tokenmill
 from tests.support.project import sentences
-from tokenmill.audit.tracing import find as search
+from tokenmill.audit.tracing import find
 from tokenmill.loader import Loader, TokenStore
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -18,8 +18,8 @@ SECRET = "SECRET-#-PHRASE"
 
 @pytest.mark.parametrize("keys", [{}, {"packing": {"best_fit": 16}, "shard_tokens": 999}])
 def test_exactly_the_documents_that_hold_the_text_are_found(project, gpt2, monkeypatch, keys):
-    monkeypatch.setattr(search, "SCANNED_TOKENS", 700)
-    monkeypatch.setattr(search, "SCANNED_ROWS", 40)
+    monkeypatch.setattr(find, "SCANNED_TOKENS", 700)
+    monkeypatch.setattr(find, "SCANNED_ROWS", 40)
     chance, words = (
         random.Random(1),
         ["the", " the", "re", " and", "a", "a", "é", "中", "😀", "\n", " ", "Then", "<|endoftext|>"],

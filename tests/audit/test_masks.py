@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import tokenmill
 from tests.audit.builds import build, build_chat, conversation, labelled_documents, printed, write_jsonl
 from tokenmill import TokenmillError
-from tokenmill.audit import terminal as marks
-from tokenmill.audit import verify as masks
+from tokenmill.audit import terminal
+from tokenmill.audit import verify as verify_module
 from tokenmill.audit.diff import diff
 from tokenmill.audit.inspect import inspect
 from tokenmill.audit.tracing.traced import as_text, with_steps
@@ -39,10 +39,10 @@ def decode_bytes(lists):
 def test_stretches_lose_no_character_and_no_text_forges_a_mark(text, data):
     ids = np.frombuffer(text.encode(), np.uint8)
     mask = np.array(data.draw(st.lists(st.booleans(), min_size=len(ids), max_size=len(ids))))
-    parts = marks.stretches(ids, mask, decode_bytes)
+    parts = terminal.stretches(ids, mask, decode_bytes)
     assert "".join(part.text for part in parts) == text
     assert [part.trained for part in parts for _ in range(part.start, part.end)] == mask.tolist()
-    shown = marks.with_marks(parts, brief=False)
+    shown = terminal.with_marks(parts, brief=False)
     assert shown.count("⟦") == shown.count("⟧") == sum(part.trained for part in parts)
 
 
@@ -57,8 +57,8 @@ def test_a_conversation_is_marked_everywhere(chats, kind):
     report = html.unescape((built.path / "report.html").read_text().replace("<mark>", "").replace("</mark>", ""))
     for shown in (inspected, traced):
         assert squeezed(expected_text(row)) in squeezed(shown)
-        assert marks.LEGEND in shown
-    assert marks.LEGEND in report
+        assert terminal.LEGEND in shown
+    assert terminal.LEGEND in report
     assert any(expected_text(each) in report for each in range(80))
 
 
@@ -76,7 +76,7 @@ def test_a_traced_token_says_whether_it_is_trained(chats):
 
 @pytest.mark.parametrize("kind", ["plain", "packed"])
 def test_verify_passes_an_eos_inside_a_conversation(chats, kind, monkeypatch):
-    monkeypatch.setattr(masks, "TOKEN_BLOCK", 251)
+    monkeypatch.setattr(verify_module, "TOKEN_BLOCK", 251)
     built = chats(kind)
     assert any(50256 in ids[:-1] for ids, _ in labelled_documents(built))
     trained = sum(sum(mask) for split in ("train", "val") for _, mask in labelled_documents(built, split))

@@ -10,11 +10,9 @@ import tokenmill
 from tests.audit.builds import KINDS, build, texts, write_jsonl
 from tokenmill import TokenmillError
 from tokenmill.audit import structure
-from tokenmill.audit import verify as module
-from tokenmill.audit import verify as overlap
-from tokenmill.audit import verify as traits
+from tokenmill.audit import verify as verify_module
 from tokenmill.audit.verify import verify
-from tokenmill.format import files as checksums
+from tokenmill.format import files as files_module
 from tokenmill.format import splits
 from tokenmill.format.manifest import PIECE
 
@@ -22,9 +20,9 @@ from tokenmill.format.manifest import PIECE
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Documents and pieces then straddle every kind of edge."""
-    monkeypatch.setattr(module, "CHECK_TOKENS", 251)
-    monkeypatch.setattr(checksums, "READ_BYTES", 1024)
-    monkeypatch.setattr(overlap, "BUCKET_DOCUMENTS", 50)
+    monkeypatch.setattr(verify_module, "CHECK_TOKENS", 251)
+    monkeypatch.setattr(files_module, "READ_BYTES", 1024)
+    monkeypatch.setattr(verify_module, "BUCKET_DOCUMENTS", 50)
     for home in (splits, structure):
         monkeypatch.setattr(home, "INDEX_BLOCK", 37)
 
@@ -233,12 +231,12 @@ def test_which_tokenizers_are_lossless(gpt2, change, lossless):
     with open(gpt2) as file:
         settings = json.load(file)
     change(settings)
-    assert traits.is_lossless(json.dumps(settings).encode()) is lossless
+    assert verify_module.is_lossless(json.dumps(settings).encode()) is lossless
 
 
 def test_memory_does_not_grow_with_the_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(checksums, "READ_BYTES", 1 << 16)
-    monkeypatch.setattr(overlap, "BUCKET_DOCUMENTS", 4000)
+    monkeypatch.setattr(files_module, "READ_BYTES", 1 << 16)
+    monkeypatch.setattr(verify_module, "BUCKET_DOCUMENTS", 4000)
     for home in (splits, structure):
         monkeypatch.setattr(home, "INDEX_BLOCK", 4000)
     peaks = []

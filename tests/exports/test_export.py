@@ -5,7 +5,7 @@ import pytest
 from tests.audit.builds import build, write_jsonl
 from tokenmill import TokenmillError
 from tokenmill.exports.export import FORMATS, export
-from tokenmill.format import files as checksums
+from tokenmill.format import files
 from tokenmill.storage.location import Location
 
 
@@ -54,7 +54,7 @@ def test_a_build_s_folder_is_refused(builds, tmp_path):
 @pytest.mark.parametrize("damaged", ["train-00003.bin", "test-00000.bin", "train.offsets.bin"])
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_a_damaged_build_exports_nothing(builds, tmp_path, monkeypatch, format_name, damaged):
-    monkeypatch.setattr(checksums, "READ_BYTES", 100)
+    monkeypatch.setattr(files, "READ_BYTES", 100)
     built = builds("sharded").copy(tmp_path)
     built.flip(damaged)
     with pytest.raises(TokenmillError, match=f"{damaged} is damaged"):

@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 
 from tests.audit.builds import build, write_jsonl
 from tokenmill import TokenmillError
-from tokenmill.exports import llmc
-from tokenmill.exports import target as portions
+from tokenmill.exports import llmc, target
 from tokenmill.exports.export import export
-from tokenmill.format import files as checksums
+from tokenmill.format import files as files_module
 from tokenmill.format import splits
 from tokenmill.loader import TokenStore
 
@@ -25,10 +24,10 @@ E = 50256
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(checksums, "READ_BYTES", 1000)
-    monkeypatch.setattr(portions, "INDEX_BLOCK", 37)
+    monkeypatch.setattr(files_module, "READ_BYTES", 1000)
+    monkeypatch.setattr(target, "INDEX_BLOCK", 37)
     monkeypatch.setattr(splits, "TOKEN_BLOCK", 300)
-    monkeypatch.setattr(portions, "UNPACK_TOKENS", 500)
+    monkeypatch.setattr(target, "UNPACK_TOKENS", 500)
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,7 @@ import pytest
 
 from tests.audit.builds import labelled_documents
 from tokenmill import TokenmillError
-from tokenmill.exports import parquet
-from tokenmill.exports import target as portions
+from tokenmill.exports import parquet, target
 from tokenmill.exports.export import export
 from tokenmill.loader import Loader
 
@@ -16,7 +15,7 @@ from tokenmill.loader import Loader
 def small_blocks(monkeypatch):
     monkeypatch.setattr(parquet, "GROUP_TOKENS", 700)
     monkeypatch.setattr(parquet, "FILE_TOKENS", 2500)
-    monkeypatch.setattr(portions, "UNPACK_TOKENS", 333)
+    monkeypatch.setattr(target, "UNPACK_TOKENS", 333)
 
 
 def rows_of(files):

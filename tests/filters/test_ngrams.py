@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tokenmill.filters.decontaminate import ngrams as search
+from tokenmill.filters.decontaminate import ngrams as ngrams_module
 from tokenmill.filters.decontaminate.ngrams import CLEAN, NgramIndex
 from tokenmill.tokenizer.utf8 import binary_array
 
@@ -50,7 +50,7 @@ def test_a_small_ngram_still_counts_clauses():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_earliest_set_is_found_wherever_a_run_lies(monkeypatch, seed):
-    monkeypatch.setattr(search, "PIECE_BYTES", 500)
+    monkeypatch.setattr(ngrams_module, "PIECE_BYTES", 500)
     chance = random.Random(seed)
     vocabulary = ["a", "an", "word1", "word2", "мир", "7"]
     ngrams = [chance.choice([2, 7, 8, 13, 20]) if seed % 4 == 0 else chance.choice([9, 13]) for _ in range(2)]

@@ -19,8 +19,7 @@ from tokenmill.recipe.quality import RULE_SETS, STOP_WORDS, parse_quality, thres
 
 pytest.importorskip("numba")
 
-from tokenmill.filters.quality import counts as characters
-from tokenmill.filters.quality import signals, words
+from tokenmill.filters.quality import counts, signals, words
 
 EVERY = thresholds(parse_quality(RULE_SETS))
 PAGE = """The river leaves the hills at the old mill, and from there it runs slowly to the sea.
@@ -36,7 +35,7 @@ def measure(*texts):
 def pieces(text):
     data, size = np.frombuffer(text.encode(), np.uint8), len(text) + 1
     points, kinds = np.empty(size, np.uint32), np.empty(size, np.uint16)
-    characters.decode(data, np.array([0, len(data)]), characters.character_kinds(), points, kinds, np.empty(2, int))
+    counts.decode(data, np.array([0, len(data)]), counts.character_kinds(), points, kinds, np.empty(2, int))
     words.cut_words(points, kinds, np.empty(size, np.uint32))
     return "".join(" " * bool(kind & words.CUT) + each for each, kind in zip(text, kinds, strict=False)).split()
 
@@ -143,7 +142,7 @@ def test_batches_and_long_texts_keep_their_places(monkeypatch):
 
 def test_signals_are_the_same_on_every_machine():
     """Cached columns hold them: when this changes, raise BYTES_VERSION."""
-    digest = hashlib.sha256(characters.character_kinds()[:0x110000].tobytes() + measure(*scribbles(50, 3)).tobytes())
+    digest = hashlib.sha256(counts.character_kinds()[:0x110000].tobytes() + measure(*scribbles(50, 3)).tobytes())
     assert digest.hexdigest()[:16] == "3de5dafba91b8cb1"
 
 

@@ -45,8 +45,8 @@ def test_no_control_character_survives(text):
     assert not {"Cc", "Cs"} & set(map(unicodedata.category, one_line(text)))
 
 
-def test_the_summary_and_the_commands_import_nothing_heavy():
-    code = "import sys, tokenmill.audit.report.summary, tokenmill.cli.look; print(*sys.modules)"
+def test_the_commands_import_nothing_heavy():
+    code = "import sys, tokenmill.cli.main; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "tokenmill.audit.report.summary" in modules.split()
+    assert "tokenmill.cli.look" in modules.split()
     assert not {"numpy", "pyarrow", "jinja2", "prefect"} & set(modules.split())

@@ -13,7 +13,6 @@ from tests.support.hub import card, parquet
 from tests.support.project import jsonl, sentences
 from tokenmill import api
 from tokenmill.init import start
-from tokenmill.init import start as trial
 from tokenmill.init.start import write_recipe
 from tokenmill.train_tokenizer.trainer import tokenizer_files
 
@@ -146,7 +145,7 @@ def test_what_a_trial_shows_is_settled_and_said(project):
 
 
 def test_a_large_input_is_sampled(project, monkeypatch):
-    monkeypatch.setattr(trial, "WHOLE_BYTES", 1000)
+    monkeypatch.setattr(start, "WHOLE_BYTES", 1000)
     project.write("book.txt", book := "\n\n".join(sentences(9000, words=(15, 25))))
     text, recipe = drafted("book.txt")
     assert recipe["sources"]["book"]["separator"] == "\n\n"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.loader.builds import PIECE, write_documents, write_packed
 from tokenmill.errors import TokenmillError
-from tokenmill.format import arrays as search
+from tokenmill.format import arrays
 from tokenmill.loader import Loader, TokenStore
 
 EOS = 0
@@ -34,7 +34,7 @@ def test_segments_follow_the_offsets_and_not_the_eos_id(tmp_path_factory, sizes,
     sizes = [*sizes, -sum(sizes) % seq_len + seq_len + 1]  # so that every window is whole
     build = write_documents(tmp_path_factory.mktemp("build"), [[EOS] * size for size in sizes])
     document_at = np.repeat(np.arange(len(sizes)), sizes)
-    with patch.object(search, "PAGE_ENTRIES", page):
+    with patch.object(arrays, "PAGE_ENTRIES", page):
         loader = Loader(build, batch_size=3, seq_len=seq_len, order=order, boundaries=True, drop_last=False)
     for step, (x, _, info) in enumerate(islice(loader, 20)):
         starts = loader.window_starts(step)
@@ -49,7 +49,7 @@ def test_packed_rows_are_served_whole_with_no_target_in_padding_or_past_the_end(
 ):
     documents, folder = documents_of(sizes), tmp_path_factory.mktemp("build")
     build, rows = write_packed(folder, documents, row, shard_tokens=2 * row if shards else None)
-    with patch.object(search, "PAGE_ENTRIES", page):
+    with patch.object(arrays, "PAGE_ENTRIES", page):
         loader = Loader(build, batch_size=3, seq_len=row, order=order, boundaries=True, drop_last=False)
     served = []
     for step, (x, y, info) in enumerate(islice(loader, 10 if order == "random" else None)):

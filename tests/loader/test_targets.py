@@ -7,7 +7,7 @@ import pytest
 
 from tests.loader.builds import counting, write_build, write_documents, write_mixed
 from tokenmill import TokenmillError
-from tokenmill.format import arrays as search
+from tokenmill.format import arrays
 from tokenmill.format.files import BuildFiles, find_manifest
 from tokenmill.format.splits import DocumentSources
 from tokenmill.loader import Loader, TokenStore
@@ -17,7 +17,7 @@ from tokenmill.loader.order import ORDERS
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_each_target_is_trained_or_not_and_each_token_has_its_source(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(search, "PAGE_ENTRIES", 7)
+    monkeypatch.setattr(arrays, "PAGE_ENTRIES", 7)
     chance = random.Random(seed)
     seq_len, facts, blend, masked = chance.randint(1, 20), {}, {}, {}
     for first in chance.sample([1, 3000, 6000], chance.randint(1, 3)):

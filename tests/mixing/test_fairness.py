@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import jsonl
-from tokenmill.mixing import order as windows
+from tokenmill.mixing import order
 from tokenmill.parts import slices
 
 #: Each topic's tokens, its documents' greatest length, and its letters, which decide how it compresses.
@@ -114,8 +114,8 @@ def test_removing_a_row_changes_about_one_row(project, request, sampled):
 @pytest.mark.parametrize("epochs", [1, 2.5])
 def test_every_stretch_of_the_file_has_the_make_up_of_its_stage(project, small_units, monkeypatch, layout, epochs):
     monkeypatch.setattr(slices, "PART_TEXT_BYTES", 3000)
-    monkeypatch.setattr(windows, "WINDOW_TOKENS", 100_000)
-    monkeypatch.setattr(windows, "ROUND_TOKENS", 600_000)
+    monkeypatch.setattr(order, "WINDOW_TOKENS", 100_000)
+    monkeypatch.setattr(order, "ROUND_TOKENS", 600_000)
     write(project, layout)
     source = {"path": "data", "tokens": int(epochs * 990_000), "max_epochs": 3}
     built = project.build({"a": source}, shuffle=True)

@@ -16,7 +16,7 @@ from tokenmill.format.manifest import PIECE
 from tokenmill.loader import TokenStore
 from tokenmill.mixing import best_fit
 from tokenmill.run import steps
-from tokenmill.tables import records as sorting
+from tokenmill.tables import records
 
 few_texts = st.lists(st.sampled_from([f"text {n:02}" for n in range(25)]), min_size=1, max_size=40)
 
@@ -158,7 +158,7 @@ def test_an_own_validation_split_is_val_and_stays_out_of_every_source(project):
 
 @pytest.mark.parametrize("order_by", ["score", "-score", "length", "-length"])
 def test_order_by_sorts_within_each_stage_and_chooses_the_same_documents(project, small_units, monkeypatch, order_by):
-    monkeypatch.setattr(sorting, "SORT_ROWS", 50)
+    monkeypatch.setattr(records, "SORT_ROWS", 50)
     texts = sentences(900)
     scores = {text: random.Random(text).randrange(40) / 4 for text in texts}
     source = {

@@ -6,11 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.mixing import order as interleaving
+from tokenmill.mixing import order as order_module
 from tokenmill.mixing.best_fit import pack_rows
-from tokenmill.tables import hashing as hash_set
-from tokenmill.tables import records as sorting
-from tokenmill.tables import records as spill
+from tokenmill.tables import hashing, records
 from tokenmill.tables.hashing import HASH, DistinctCounter, permutation, repeats, scramble
 from tokenmill.tables.records import DOCUMENT, PADDING, blocks, copies_of
 
@@ -52,14 +50,14 @@ def test_blocks_are_exact_and_lose_nothing(tables, size):
 def test_interleaving_keeps_every_stretch_at_its_share_whatever_the_table_size(sources, table_tokens):
     def merged():
         stage_sources = [
-            interleaving.StageSource(iter(np.array_split(documents(sizes, n), 3)), sum(sizes), len(sizes))
+            order_module.StageSource(iter(np.array_split(documents(sizes, n), 3)), sum(sizes), len(sizes))
             for n, sizes in enumerate(sources)
         ]
-        return np.concatenate(list(interleaving.interleave(stage_sources)))
+        return np.concatenate(list(order_module.interleave(stage_sources)))
 
     whole = merged()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interleaving, "TABLE_TOKENS", table_tokens)
+        patch.setattr(order_module, "TABLE_TOKENS", table_tokens)
         assert np.array_equal(merged(), whole)
     for number, sizes in enumerate(sources):
         own = whole["part"] == number
@@ -89,10 +87,10 @@ def test_best_fit_places_every_token_once_and_cuts_no_short_document(sizes, row)
 
 @given(st.lists(hashes, max_size=8), st.integers(1, 40))
 def test_the_hash_set_is_exact_in_memory_and_on_disk(batches, run):
-    with pytest.MonkeyPatch.context() as patch, closing(spill.Spill()) as disk:
-        patch.setattr(hash_set, "RUN_HASHES", run)
-        patch.setattr(hash_set, "FILTER_BYTES", 64)
-        ours, plain = hash_set.HashSet(disk), set()
+    with pytest.MonkeyPatch.context() as patch, closing(records.Spill()) as disk:
+        patch.setattr(hashing, "RUN_HASHES", run)
+        patch.setattr(hashing, "FILTER_BYTES", 64)
+        ours, plain = hashing.HashSet(disk), set()
         for batch in batches:
             pairs = batch.tolist()
             assert ours.contains(batch).tolist() == [pair in plain for pair in pairs]
@@ -105,11 +103,11 @@ def test_the_hash_set_is_exact_in_memory_and_on_disk(batches, run):
 def test_the_sort_on_disk_is_stable(tables, rows):
     keys = np.array(sum(tables, []), float)
     edges = np.cumsum([len(table) for table in tables])[:-1]
-    with pytest.MonkeyPatch.context() as patch, closing(spill.Spill()) as disk:
-        patch.setattr(sorting, "SORT_ROWS", rows)
-        patch.setattr(sorting, "MERGE_ROWS", rows)
+    with pytest.MonkeyPatch.context() as patch, closing(records.Spill()) as disk:
+        patch.setattr(records, "SORT_ROWS", rows)
+        patch.setattr(records, "MERGE_ROWS", rows)
         pairs = zip(np.split(keys, edges), np.split(np.arange(len(keys)), edges), strict=True)
-        result = np.concatenate(list(sorting.sorted_by_key(pairs, disk)))
+        result = np.concatenate(list(records.sorted_by_key(pairs, disk)))
     assert result.tolist() == sorted(range(len(keys)), key=keys.__getitem__)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.project import sentences
-from tokenmill.mixing import order as layout
+from tokenmill.mixing import order
 
 
 def size(texts):
@@ -57,7 +57,7 @@ def test_a_budget_samples_units_from_all_over_a_source(project, two):
 
 
 def test_bounded_shuffle_windows_lose_nothing(project, two, monkeypatch):
-    monkeypatch.setattr(layout, "WINDOW_DOCUMENTS", 300)
+    monkeypatch.setattr(order, "WINDOW_DOCUMENTS", 300)
     built = project.build(two, stages=[{"mix": {"a": "all", "b": "all"}}], shuffle=True)
     assert sorted(built.texts()) == sorted(sentences(2000, 0, prefix="a") + sentences(2000, 1, prefix="b"))
 

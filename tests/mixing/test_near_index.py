@@ -7,7 +7,6 @@ import pytest
 
 pytest.importorskip("numba")
 from tokenmill.filters.dedup import index
-from tokenmill.filters.dedup import index as buckets
 from tokenmill.filters.dedup.index import BUCKET, NearIndex
 from tokenmill.filters.dedup.signatures import SIGNATURE, signatures_of
 from tokenmill.tables.records import Spill
@@ -17,8 +16,8 @@ from tokenmill.tokenizer.utf8 import binary_array
 @pytest.fixture
 def small_tables(monkeypatch):
     monkeypatch.setattr(index, "BLOCK", 50)
-    monkeypatch.setattr(buckets, "WINDOW", 300)
-    monkeypatch.setattr(buckets, "FILTER_WORDS", 256)
+    monkeypatch.setattr(index, "WINDOW", 300)
+    monkeypatch.setattr(index, "FILTER_WORDS", 256)
 
 
 def signed(documents):

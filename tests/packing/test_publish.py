@@ -13,8 +13,8 @@ from tokenmill.concurrency import in_parallel
 from tokenmill.loader import TokenStore
 from tokenmill.packing import shards
 from tokenmill.run import steps
-from tokenmill.storage import s3 as s3_requests
-from tokenmill.storage import staging as lock
+from tokenmill.storage import s3 as s3_module
+from tokenmill.storage import staging
 from tokenmill.storage.location import Location
 
 
@@ -52,7 +52,7 @@ def test_placeholders_keep_earlier_builds_and_name_the_newest(project, placehold
 
 @pytest.mark.slow
 def test_a_fault_in_mid_upload_leaves_the_earlier_build_and_no_upload(project, s3, s3_server, monkeypatch):
-    monkeypatch.setattr(s3_requests, "UPLOAD_BYTES", 5 << 20)
+    monkeypatch.setattr(s3_module, "UPLOAD_BYTES", 5 << 20)
     before = project.build({"a": project.write("a.jsonl", ["one"])}, output=s3)
     stored, calls, gather = s3_server.fs.cat(s3_server.fs.find(s3)), [], shards.gather
 
@@ -77,8 +77,8 @@ def test_a_fault_in_mid_upload_leaves_the_earlier_build_and_no_upload(project, s
 
 @pytest.mark.parametrize(("expected", "room"), [(600 * 10**9, 1200 * 10**9), (0, 160 * 10**9)])
 def test_a_large_file_fits_10000_equal_uploads(expected, room):
-    assert s3_requests.upload_bytes(expected) * s3_requests.MAX_REQUESTS >= room
-    assert 5 << 20 <= s3_requests.upload_bytes(expected) <= 5 << 30
+    assert s3_module.upload_bytes(expected) * s3_module.MAX_REQUESTS >= room
+    assert 5 << 20 <= s3_module.upload_bytes(expected) <= 5 << 30
 
 
 def test_after_a_fault_in_mid_swap_readers_refuse_until_a_rerun(project, monkeypatch):
@@ -114,15 +114,15 @@ def test_builds_that_publish_at_the_same_moment_leave_one_of_them(project, monke
 
 @pytest.mark.slow
 def test_a_lock_outlasts_its_lease_while_held_and_expires_when_not(s3, monkeypatch):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 2.0)
+    monkeypatch.setattr(staging, "LEASE_SECONDS", 2.0)
     folder, events = Location(s3), []
     (folder / ".lock-from-a-machine-that-died").write(b".")
 
     def rival():
-        with lock.locked(folder):
+        with staging.locked(folder):
             events.append("rival")
 
-    with lock.locked(folder) as check:
+    with staging.locked(folder) as check:
         thread = threading.Thread(target=rival)
         thread.start()
         time.sleep(3.5)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import Project, jsonl, sentences
-from tokenmill.packing import shards as gather
+from tokenmill.packing import shards
 from tokenmill.parts import prune
 from tokenmill.run import steps
 from tokenmill.storage.location import Location
@@ -70,7 +70,7 @@ def test_short_and_long_documents_are_gathered_alike(project, sources, monkeypat
     keys = KEYS | {"packing": {"best_fit": 256}}
     ids = set()
     for pages in (2, 256):
-        monkeypatch.setattr(gather, "MAPPED_BYTES", pages * gather.PAGE_BYTES)
+        monkeypatch.setattr(shards, "MAPPED_BYTES", pages * shards.PAGE_BYTES)
         ids.add(project.build(sources, output=f"out-{pages}", **keys).id)
     assert len(ids) == 1
 

@@ -6,12 +6,11 @@ import pytest
 from tests.support.project import jsonl, sentences
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
-from tokenmill.run import estimate as estimating
-from tokenmill.run import estimate as sampling
+from tokenmill.run import estimate as estimate_module
 
 
 def estimate(recipe):
-    return estimating.estimate(make_plan(recipe, Options(), for_writing=False))
+    return estimate_module.estimate(make_plan(recipe, Options(), for_writing=False))
 
 
 def test_plan_shows_the_mix_warns_and_writes_nothing(project):
@@ -47,7 +46,7 @@ def test_what_is_cached_is_exact(project):
 
 
 def test_the_head_of_a_compressed_stream_stands_for_the_rest(project, hub, monkeypatch):
-    monkeypatch.setattr(sampling, "FILE_TEXT_BYTES", 24 << 20)
+    monkeypatch.setattr(estimate_module, "FILE_TEXT_BYTES", 24 << 20)
     texts = sentences(2000, words=(100, 400)) * 8
     hub.files["a.jsonl.gz"] = gzip.compress(jsonl(texts), 1)
     source = estimate(project.recipe({"a": {"path": f"{hub.url}/files/a.jsonl.gz", "max_length": 2000}})).sources["a"]

@@ -15,10 +15,7 @@ from tests.support.archives import ARCHIVES, tar, zipped
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
 from tests.support.reading import documents, texts
-from tokenmill.inputs import archives as members
-from tokenmill.inputs import compression, files, units
-from tokenmill.inputs import ranges as remote
-from tokenmill.inputs import ranges as rereading
+from tokenmill.inputs import archives, compression, files, ranges, units
 from tokenmill.inputs.listing import list_paths
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
@@ -127,10 +124,10 @@ def test_what_the_tar_program_writes(project):
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.zip", "stored.zip"])
 def test_large_members_are_streamed_in_a_few_passes_with_nothing_on_disk(project, monkeypatch, name):
-    passes, begin = [], rereading._Pass
-    monkeypatch.setattr(rereading, "_Pass", lambda pieces: passes.append(1) or begin(pieces))
-    monkeypatch.setattr(members, "HELD_BYTES", 100)
-    monkeypatch.setattr(rereading, "KEPT_BYTES", 2000)
+    passes, begin = [], ranges._Pass
+    monkeypatch.setattr(ranges, "_Pass", lambda pieces: passes.append(1) or begin(pieces))
+    monkeypatch.setattr(archives, "HELD_BYTES", 100)
+    monkeypatch.setattr(ranges, "KEPT_BYTES", 2000)
     monkeypatch.setattr(compression, "INPUT_BYTES", 500)
     monkeypatch.setattr(files, "scratch_file", None)
     rows = sentences(300)
@@ -216,7 +213,7 @@ def test_a_saved_dataset_in_an_archive_gives_only_its_rows(project, monkeypatch,
         "d/state.json": '{"_data_files": [{"filename": "data-0.arrow"}]}',
     }
     assert texts(project, name, BOTH[name](saved)) == ["one"]
-    monkeypatch.setattr(members, "SURVEY_BYTES", 600)
+    monkeypatch.setattr(archives, "SURVEY_BYTES", 600)
     assert name == "a.zip" or "holds a saved dataset" in project.error(texts, project, name)
 
 
@@ -236,12 +233,12 @@ def test_a_folder_reads_its_archives_but_not_one_that_is_unpacked_beside_it(proj
 
 
 def test_a_remote_zip_in_name_order_is_fetched_in_blocks_only_if_it_is_stored_so(project, hub, monkeypatch):
-    for module in (members, remote):
+    for module in (archives, ranges):
         monkeypatch.setattr(module, "BLOCK_BYTES", 5000)
-    monkeypatch.setattr(remote, "UNPLANNED_BYTES", 500)
-    fetched, fetch = [], remote.RangeReader.__init__
+    monkeypatch.setattr(ranges, "UNPLANNED_BYTES", 500)
+    fetched, fetch = [], ranges.RangeReader.__init__
     monkeypatch.setattr(
-        remote.RangeReader,
+        ranges.RangeReader,
         "__init__",
         lambda self, get, *rest: fetch(self, lambda start, end: fetched.append(end - start) or get(start, end), *rest),
     )

@@ -6,7 +6,6 @@ import io
 import json
 import random
 import zipfile
-from dataclasses import replace
 
 import pyarrow as pa
 import pytest
@@ -21,7 +20,7 @@ from tokenmill.inputs.units import Unit
 from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Options
 from tokenmill.recipe.model import Source
-from tokenmill.sources import chats as cells
+from tokenmill.sources import chats as chats_module
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.formats.columns import Columns
 from tokenmill.sources.read import read_unit
@@ -290,7 +289,7 @@ def test_arrows_other_lists_and_strings(project, kind):
 
 
 def test_the_document_limit_counts_tools_too(project, monkeypatch):
-    monkeypatch.setattr(cells, "MAX_DOCUMENT_BYTES", 1000)
+    monkeypatch.setattr(chats_module, "MAX_DOCUMENT_BYTES", 1000)
     rows = rows_of([CHATS[0], ([said("user", "x" * 1001)], None), (HELLO, [tool("x" * 1001)])])
     assert ["above the limit" in row.text for row in read(project, rows).tally.bad_rows] == [True, True]
 
@@ -372,7 +371,7 @@ def test_with_texts_changes_all_that_is_said():
 def test_dropped_rows_are_tallied_alike_however_they_are_batched(project):
     rows = [{"n": n, "messages": [said("user", f"{n:02}" + "é" * 400)] if n % 4 else []} for n in range(40)]
     found = read(project, rows, where="n != 1", score="n")
-    found = replace(found, rendered=found.places.tolist())
+    found = found.with_field("own", found.places.tolist())
 
     def thinned(batch):
         places = dict(enumerate(batch.places.tolist()))
@@ -385,5 +384,5 @@ def test_dropped_rows_are_tallied_alike_however_they_are_batched(project):
     assert whole.tally.dropped_bytes == {"empty": 7 * 802, "map": 3 * 802, "where": 802}
     assert [row.place for row in whole.tally.examples["empty"]] == [0, 3, 4, 8, 9]
     assert whole.tally.examples["where"] == [(0, 1, "01" + "é" * 298)]
-    assert [int(each.text()[:2]) for each in whole.conversations] == whole.rendered == whole.places.tolist()
+    assert [int(each.text()[:2]) for each in whole.conversations] == list(whole.column("own")) == whole.places.tolist()
     assert len(whole.column(SORT_KEY)) == len(whole) == 18

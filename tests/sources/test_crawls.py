@@ -11,7 +11,7 @@ import tokenmill
 from tests.support.crawls import crawl, page, record, request, response
 from tests.support.hub import parquet
 from tests.support.project import Built, sentences
-from tokenmill.parts import transforms as crawls
+from tokenmill.parts import transforms
 from tokenmill.plan import side_files
 from tokenmill.run import resources
 from tokenmill.sources import pages
@@ -123,7 +123,7 @@ def test_a_page_past_a_limit_is_dropped_and_counted(project, html):
 def test_another_tokenizer_or_rule_extracts_nothing_again(project, gpt2, monkeypatch):
     sources = {"a": project.write("a.warc", crawl(TEXTS))}
     project.build(sources)
-    monkeypatch.setattr(crawls, "main_text", None)
+    monkeypatch.setattr(transforms, "main_text", None)
     assert project.build({"a": {"path": "a.warc", "split_by": "url"}}, tokenizer=gpt2).sources["a"]["kept"] == {
         "train": 30
     }
@@ -157,7 +157,9 @@ def test_blocked_domains_and_those_below_them_are_never_extracted(project, monke
     )
     listed = "\ufeff# a list\r\nBAD.com\r\n\r\n*.ads.net \nxn--bcher-kva.de\n0.0.0.0 hosts.org # why\n"
     seen = []
-    monkeypatch.setattr(crawls, "main_text", lambda html, precise: seen.append(html) or pages.main_text(html, precise))
+    monkeypatch.setattr(
+        transforms, "main_text", lambda html, precise: seen.append(html) or pages.main_text(html, precise)
+    )
     built = project.read("a.warc", block_domains=project.write("blocked.txt.gz", gzip.compress(listed.encode())))
     assert (built.texts(), len(seen)) == (["page 5", "page 6", "page 7"], 3)
     assert built.sources["data"]["dropped"] == {"blocked_domain": 5}

@@ -14,7 +14,7 @@ from tokenmill.concurrency import Cores
 from tokenmill.recipe.where import parse_comparison
 from tokenmill.sources.documents import documents_of
 from tokenmill.sources.formats import json_array, json_blocks
-from tokenmill.sources.formats import jsonl as lines_format
+from tokenmill.sources.formats import jsonl as jsonl_module
 from tokenmill.sources.rows import SORT_KEY, ColumnError, Reading
 
 
@@ -39,8 +39,8 @@ def test_rows_under_a_key_need_field(project, monkeypatch, field, saved, indent)
 @pytest.mark.parametrize("indent", [None, 2])
 def test_rows_under_a_key_are_streamed(project, monkeypatch, indent):
     monkeypatch.setattr(json_array, "BATCH_BYTES", 100)
-    monkeypatch.setattr(lines_format, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(lines_format, "MAX_LINE_BYTES", 2000)
+    monkeypatch.setattr(jsonl_module, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(jsonl_module, "MAX_LINE_BYTES", 2000)
     rows = sentences(200)
     saved = json.dumps({"numbers": list(range(2000)), "data": [{"text": row} for row in rows]}, indent=indent)
     assert "set field: data." in project.error(texts, project, "a.json", saved)
@@ -166,7 +166,7 @@ def test_arrow_gives_what_the_exact_reader_gives(monkeypatch, cases=500):
 
 
 def test_blocks_parsed_side_by_side_keep_their_order_and_their_rows(project, monkeypatch):
-    monkeypatch.setattr(lines_format, "BLOCK_BYTES", 40_000)
+    monkeypatch.setattr(jsonl_module, "BLOCK_BYTES", 40_000)
     rows = sentences(6000)
     rows[3000] = "long " * 100_000
     project.write("a.jsonl", jsonl(rows[:4000]) + b"\nbroken\n" + jsonl(rows[4000:]))

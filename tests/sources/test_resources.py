@@ -18,7 +18,6 @@ from tests.support.hub import parquet
 from tests.support.project import sentences
 from tests.support.reading import texts
 from tokenmill.inputs import files
-from tokenmill.inputs import files as scratch
 from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats.columns import Columns
 from tokenmill.sources.read import rows_of
@@ -155,9 +154,9 @@ def test_a_lack_of_descriptors_is_not_damage(project, monkeypatch):
 
 
 def test_a_scratch_copy_goes_where_spills_go(project, monkeypatch):
-    folders, rows, real = [], sentences(5), scratch.TemporaryFile
+    folders, rows, real = [], sentences(5), files.TemporaryFile
     monkeypatch.setenv("TOKENMILL_HOME", str(project.folder / "home"))
-    monkeypatch.setattr(scratch, "TemporaryFile", lambda dir: folders.append(dir) or real(dir=dir))
+    monkeypatch.setattr(files, "TemporaryFile", lambda dir: folders.append(dir) or real(dir=dir))
     assert texts(project, "a.parquet.zst", pa.compress(parquet({"text": rows}), "zstd", asbytes=True)) == rows
     assert folders == [str(project.folder / "home")]
 

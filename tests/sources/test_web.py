@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.hub import parquet
 from tests.support.project import jsonl, sentences
-from tokenmill.inputs import stored as copies
+from tokenmill.inputs import stored as stored_module
 from tokenmill.inputs import web
 from tokenmill.inputs.stored import open_bytes
 from tokenmill.inputs.units import InputFile
@@ -59,7 +59,7 @@ def site():
     yield server
     server.shutdown()
     server.server_close()
-    copies.forget_copies()
+    stored_module.forget_copies()
 
 
 def downloads(site):
@@ -108,7 +108,7 @@ def test_a_file_with_no_ranges_is_downloaded_once(project, site, small_units, na
 
 
 def test_copies_lie_under_the_home_and_the_spare_ones_go(site, monkeypatch, tmp_path):
-    monkeypatch.setattr(copies, "SPARE_FILES", 2)
+    monkeypatch.setattr(stored_module, "SPARE_FILES", 2)
     monkeypatch.setenv("TOKENMILL_HOME", str(tmp_path))
     site.answer = lambda visit: visit.reply(200, visit.path.encode())
     for number in range(5):
@@ -116,7 +116,7 @@ def test_copies_lie_under_the_home_and_the_spare_ones_go(site, monkeypatch, tmp_
         with open_bytes(InputFile(url, url, *look_up(Location(url)), url, "text", None)) as stored:
             assert stored.read() == f"/{number}.txt".encode()
     assert {path.read_text() for path in tmp_path.glob("scratch/*/*")} == {"/3.txt", "/4.txt"}
-    copies.forget_copies()
+    stored_module.forget_copies()
     assert not list(tmp_path.glob("scratch/*"))
 
 

@@ -13,14 +13,14 @@ from tests.support.project import sentences
 from tests.support.proxy import Reply, s3_error
 from tokenmill.audit.verify import verify
 from tokenmill.storage import retry
-from tokenmill.storage import s3 as requests
+from tokenmill.storage import s3 as s3_module
 from tokenmill.storage.location import Location
 from tokenmill.storage.sync import try_lock
 
 
 @pytest.mark.parametrize("lacking", [["copy part"], ["copy part", "copy"]])
 def test_a_store_that_cannot_copy_still_publishes(project, proxy, s3, s3_server, monkeypatch, lacking):
-    monkeypatch.setattr(requests, "COPY_BYTES", 1000)
+    monkeypatch.setattr(s3_module, "COPY_BYTES", 1000)
     refused = []
 
     def answer(request):

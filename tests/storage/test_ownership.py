@@ -15,12 +15,11 @@ from tests.support.project import sentences
 from tokenmill.audit.verify import verify
 from tokenmill.errors import TransientError
 from tokenmill.exports.export import export
-from tokenmill.format import files
-from tokenmill.format import output as belonging
+from tokenmill.format import files, output
 from tokenmill.loader import Loader, TokenStore
 from tokenmill.packing.publish import tidy
 from tokenmill.parts import prune
-from tokenmill.storage import staging as lock
+from tokenmill.storage import staging
 from tokenmill.storage.location import Location
 from tokenmill.storage.sync import owner_name
 
@@ -30,8 +29,8 @@ FOREIGN = "is not the file that its manifest describes"
 
 @pytest.mark.parametrize("name", ["mark", "train.bin", "report.html", ".manifest.json"])
 def test_a_writer_that_lost_its_lock_on_disk_changes_nothing(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
-    monkeypatch.setattr(lock, "ticking", lambda *_: nullcontext())  # a suspended process has no heartbeat
+    monkeypatch.setattr(staging, "LEASE_SECONDS", 0.2)
+    monkeypatch.setattr(staging, "ticking", lambda *_: nullcontext())  # a suspended process has no heartbeat
     Edition(3).publish(tmp_path)
     asleep, woken, move = threading.Event(), threading.Event(), Location.move_to
 
@@ -58,7 +57,7 @@ def test_every_reader_notices_another_build_s_file_and_opens_a_plain_copy(
     project, request, monkeypatch, store, cheap_bytes
 ):
     monkeypatch.setattr(files, "CHEAP_BYTES", cheap_bytes)
-    monkeypatch.setattr(belonging, "CHEAP_BYTES", cheap_bytes or 50_000)
+    monkeypatch.setattr(output, "CHEAP_BYTES", cheap_bytes or 50_000)
     sources = {"a": project.write("a.jsonl", sentences(400))}
     built, other = project.build(sources), project.build(sources, output="other", shuffle=True)
     copy = Location.of(project.folder / "copy" if store == "disk" else request.getfixturevalue("s3"))
@@ -89,7 +88,7 @@ def test_a_late_shard_is_checked_before_it_is_served(project):
 
 
 def test_a_large_file_changed_after_its_manifest_is_read_whole_before_it_counts_as_up_to_date(tmp_path, monkeypatch):
-    monkeypatch.setattr(belonging, "CHEAP_BYTES", 50_000)
+    monkeypatch.setattr(output, "CHEAP_BYTES", 50_000)
     Edition(1, 500_000).publish(tmp_path)
     later = (time.time() + 5,) * 2
     os.utime(tmp_path / "train.bin", later)

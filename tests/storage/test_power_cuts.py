@@ -25,7 +25,6 @@ from tokenmill.exports.export import export
 from tokenmill.loader import Loader
 from tokenmill.packing.publish import finish_swap, swap_in
 from tokenmill.storage import sync
-from tokenmill.storage import sync as owner
 from tokenmill.storage.location import Location
 from tokenmill.storage.staging import staging_folder
 from tokenmill.storage.writer import FileWriter
@@ -166,7 +165,7 @@ def test_a_rerun_mends_an_export_that_was_cut_while_naming_its_files(project, mo
     project.write("to/notes.txt", "mine")
     to, cut = project.folder / "to", project.folder / "cut"
     with monkeypatch.context() as patch:
-        patch.setattr(owner.os, "getpid", lambda: 2**22 + 1)  # above every system's ids, so that process is gone
+        patch.setattr(sync.os, "getpid", lambda: 2**22 + 1)  # above every system's ids, so that process is gone
         patch.setattr(Location, "move_to", lambda self, at: (move(self, at), cut.exists() or shutil.copytree(to, cut)))
         export(str(built.folder), "megatron", str(to), per_stage=True)
     assert len(list(cut.glob("0*/*"))) == 1

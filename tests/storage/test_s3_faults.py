@@ -14,8 +14,7 @@ from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.loader import Loader
 from tokenmill.packing.publish import finish_swap
 from tokenmill.storage import retry, staging
-from tokenmill.storage import s3 as s3_requests
-from tokenmill.storage import staging as lock
+from tokenmill.storage import s3 as s3_module
 from tokenmill.storage.location import Location
 
 #: Tokens that take two requests, of the least size that S3 allows.
@@ -24,8 +23,8 @@ LARGE = 3 << 20
 
 @pytest.fixture(autouse=True)
 def small_requests(monkeypatch):
-    monkeypatch.setattr(s3_requests, "UPLOAD_BYTES", 5 << 20)
-    monkeypatch.setattr(s3_requests, "COPY_BYTES", 5 << 20)
+    monkeypatch.setattr(s3_module, "UPLOAD_BYTES", 5 << 20)
+    monkeypatch.setattr(s3_module, "COPY_BYTES", 5 << 20)
 
 
 def first_id(url):
@@ -63,7 +62,7 @@ def asleep(proxy, action, name, publish):
     [("copy", "/manifest.json", 500), ("copy", "/train.bin", 500), ("complete", "/build/train.bin", LARGE)],
 )
 def test_a_writer_that_lost_its_lock_changes_nothing(proxy, s3, s3_server, monkeypatch, action, name, tokens):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(staging, "LEASE_SECONDS", 0.5)
     url, late, winner = f"{s3}/build", Edition(1, tokens), Edition(2, tokens)
     with asleep(proxy, action, name, lambda: late.publish(url)):
         winner.publish(url)
@@ -78,15 +77,15 @@ def test_a_copy_that_the_server_finishes_late_is_noticed(proxy, s3):
     wrong = bytearray(right.files["train.bin"])
     wrong[1 << 20] = 9
     (Location(s3) / "late").write(wrong)
-    s3_requests.copy_object(Location(s3) / "late", Location(s3) / "train.bin", len(wrong), "0" * 64)
+    s3_module.copy_object(Location(s3) / "late", Location(s3) / "train.bin", len(wrong), "0" * 64)
     with pytest.raises(TokenmillError, match=r"train\.bin is not the file that its manifest describes"):
         first_id(s3)
     assert output_at(s3).current() is None
 
 
 def test_a_copy_fits_the_limit_on_requests_and_sends_them_side_by_side(proxy, s3, monkeypatch):
-    monkeypatch.setattr(s3_requests, "MAX_REQUESTS", 2)
-    monkeypatch.setattr(s3_requests, "UPLOAD_BYTES", 16 << 20)
+    monkeypatch.setattr(s3_module, "MAX_REQUESTS", 2)
+    monkeypatch.setattr(s3_module, "UPLOAD_BYTES", 16 << 20)
     together, ranges = threading.Barrier(2), []
 
     def answer(request):
@@ -151,7 +150,7 @@ def test_a_failed_swap_is_finished_from_its_staged_files(proxy, s3, place):
 
 
 def test_a_slow_heartbeat_keeps_the_lock_and_a_silent_copy_is_waited_for(proxy, s3, monkeypatch):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(staging, "LEASE_SECONDS", 0.5)
     copies = []
 
     def answer(request):

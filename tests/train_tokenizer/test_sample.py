@@ -11,7 +11,6 @@ from tests.support.project import jsonl, sentences
 from tokenmill.plan.plan import Options
 from tokenmill.sources import rows
 from tokenmill.train_tokenizer import sample
-from tokenmill.train_tokenizer import sample as stock
 from tokenmill.train_tokenizer.train import text_plan
 from tokenmill.train_tokenizer.trainer import SEPARATOR
 
@@ -75,12 +74,12 @@ def test_the_seed_alone_decides_and_the_whole_file_is_drawn_from(project, monkey
 
 def test_a_large_corpus_is_not_read_through_and_keeps_its_proportions(project, monkeypatch):
     monkeypatch.setattr(sample, "LEAST_READ", 0)
-    monkeypatch.setattr(stock, "RANGE_BYTES", {"jsonl": 20_000})
+    monkeypatch.setattr(sample, "RANGE_BYTES", {"jsonl": 20_000})
     for number in range(60):
         project.write(f"a/{number}.jsonl", sentences(100, number, prefix=f"A{number}-"))
     project.write("b.jsonl", B)
     trained, result = drawn(project, {"a": "a", "b": "b.jsonl"}, 40_000)
-    assert len({text.partition("-")[0] for text in trained if text[0] == "A"}) == stock.SPREAD
+    assert len({text.partition("-")[0] for text in trained if text[0] == "A"}) == sample.SPREAD
     assert max(int(text.split()[0][1:]) for text in trained if text[0] == "B") < 300
     assert share_of_a(trained) == pytest.approx(0.75, abs=0.03) and result.is_full
 

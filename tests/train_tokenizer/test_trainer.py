@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.support.project import sentences
 from tokenmill import TokenmillError
-from tokenmill.train_tokenizer import sample as pieces
+from tokenmill.train_tokenizer import sample as sample_module
 from tokenmill.train_tokenizer import trainer
 from tokenmill.train_tokenizer.trainer import SEPARATOR, by_gigatoken, by_rustbpe, learn_merges, suits_gigatoken
 
@@ -65,15 +65,15 @@ def test_a_trainer_that_fails_gives_an_error():
 def cut(texts):
     data = "".join(texts).encode()
     offsets = np.cumsum([0, *(len(text.encode()) for text in texts)])
-    edges = pieces.piece_edges(np.frombuffer(data, np.uint8), offsets).tolist()
+    edges = sample_module.piece_edges(np.frombuffer(data, np.uint8), offsets).tolist()
     return [data[start:end].decode() for start, end in pairwise(edges)]
 
 
 @given(st.lists(st.text("ab  \né中😀", min_size=1, max_size=90), max_size=5))
 def test_pieces_are_short_whole_characters_and_depend_on_their_document_alone(texts):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "PIECE_BYTES", 20)
-        patch.setattr(pieces, "WORD_BYTES", 8)
+        patch.setattr(sample_module, "PIECE_BYTES", 20)
+        patch.setattr(sample_module, "WORD_BYTES", 8)
         found = cut(texts)
         assert found == [piece for text in texts for piece in cut([text])]
     assert "".join(found) == "".join(texts) and all(0 < len(piece.encode()) <= 20 + 8 + 3 for piece in found)

@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.audit import verify as overlap
-from tokenmill.audit import verify as traits
 from tokenmill.audit.opening import open_named
 from tokenmill.audit.structure import documents_from, index_problem, rendered_documents, token_problem
 from tokenmill.audit.terminal import advance, working
@@ -211,17 +209,17 @@ def verify(path: str) -> VerifiedBuild:
         problems = {name: fault for name, fault in zip(manifest["files"], faults, strict=True) if fault}
 
         filled = {name: split["documents"] for name, split in manifest["splits"].items() if split["documents"]}
-        buckets = 1 + sum(filled.values()) // overlap.BUCKET_DOCUMENTS
+        buckets = 1 + sum(filled.values()) // BUCKET_DOCUMENTS
         compared = filled if len(filled) > 1 else {}
-        hashes = {name: overlap.DocumentHashes(Path(scratch), name, buckets) for name in compared}
+        hashes = {name: DocumentHashes(Path(scratch), name, buckets) for name in compared}
         eos = manifest["special_ids"]["eos"] or 0
-        reserved = "tokenizer.json" not in problems and traits.is_reserved(build.read("tokenizer.json"), eos)
+        reserved = "tokenizer.json" not in problems and is_reserved(build.read("tokenizer.json"), eos)
         for name in manifest["splits"]:
             problems.update(_split_problems(build, name, set(problems), hashes.get(name), reserved))
 
         found = list(problems.values())
         shared = [] if found else list(_shared_documents(build, list(hashes.values())))
-        if shared and traits.is_lossless(build.read("tokenizer.json")):
+        if shared and is_lossless(build.read("tokenizer.json")):
             found = shared
         if found:
             again = f". If it is a copy, copy {'that file' if len(found) == 1 else 'those files'} again"
@@ -256,7 +254,7 @@ def _file_problem(build: BuildFiles, name: str, read: bool) -> str | None:
 
 
 def _split_problems(
-    build: BuildFiles, name: str, damaged: set[str], hashes: overlap.DocumentHashes | None, eos_reserved: bool
+    build: BuildFiles, name: str, damaged: set[str], hashes: DocumentHashes | None, eos_reserved: bool
 ) -> Iterator[tuple[str, str]]:
     """Problems by file. Every shard gets its checksum; its tokens are judged only against sound indices."""
     split = None
@@ -289,7 +287,7 @@ def _tokens_problem(
     split: SplitReader,
     position: int,
     chunk: Array,
-    hashes: overlap.DocumentHashes | None,
+    hashes: DocumentHashes | None,
     may_hold_eos: Callable[[Array], Array] | None,
 ) -> str | None:
     for low, high in ranges(0, len(chunk), CHECK_TOKENS):
@@ -304,8 +302,8 @@ def _tokens_problem(
     return None
 
 
-def _shared_documents(build: BuildFiles, hashes: list[overlap.DocumentHashes]) -> Iterator[str]:
-    for one, other, documents, (here, there) in overlap.overlaps(hashes):
+def _shared_documents(build: BuildFiles, hashes: list[DocumentHashes]) -> Iterator[str]:
+    for one, other, documents, (here, there) in overlaps(hashes):
         # Two equal 64-bit hashes are not proof among billions of documents.
         (left,) = SplitReader(build, one).documents([here])
         (right,) = SplitReader(build, other).documents([there])

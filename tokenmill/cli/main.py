@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.cli import look, make
-from tokenmill.cli import start as init
+from tokenmill.cli import look, make, start
 from tokenmill.cli.console import INTERRUPTED, WarningsToTerminal, console, handle_interrupts, leave, parse_size, say
 from tokenmill.cli.train import train_classifier, train_tokenizer
 from tokenmill.cli.tune import tune_mix
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     make.demo,
-    init.init,
+    start.init,
     make.build,
     make.plan,
     train_tokenizer,

@@ -19,8 +19,8 @@ from tokenmill.init.columns import EXTRACTED, GuessedKeys, guess_of
 from tokenmill.init.draft import DraftSource, some
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.folders import TOKENIZER_FILES, is_data, is_note, stray_files
-from tokenmill.inputs.listing import Listing, UnknownFormat, list_paths
-from tokenmill.inputs.units import COMPRESSIONS, LARGE_TEXT_BYTES, InputFile, kind_of
+from tokenmill.inputs.listing import UnknownFormat, list_paths
+from tokenmill.inputs.units import COMPRESSIONS, LARGE_TEXT_BYTES, InputFile, Listing, kind_of
 from tokenmill.recipe.model import Input
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES, Reading

@@ -13,8 +13,7 @@ from urllib.parse import quote, unquote
 
 from tokenmill.digest import cache_key, digest
 from tokenmill.errors import TokenmillError, suggest
-from tokenmill.inputs.listing import Listing
-from tokenmill.inputs.units import ARCHIVES, FEWEST_STREAMS, InputFile, kind_of
+from tokenmill.inputs.units import ARCHIVES, FEWEST_STREAMS, InputFile, Listing, kind_of
 from tokenmill.recipe.model import Input
 from tokenmill.recipe.where import number_in, parse_comparison
 from tokenmill.storage.location import Location

@@ -4,7 +4,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from glob import has_magic, iglob
 
 from tokenmill.concurrency import in_parallel
@@ -24,7 +23,7 @@ from tokenmill.inputs.folders import (
     stray_files,
     tokenizer_files_among,
 )
-from tokenmill.inputs.units import ARCHIVES, BUILD, InputFile, kind_of
+from tokenmill.inputs.units import ARCHIVES, BUILD, InputFile, Listing, kind_of
 from tokenmill.inputs.web import local_identity, look_up, remote_identity
 from tokenmill.recipe.model import Input
 from tokenmill.storage.location import Location, is_url
@@ -39,13 +38,6 @@ Found = dict[str, tuple[int, str]]  # size and identity, by path below a folder
 
 class UnknownFormat(TokenmillError):
     """No name among the files tells its format."""
-
-
-@dataclass
-class Listing:
-    files: list[InputFile] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-    revision: str | None = None
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, tuple[int, str]]]:

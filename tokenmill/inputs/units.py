@@ -199,3 +199,10 @@ def in_lanes(units: Sequence[Unit], seed: int | None, lanes: int) -> list[Unit]:
         first = 0 if seed is None else bisect_right(edges, salt("lane", seed, number) % max(lane.size, 1))
         arranged += [replace(unit, lane=lane) for unit in own[first:] + own[:first]]
     return arranged
+
+
+@dataclass
+class Listing:
+    files: list[InputFile] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    revision: str | None = None

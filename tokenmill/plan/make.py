@@ -12,8 +12,8 @@ from tokenmill.errors import TokenmillError, raise_together, redact, suggest
 from tokenmill.format.manifest import Manifest
 from tokenmill.format.output import Output
 from tokenmill.inputs.hub import list_hub
-from tokenmill.inputs.listing import Listing, list_paths
-from tokenmill.inputs.units import ARCHIVES, BUILD, LANES, InputFile, Unit, cut_units, in_lanes, source_units
+from tokenmill.inputs.listing import list_paths
+from tokenmill.inputs.units import ARCHIVES, BUILD, LANES, InputFile, Listing, Unit, cut_units, in_lanes, source_units
 from tokenmill.plan import pinned
 from tokenmill.plan.pinned import MovedInputs
 from tokenmill.plan.plan import Inputs, Options, Plan, attempt, fingerprint

@@ -52,7 +52,7 @@ class _Lane:
     def __init__(self, process: "subprocess.Popen[bytes]", connection: Connection) -> None:
         self.process, self.connection, self.greeted = process, connection, False
         self.readable = select.poll()  # the connection's own `poll` makes a selector each time, under Python's lock
-        self.readable.register(connection)
+        self.readable.register(connection, select.POLLIN)
 
 
 class ProcessWorkers(Workers):

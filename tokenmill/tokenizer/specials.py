@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from tokenmill.format.documents import arrow_array
-from tokenmill.tokenizer import config as traits
+from tokenmill.tokenizer import config
 from tokenmill.tokenizer.reference import Encoded, Reference, plain_definition
 from tokenmill.tokenizer.resolve import Tokenizer, token_ids
 from tokenmill.tokenizer.utf8 import binary_array, text_buffer
@@ -87,8 +87,8 @@ class TokenBytes:
         definition = orjson.loads(tokenizer.data)
         model, ids = definition["model"], token_ids(definition)
         added = {token["content"] for token in definition.get("added_tokens") or []}
-        bytes_of = {ord(character): byte for byte, character in enumerate(traits.byte_characters())}
-        is_byte_level = traits.is_byte_level(definition)
+        bytes_of = {ord(character): byte for byte, character in enumerate(config.byte_characters())}
+        is_byte_level = config.is_byte_level(definition)
         prefix, suffix = (model.get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix"))
 
         def surface(token: str) -> bytes:
@@ -106,7 +106,7 @@ class TokenBytes:
             table[id_] = surface(token)
         self._table = binary_array(table)
         self._sizes = np.fromiter(map(len, table), np.int32, len(table))
-        self._only_loses = traits.adds_and_changes_nothing(definition, ids)
+        self._only_loses = config.adds_and_changes_nothing(definition, ids)
         self.spells_exactly = self._only_loses and not tokenizer.loses_text
         self.is_special = np.zeros(tokenizer.vocab_size, bool)
         self.is_special[[ids[each] for each in tokenizer.special_spellings]] = True

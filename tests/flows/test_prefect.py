@@ -188,8 +188,8 @@ def test_help_a_mistake_and_an_unchanged_recipe_never_import_prefect(project):
 
 
 def held_source(hub, release):
-    """The URL of a compressed file of 30 MB whose end comes only once `release` is set."""
-    hub.files["a.jsonl.gz"] = data = gzip.compress(jsonl(sentences(300, words=(4000, 4000)) * 4), 0)
+    """The URL of a compressed file of 90 MB whose end comes only once `release` is set."""
+    hub.files["a.jsonl.gz"] = data = gzip.compress(jsonl(sentences(300, words=(4000, 4000)) * 12), 0)
     hub.fault = lambda path, start, end: None if end < len(data) or release.wait(120) else 500
     return f"{hub.url}/files/a.jsonl.gz"
 
@@ -199,7 +199,7 @@ def test_a_run_shows_a_source_move_and_outlives_its_server(project, dashboard, h
     build = project.start("build", recipe, "--json", environment=dashboard.environment)
     try:
         (run,) = wait_for(lambda: dashboard.runs("watched"), "the run")
-        line = r"(?m)^world: \d\d[\d.]*M of about ([\d.]+)M tokens \((\d+)%\)"  # the first estimates are rough
+        line = r"(?m)^world: [5-9]\d[\d.]*M of about ([\d.]+)M tokens \((\d+)%\)"  # the first estimates are rough
         seen = wait_for(lambda: re.search(line, dashboard.log(run)), "a line of progress")
         dashboard.stop()
         while "Prefect's server does not answer" not in build.stderr.readline():

@@ -129,3 +129,13 @@ def test_the_default_follows_the_mask_and_the_container(project, monkeypatch, me
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     monkeypatch.setattr(os, "sysconf", lambda name: 1 << 20)
     assert resources.default_workers() == workers
+
+
+def test_a_dask_worker_must_have_the_same_code_and_may_have_other_packages(project, monkeypatch):
+    cluster = pytest.importorskip("tokenmill.run.cluster")
+    monkeypatch.setattr(cluster, "__file__", str(project.folder / project.write("tokenmill/run/cluster.py", "")))
+    before = cluster.version.__wrapped__()
+    project.write("other/__init__.py", "x = 1")
+    assert cluster.version.__wrapped__() == before
+    project.write("tokenmill/api.py", "x = 1")
+    assert cluster.version.__wrapped__() != before

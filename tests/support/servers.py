@@ -84,7 +84,7 @@ class S3Server:
             ports += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
         return [
             shutil.which("weed"), "server", f"-dir={self.folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1",
-            "-master.telemetry=false", "-s3", f"-s3.config={self.folder / 's3.json'}",
+            "-master.telemetry=false", "-master.peers=none", "-s3", f"-s3.config={self.folder / 's3.json'}",
             "-master.volumeSizeLimitMB=1024", "-volume.max=100", *ports,
         ]  # fmt: skip
 

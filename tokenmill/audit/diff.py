@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 from rich.console import Group, RenderableType
-from rich.padding import Padding
 
 from tokenmill.audit.opening import open_named
-from tokenmill.audit.terminal import advance, line, working
+from tokenmill.audit.terminal import advance, indented, line, working
 from tokenmill.audit.tracing.traced import documents_at
 from tokenmill.errors import redact
 from tokenmill.format.arrays import ranges, runs
@@ -42,7 +41,7 @@ def diff(path_a: str, path_b: str) -> RenderableType:
     for title, changes in sections.items():
         more = [f"and {len(changes) - LISTED_CHANGES:,} more"] if len(changes) > LISTED_CHANGES else []
         lines = Group(*map(line, [*changes[:LISTED_CHANGES], *more] or ["no change"]))
-        parts += ["", line(title, "bold"), Padding(lines, (0, 0, 0, 2), expand=False)]
+        parts += ["", line(title, "bold"), indented(lines)]
     return Group(*parts)
 
 

@@ -33,6 +33,6 @@ def documents_between(split: SplitReader, first: int, end: int, masks: Masks | N
 
     if not split.packed or first == end:
         return read(split.offset(first), split.offset(end))
-    pieces = split.pieces_between(first, end)
+    pieces = split.ordered_pieces(*split.entries_between(first, end))
     low, high = pieces.position.min(), (pieces.position + pieces.length).max()
     return copy_runs(read(low, high), pieces.position - low, pieces.length)

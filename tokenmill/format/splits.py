@@ -170,9 +170,10 @@ class SplitReader:
         """Entries `low` to `high` of a packed split's pieces, in the order of their documents."""
         return Pieces.of(take(self.pieces, self.piece_order.read(low, high).astype(np.int64)))
 
-    def pieces_between(self, first: int, end: int) -> Pieces:
-        """Return the pieces of a packed split's documents `first` to `end`, in the order of their documents."""
-        return self.ordered_pieces(*self._first_entries(np.array([first, end])).tolist())
+    def entries_between(self, first: int, end: int) -> tuple[int, int]:
+        """Return the range of those entries that holds documents `first` to `end`."""
+        low, high = self._first_entries(np.array([first, end])).tolist()
+        return low, high
 
     def _ordered(self, entries: Array) -> Pieces:
         return Pieces.of(take(self.pieces, take(self.piece_order, entries).astype(np.int64)))

@@ -1,4 +1,4 @@
-"""Map a count of windows to a token position, which no batch size or world size bears on.
+"""Map a count of windows to a token position.
 
 It depends on neither batch size nor world size, which is why one integer resumes a run.
 """

@@ -209,7 +209,7 @@ class Schedule:
 
     @cached_property
     def _pinned_skips(self) -> Array:
-        """The steps to skip, as `RunPlace.skip_steps`. Those that the state knows stay with their windows."""
+        """The steps to skip, as `RunPosition.skip_steps`. Those that the state knows stay with their windows."""
         known, given = self.sequence.resumed.skip_steps, np.minimum(self.skip_steps, FAR // self.global_batch)
         edges = np.union1d(given, known[:, :2])
         firsts, ends = (each[holds(given, edges[:-1])] for each in (edges[:-1], edges[1:]))

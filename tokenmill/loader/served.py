@@ -2,7 +2,6 @@
 
 import json
 import os
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -176,12 +175,8 @@ def _touched(split: SplitReader, order: WindowOrder, first: int, end: int, serve
 def _touched_in_rows(
     split: SplitReader, order: WindowOrder, first: int, end: int, served: Callable[[Array], Array]
 ) -> Array:
-    def entry(document: int) -> int:
-        entries = range(len(split.pieces))
-        return bisect_left(entries, document, key=lambda at: split.ordered_pieces(at, at + 1).document[0])
-
     touched = np.zeros(end - first, bool)
-    for low, high in ranges(entry(first), entry(end), INDEX_BLOCK):
+    for low, high in ranges(*split.entries_between(first, end), INDEX_BLOCK):
         pieces = split.ordered_pieces(low, high)
         touched[pieces.document[served(pieces.position // order.width)] - first] = True
     return touched

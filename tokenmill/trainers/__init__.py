@@ -18,12 +18,11 @@ _TRAINING_ONLY = ("order", "seed", "epochs", "drop_last", "skip_steps", "mask_do
 
 
 def _has_tokens(path: str | os.PathLike[str], split: str) -> bool:
-    build = open_build(path, own_files_only=False)
-    build.folder.close()
-    try:
-        return build.manifest["splits"][build.split_name(split)]["tokens"] > 0
-    except TokenmillError:  # it has no such split
-        return False
+    with open_build(path, own_files_only=False) as build:
+        try:
+            return build.split(split)["tokens"] > 0
+        except TokenmillError:  # it has no such split
+            return False
 
 
 class HeldOut:

@@ -45,9 +45,8 @@ class TrainedBatches:
         self._began += self._trained()
         if self.loader.remaining == 0:
             self.loader.load_state_dict(self._top)
-            counted = (
-                counted if counted < self.loader.remaining else 0
-            )  # Lightning too starts again, if it is past that
+            if counted >= self.loader.remaining:  # Lightning too starts again, if it is past that
+                counted = 0
         self.length = None if self.loader.remaining is None else counted + self.loader.remaining
 
     def state_dict(self) -> dict[str, Any]:

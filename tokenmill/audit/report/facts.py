@@ -62,7 +62,7 @@ def used(source: SourceRecord) -> str:
 
 
 def _share_opened(source: SourceRecord) -> float:
-    """Return the share of a source that was read. By stored bytes. The last unit may have been left halfway."""
+    """Return the share of a source's stored bytes that was read. The last unit may have been left halfway."""
     opened = sum(
         sum(source["inputs"][index]["size"] for index in unit["inputs"])
         if unit["end"] is None

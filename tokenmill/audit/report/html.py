@@ -174,7 +174,7 @@ def _near(source: str, threshold: ThresholdRecord, samples: list[Sample]) -> Mar
     return Markup().join(
         shown % (each.near[1], facts.figure(each.near[2]), place(each.file, each.row, each.byte), each.text)
         for each in samples
-        if each.near and (each.source, each.near[0]) == (source, f"{threshold['rule_set']}.{threshold['name']}")
+        if each.near and (each.source, each.near[0]) == (source, facts.threshold_key(threshold))
     )
 
 

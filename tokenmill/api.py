@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 from tokenmill.caller import state_kept
@@ -68,6 +67,18 @@ def build(
     """
     output, cache = (None if place is None else os.fspath(place) for place in (output, cache))
     folders = [os.fspath(each) for each in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    options = Options(output, cache, workers, dask, smoke, overwrite, accelerator, strict, allow_code)
+    options = Options(
+        output=output,
+        cache=cache,
+        workers=workers,
+        dask=dask,
+        smoke=smoke,
+        overwrite=overwrite,
+        accelerator=accelerator,
+        strict=strict,
+        allow_code=allow_code,
+        overrides=dict(overrides or {}),
+        inputs=folders,
+    )
     with state_kept():
-        return run(recipe, replace(options, overrides=dict(overrides or {}), inputs=folders), direct).manifest
+        return run(recipe, options, direct).manifest

@@ -20,7 +20,7 @@ from tokenmill.plan.make import make_plan
 from tokenmill.plan.plan import Plan, TrialOptions
 from tokenmill.plan.side_files import BAD, FASTTEXT, GOOD, LABEL, as_line, upload
 from tokenmill.sources.faults import BadRowLimit
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.storage.location import Location, home
 from tokenmill.storage.sync import replacing
 from tokenmill.tokenizer.utf8 import strings

@@ -22,7 +22,7 @@ from tokenmill.plan.plan import Options
 from tokenmill.recipe.model import Input
 from tokenmill.run import estimate
 from tokenmill.sources.read import rows_of
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 
 BOTH = {"a.tar.gz": ARCHIVES["a.tar.gz"], "a.zip": zipped}
 

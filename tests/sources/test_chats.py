@@ -24,7 +24,8 @@ from tokenmill.sources import chats as chats_module
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.formats.columns import Columns
 from tokenmill.sources.read import read_unit
-from tokenmill.sources.rows import BATCH_BYTES, SORT_KEY, Reading
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import BATCH_BYTES, SORT_KEY
 from tokenmill.storage.location import Location
 
 

@@ -15,7 +15,8 @@ from tokenmill.inputs.units import InputFile
 from tokenmill.recipe.where import parse_comparison
 from tokenmill.sources.documents import Documents, documents_of
 from tokenmill.sources.formats import delimited
-from tokenmill.sources.rows import SORT_KEY, ColumnError, Reading
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import SORT_KEY, ColumnError
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from tokenmill.recipe.where import parse_comparison
 from tokenmill.sources.documents import documents_of
 from tokenmill.sources.formats import json_array, json_blocks
 from tokenmill.sources.formats import jsonl as jsonl_module
-from tokenmill.sources.rows import SORT_KEY, ColumnError, Reading
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import SORT_KEY, ColumnError
 
 
 @pytest.mark.parametrize("indent", [None, 2])

@@ -16,8 +16,8 @@ from tests.support.reading import documents, texts
 from tokenmill.inputs import listing
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.recipe.model import Source
-from tokenmill.sources.reading import unit_key
-from tokenmill.sources.rows import SORT_KEY, Reading
+from tokenmill.sources.reading import Reading, unit_key
+from tokenmill.sources.rows import SORT_KEY
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d7a' * 16}\nsize 12345\n"
 WET = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 3\r\n\r\none\r\n\r\n"

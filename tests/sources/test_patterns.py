@@ -12,7 +12,7 @@ from tests.support.reading import documents, texts
 from tokenmill.inputs.units import InputFile
 from tokenmill.recipe.where import Comparison, parse_comparison
 from tokenmill.sources.read import by_class_number
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 
 ROWS = [
     {"text": "How to win", "url": "http://casino.example/?a=1"},

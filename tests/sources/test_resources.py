@@ -21,7 +21,8 @@ from tokenmill.inputs import files
 from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats.columns import Columns
 from tokenmill.sources.read import rows_of
-from tokenmill.sources.rows import BATCH_BYTES, Reading
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import BATCH_BYTES
 
 # Reads each file in a process whose memory may grow by only so much, and which may write no file of over 1 MB.
 CAPPED = """
@@ -32,7 +33,7 @@ from tokenmill.recipe.model import Input
 from tokenmill.inputs.listing import list_paths
 from tokenmill.sources.read import read_unit
 from tokenmill.sources.read import rows_of
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.inputs.units import InputFile
 from tokenmill.inputs.units import cut_units
 import pandas, pyarrow.parquet

@@ -7,7 +7,7 @@ from tokenmill.inputs.units import cut_units
 from tokenmill.recipe.model import Source
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.read import read_unit
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 
 
 def documents(project, name, data=None, score=None, **keys):

@@ -108,11 +108,11 @@ def _blend(builds: list[str]) -> str | dict[str, float]:
         return builds[0]
     weights = {}
     for typed in builds:
-        place, _, weight = typed.rpartition("=")
+        build, _, weight = typed.rpartition("=")
         try:
-            if not place or place in weights:
+            if not build or build in weights:
                 raise ValueError
-            weights[place] = float(weight.removesuffix("%"))
+            weights[build] = float(weight.removesuffix("%"))
         except ValueError:
             raise TokenmillError(
                 f'"{typed}" is not a member of a blend. Give each build once with its weight, as in out/web=0.7. '
@@ -161,7 +161,7 @@ def trace(
 
     Example: tokenmill trace out/mix --step 20-24 --batch-size 32 --seq-len 1024
     """
-    from tokenmill.audit.tracing import traced as excerpts
+    from tokenmill.audit.tracing import traced
     from tokenmill.audit.tracing.trace import are_single, trace
 
     options = dict(
@@ -187,11 +187,11 @@ def trace(
     documents = trace(_blend(builds), split, **given)
     single = are_single(token or [])
     if as_json:
-        print(excerpts.as_json(documents, one_token=single and len(token or []) == 1))
+        print(traced.as_json(documents, one_token=single and len(token or []) == 1))
     elif document:
-        _show(excerpts.with_steps(documents, full=full))
+        _show(traced.with_steps(documents, full=full))
     else:
-        _show(excerpts.as_text(documents, one_token=single, full=full))
+        _show(traced.as_text(documents, one_token=single, full=full))
 
 
 @_with_progress()

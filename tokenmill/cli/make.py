@@ -97,8 +97,19 @@ def build(
     from tokenmill.plan.plan import Options
     from tokenmill.recipe.yaml_text import parse_settings
 
-    switches = smoke, overwrite, not no_accelerator, strict, allow_code
-    options = Options(output, cache, workers, dask, *switches, parse_settings(settings or ()), inputs)
+    options = Options(
+        output=output,
+        cache=cache,
+        workers=workers,
+        dask=dask,
+        smoke=smoke,
+        overwrite=overwrite,
+        accelerator=not no_accelerator,
+        strict=strict,
+        allow_code=allow_code,
+        overrides=parse_settings(settings or ()),
+        inputs=inputs,
+    )
     _build(recipe, options, direct, as_json)
 
 
@@ -155,10 +166,18 @@ def serve(
     from tokenmill.plan.plan import Options
     from tokenmill.recipe.yaml_text import parse_settings
 
-    switches = False, overwrite, not no_accelerator, strict, allow_code
-    serving.serve(
-        recipe, cron, timezone, Options(output, cache, workers, dask, *switches, parse_settings(settings or ())), say
+    options = Options(
+        output=output,
+        cache=cache,
+        workers=workers,
+        dask=dask,
+        overwrite=overwrite,
+        accelerator=not no_accelerator,
+        strict=strict,
+        allow_code=allow_code,
+        overrides=parse_settings(settings or ()),
     )
+    serving.serve(recipe, cron, timezone, options, say)
 
 
 def dashboard(

@@ -21,7 +21,8 @@ from tokenmill.plan.uses import Uses
 from tokenmill.recipe.amounts import parse_rank
 from tokenmill.recipe.model import Source
 from tokenmill.sources.documents import Documents
-from tokenmill.sources.rows import SORT_KEY, Reading
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import SORT_KEY
 from tokenmill.sources.scores import SCORE, exact_scores, has_no_score
 from tokenmill.sources.where import floats_of
 from tokenmill.tables.hashing import scramble

@@ -9,7 +9,7 @@ from tokenmill.filters.score import TIMES
 from tokenmill.parts.columns import Column, IdentityColumn, text_hashes
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.documents import Documents
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.tokenizer.utf8 import binary_array
 
 

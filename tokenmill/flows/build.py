@@ -58,7 +58,17 @@ def build_flow(
 ) -> dict[str, Any]:
     """Build a recipe, given as an absolute path or a URL. Returns what `tokenmill build --json` prints."""
     options = Options(
-        output, cache, workers, dask, smoke, overwrite, accelerator, strict, allow_code, overrides, inputs
+        output=output,
+        cache=cache,
+        workers=workers,
+        dask=dask,
+        smoke=smoke,
+        overwrite=overwrite,
+        accelerator=accelerator,
+        strict=strict,
+        allow_code=allow_code,
+        overrides=overrides,
+        inputs=inputs,
     )
     dashboard = Dashboard()
     dashboard.catch_up()

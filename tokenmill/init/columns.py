@@ -18,7 +18,8 @@ from tokenmill.sources.chats import USUAL_CHATS, conversation_columns, exchange_
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.formats.json_array import likely_field
 from tokenmill.sources.read import head_of, rows_of
-from tokenmill.sources.rows import BESIDE_MESSAGES, LIKELY_TEXT, ColumnError, Reading, listed
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import BESIDE_MESSAGES, LIKELY_TEXT, ColumnError, listed
 
 #: Shorter cells, in a column of no telling name, are more likely labels than documents.
 PROSE_CHARACTERS = 40

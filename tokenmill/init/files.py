@@ -23,7 +23,8 @@ from tokenmill.inputs.listing import UnknownFormat, list_paths
 from tokenmill.inputs.units import COMPRESSIONS, LARGE_TEXT_BYTES, InputFile, Listing, kind_of
 from tokenmill.recipe.model import Input
 from tokenmill.sources.faults import blamed_on
-from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES, Reading
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES
 from tokenmill.storage.location import Location, home
 
 _ENDING = re.compile(rf"\.\w+(\.({'|'.join(COMPRESSIONS)}))?$", re.IGNORECASE)
@@ -241,9 +242,9 @@ def file_sources(typed: Sequence[str], name: str, recipe: Location) -> list[Draf
         guess = next((guesses[file] for file in files if guesses[file].keys), guesses[files[0]])
         if len({repr(guesses[file].keys).lower() for file in files if guesses[file].keys}) > 1:
             guess = replace(guess, keys={key: value for key, value in guess.keys.items() if key != "text"})
-        cut, doubts = _separator(files, guess.keys.get("encoding", "utf-8"))
+        cut, questions = _separator(files, guess.keys.get("encoding", "utf-8"))
         own = name if len(groups) == 1 else f"{name}_{re.split(r'[./0-9]', files[0].order_name)[0]}"
-        said = [*filter(None, [guess.comment]), *doubts]
+        said = [*filter(None, [guess.comment]), *questions]
         said += [EXTRACTED] if any(file.is_page for file in files) and EXTRACTED not in said else []
         cut |= {"split_by": "folder"} if _are_repositories(files) and "split_by" not in guess.keys else {}
         said += comments if files is groups[0] else []

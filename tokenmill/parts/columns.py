@@ -14,7 +14,7 @@ from tokenmill.digest import cache_key
 from tokenmill.parts.cache import OF_TOKENS, Index, PartCache, Receipt
 from tokenmill.plan.uses import Uses, changed
 from tokenmill.sources.documents import Documents
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.tables.hashing import HASH
 from tokenmill.tokenizer.utf8 import run_hashes, text_buffer
 

@@ -17,8 +17,7 @@ from tokenmill.parts.columns import AnyColumn, NamedColumns, cached_columns
 from tokenmill.parts.encoders import Encoder
 from tokenmill.parts.notes import PartNotes
 from tokenmill.parts.transforms import Transform, UserFunction
-from tokenmill.sources.reading import unit_key
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading, unit_key
 from tokenmill.tokenizer.resolve import Tokenizer
 
 

@@ -19,7 +19,7 @@ from tokenmill.parts.transforms import Transform, transformed
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.formats.parquet import RowGroupExtent, row_count, row_groups_extent
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 
 #: A part ends with the document that reaches either limit.
 PART_TEXT_BYTES = 64 << 20

@@ -17,7 +17,7 @@ from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.units import InputFile, kind_of
 from tokenmill.plan.side_files import SideFile, kept_at
 from tokenmill.sources.faults import blamed_on
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.storage.location import home
 
 _HOST = re.compile(r"\s*(?:[\w+.-]+://|//)?(?:[^/?#\\]*@)?(\[[^\]]*\]|[^/?#:\\\s]*)")

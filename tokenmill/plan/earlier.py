@@ -18,7 +18,8 @@ from tokenmill.plan.pinned import MovedInputs
 from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.recipe.model import Recipe, Source
 from tokenmill.storage.location import Location
-from tokenmill.tokenizer.resolve import FILE, Tokenizer
+from tokenmill.tokenizer.config import FILE
+from tokenmill.tokenizer.resolve import Tokenizer
 
 
 @dataclass(frozen=True)

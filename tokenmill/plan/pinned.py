@@ -17,7 +17,8 @@ from tokenmill.inputs.web import look_up
 from tokenmill.recipe.load import LoadedRecipe
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.storage.location import Location
-from tokenmill.tokenizer.resolve import FILE, Tokenizer, resolve_tokenizer
+from tokenmill.tokenizer.config import FILE
+from tokenmill.tokenizer.resolve import Tokenizer, resolve_tokenizer
 
 
 def _is_there(location: Location, size: int | None) -> bool:

@@ -33,7 +33,7 @@ class EvaluationSets:
     records: list[EvaluationRecord]  # with nothing counted yet but the items
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """How to run a build. Paths start at the working folder."""
 

@@ -20,7 +20,7 @@ from tokenmill.plan.tools import SourceTools, check_pieces_join
 from tokenmill.recipe.model import Input, Recipe, Source
 from tokenmill.sources.chats import conversation_columns
 from tokenmill.sources.read import check_columns, head_of
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.storage.location import Location
 from tokenmill.storage.retry import describe
 from tokenmill.storage.sync import TEMPORARY_SUFFIX, owner_name

@@ -23,7 +23,7 @@ from tokenmill.recipe.model import Recipe, Source, TokenShape
 from tokenmill.sources.faults import BadRowLimit, blamed_on
 from tokenmill.sources.formats.tokens import INDEX_HEADER_BYTES, index_of
 from tokenmill.sources.read import read_unit
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.storage.location import Location
 from tokenmill.tokenizer.resolve import Tokenizer
 

@@ -35,7 +35,7 @@ from tokenmill.run.reading import CachedHead, cached_head
 from tokenmill.run.resources import Resources
 from tokenmill.run.warnings import MANY_EPOCHS, MOST_ROWS
 from tokenmill.sources.documents import Documents
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.storage.location import Location
 from tokenmill.tables.records import DOCUMENT, Destination, Spill, rows_of
 from tokenmill.tokenizer.reference import Reference, decode_few, plain_definition
@@ -112,7 +112,7 @@ class Sampler:
         return columns
 
     def _head(self, file: InputFile, fraction: int) -> DocumentSample | None:
-        """Weighted to stand for its file."""
+        """Sample the head of a file, weighted to stand for all of it."""
         unit, batches, dropped, text_bytes, rows, stored = Unit((file,)), [], Counter[str](), 0, 0, file.size
         extracts = self.plan.extracts(self.source)
         opened: list[IO[bytes]] = []
@@ -165,7 +165,7 @@ class Sampler:
         return None
 
     def conversation(self) -> str | None:
-        """The first, with its trained tokens marked."""
+        """Render the source's first conversation, with its trained tokens marked."""
         with self._read(self.plan.sources[self.source].units[0]) as read:
             if (batch := next(filter(len, read), None)) is None:
                 return None
@@ -188,10 +188,10 @@ class SourceYield(NamedTuple):
     conversation: str | None
 
 
-def _fates(
+def _tokens_by_outcome(
     document_filter: DocumentFilter, sample: Sequence[DocumentSample], claims: Claims
 ) -> tuple[Counter[str], Counter[str]]:
-    """The whole source's tokens by outcome, and those of the rows that are never encoded."""
+    """Estimate the whole source's tokens by outcome, and those of the rows that are never encoded."""
     encoded, unencoded = Counter[str](), Counter[str]()
     for columns, before, weight in sample:
         columns = ranked(document_filter.source, columns, None)
@@ -214,7 +214,7 @@ def _yield(sampler: Sampler, head: CachedHead, claims: Claims, seen: int) -> Sou
     sized = any(file.size for file in files)
     sample = sampler.of_parts(head.parts) if head.exhausted else None
     sample = sampler.of_files(files) if sample is None and sized else sample
-    tokens, unencoded = _fates(DocumentFilter(given, plan.tokenizer.specials), sample or (), claims)
+    tokens, unencoded = _tokens_by_outcome(DocumentFilter(given, plan.tokenizer.specials), sample or (), claims)
     encoded, kept = tokens.total(), tokens.pop(Destination.train.name, 0)
     judged = kept + sum(each for reason, each in tokens.items() if reason not in _BY_LENGTH)
     cached = round(sum(part.usable for part in head.parts) * (kept / judged if judged else 1))

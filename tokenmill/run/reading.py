@@ -24,7 +24,7 @@ from tokenmill.plan.plan import Plan
 from tokenmill.run.resources import REMOTE_LOOKUPS, Resources
 from tokenmill.run.status import Progress
 from tokenmill.sources.faults import BadRowLimit
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.tokenizer.resolve import is_accelerated
 
 #: Usable tokens for each listed byte, before any unit is known. Too high is safe: less is read ahead.

@@ -33,8 +33,8 @@ from tokenmill.run.status import Progress, Result
 from tokenmill.run.warnings import of_delivery, of_rows
 from tokenmill.sources.documents import EXAMPLE_CHARACTERS
 from tokenmill.storage.writer import staged
+from tokenmill.tokenizer.config import FILE as TOKENIZER_FILE
 from tokenmill.tokenizer.reference import decode_few
-from tokenmill.tokenizer.resolve import FILE as TOKENIZER_FILE
 
 SAMPLES = 48
 #: Marking loads a decoder twice for each, so only a source's first conversation is marked, and no long one.

@@ -14,7 +14,8 @@ from tokenmill.inputs.files import OpenMember, count_rows
 from tokenmill.inputs.stored import check_unchanged
 from tokenmill.inputs.units import InputFile, Unit
 from tokenmill.recipe.model import Input
-from tokenmill.sources.rows import ColumnError, NoTextColumn, Reading, undecodable
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import ColumnError, NoTextColumn, undecodable
 from tokenmill.storage.location import home
 from tokenmill.storage.retry import causes, describe, http_status, is_transient
 

@@ -21,9 +21,9 @@ from tokenmill.recipe.where import Comparison
 from tokenmill.sources.arrays import python_values
 from tokenmill.sources.chats import chat_fault, exchange_hint
 from tokenmill.sources.documents import BAD_ROWS_LISTED, Documents, Tally, documents_of
-from tokenmill.sources.faults import FileColumnError
-from tokenmill.sources.faults import blamed_on as blamed_on
-from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, ColumnError, Reading, Rows
+from tokenmill.sources.faults import FileColumnError, blamed_on
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, ColumnError, Rows
 from tokenmill.sources.where import check_pattern, searched
 from tokenmill.storage.location import Location
 

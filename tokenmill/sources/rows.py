@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from tokenmill.chat.messages import MEDIA_KEYS
 from tokenmill.errors import TokenmillError
-from tokenmill.sources.reading import Reading as Reading
+from tokenmill.sources.reading import Reading
 
 #: Large enough that Python's share of the work vanishes. Larger batches cost page faults, and gain nothing.
 BATCH_BYTES = 4 << 20

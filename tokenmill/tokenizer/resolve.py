@@ -10,9 +10,19 @@ import orjson
 
 from tokenmill.errors import TokenmillError, redact, suggest
 from tokenmill.recipe.model import TokenizerChoice
-from tokenmill.tokenizer import config as traits
-from tokenmill.tokenizer.config import FILE as FILE
-from tokenmill.tokenizer.config import TokenizerConfig, locate, missing_tokens, not_a_tokenizer, read_config
+from tokenmill.tokenizer.config import (
+    END_OF_TURN,
+    TokenizerConfig,
+    base_separator,
+    byte_characters,
+    locate,
+    loses_text,
+    missing_tokens,
+    not_a_tokenizer,
+    read_config,
+    template_bos,
+    unknown_id,
+)
 
 BYTES = "bytes"
 _NOT_TOKENS = ("auto", "default", "bos", "eos")
@@ -58,7 +68,7 @@ class Tokenizer:
 
 def bytes_tokenizer() -> bytes:
     """Ids 0 to 255 are the UTF-8 bytes and 256 is the EOS, as an ordinary byte-level tokenizer.json."""
-    vocab = {character: byte for byte, character in enumerate(traits.byte_characters())}
+    vocab = {character: byte for byte, character in enumerate(byte_characters())}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return json.dumps(
@@ -158,9 +168,9 @@ def resolve_tokenizer(
     eos = choice.eos
     if eos is None or eos is True:
         own = config.named("eos") or _only_plausible_eos(name, definition, ids, specials)
-        separator = traits.base_separator(files, config, specials) if files and uses.plain and eos is None else None
+        separator = base_separator(files, config, specials) if files and uses.plain and eos is None else None
         eos = separator or own
-    expected_bos = traits.template_bos(definition, config, ids)
+    expected_bos = template_bos(definition, config, ids)
     bos = (
         expected_bos
         if choice.bos is None and uses.untemplated
@@ -176,10 +186,10 @@ def resolve_tokenizer(
         bos=ends[1],
         vocab_size=vocab_size,
         normalizes=bool(definition.get("normalizer")),
-        ends_turns=choice.eos is None and bool(traits.END_OF_TURN.search(str(eos))),
+        ends_turns=choice.eos is None and bool(END_OF_TURN.search(str(eos))),
         own_eos=ends[0] == ids.get(config.named("eos") or "", ends[0] if files and choice.eos is None else None),
-        unknown=traits.unknown_id(definition, ids),
-        loses_text=traits.loses_text(definition, ids),
+        unknown=unknown_id(definition, ids),
+        loses_text=loses_text(definition, ids),
         special_spellings=tuple(token["content"] for token in added if token.get("special") or token["id"] in ends),
     )
 

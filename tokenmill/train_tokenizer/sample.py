@@ -27,7 +27,7 @@ from tokenmill.parts.transforms import naming_rows, transformed, transforms_for
 from tokenmill.plan.plan import Plan
 from tokenmill.sources.documents import Documents
 from tokenmill.sources.faults import BadRowLimit
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.tables.hashing import scramble
 from tokenmill.tables.records import DOCUMENT, Destination, Spill, SpilledArray, rows_of
 from tokenmill.tokenizer.utf8 import as_binary, binary_array, text_buffer

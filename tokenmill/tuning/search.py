@@ -114,7 +114,9 @@ class TrialRunner:
 
     def _built(self, name: str, mix: Mix, seed: int, validation: str | None) -> Result:
         plan = self.search.plan
-        options = TrialOptions((self._scratch / name).url, plan.cache.url, allow_code=plan.options.allow_code)
+        options = TrialOptions(
+            output=(self._scratch / name).url, cache=plan.cache.url, allow_code=plan.options.allow_code
+        )
         with setting(LISTENER, None):
             return self._build(trial_recipe(plan, self.search.miniature, mix, seed, validation), options)
 

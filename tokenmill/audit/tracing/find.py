@@ -28,7 +28,8 @@ from tokenmill.format.text import place, plural
 from tokenmill.machine import usable_cores
 from tokenmill.recipe.model import TokenizerChoice
 from tokenmill.storage.pinned import Array
-from tokenmill.tokenizer.resolve import FILE, resolve_tokenizer
+from tokenmill.tokenizer.config import FILE
+from tokenmill.tokenizer.resolve import resolve_tokenizer
 from tokenmill.tokenizer.specials import TokenBytes
 
 #: The scan looks for a stretch of the text of this many bytes. A document that has it is then searched for all of it.

@@ -21,7 +21,7 @@ from tokenmill.recipe.model import Evaluation
 from tokenmill.sources.documents import EXAMPLES_KEPT, Documents
 from tokenmill.sources.faults import BadRowLimit
 from tokenmill.sources.read import read_unit
-from tokenmill.sources.rows import Reading
+from tokenmill.sources.reading import Reading
 from tokenmill.tokenizer.utf8 import text_buffer
 
 #: The n-grams are held in memory, at some fifteen times the size of their text.

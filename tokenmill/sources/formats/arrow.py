@@ -9,7 +9,8 @@ import pyarrow as pa
 from tokenmill.inputs.files import OpenMember, open_stream, unpacked_copy
 from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats.columns import Columns
-from tokenmill.sources.rows import BATCH_BYTES, Reading, Rows
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import BATCH_BYTES, Rows
 
 _MAGIC = b"ARROW1"
 _JOINED = "it goes on after its end, as when two files are joined"

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.sources.arrays import TEXT_TYPES, is_list, item_counts, present, stored_numbers
-from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows, beside_columns, beside_names, choose_columns
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Rows, beside_columns, beside_names, choose_columns
 from tokenmill.sources.where import check_searchable
 
 #: About what Python takes for a struct or a list, apart from its text.

@@ -13,7 +13,8 @@ from typing import IO, Any
 from tokenmill.concurrency import check_stop
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.units import InputFile
-from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES, TOO_LARGE, ColumnError, Reading, choose_columns
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import DEFAULT_TEXT, MAX_DOCUMENT_BYTES, TOO_LARGE, ColumnError, choose_columns
 
 #: The header is sought in this many lines.
 HEADER_LINES = 30

@@ -16,7 +16,8 @@ from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats import jsonl
 from tokenmill.sources.formats.records import TOO_DEEP, Fields, is_too_deep
-from tokenmill.sources.rows import BATCH_BYTES, TOO_LARGE, ColumnError, Reading, Rows, batched, listed
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import BATCH_BYTES, TOO_LARGE, ColumnError, Rows, batched, listed
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _ONE_LINE_OBJECT = re.compile(r'\s*\{ ?"[^\n]*(\}[ \t\r]*\n|\Z)')

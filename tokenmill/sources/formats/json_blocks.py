@@ -24,7 +24,8 @@ import pyarrow.json
 from tokenmill.recipe.where import SpelledNumber
 from tokenmill.sources.arrays import present, stored_numbers
 from tokenmill.sources.formats.records import MAX_NESTING, TOO_DEEP, Fields, Path, is_too_deep
-from tokenmill.sources.rows import OTHER_KEY, ColumnError, Reading, Rows, undecodable
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import OTHER_KEY, ColumnError, Rows, undecodable
 from tokenmill.sources.where import WHOLE_FLOATS
 from tokenmill.tokenizer.utf8 import binary_array, text_buffer
 

@@ -15,7 +15,8 @@ from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats.json_blocks import BlockParser, ParsedBlock
 from tokenmill.sources.formats.records import Fields
-from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, ColumnError, Reading, Rows
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import MAX_DOCUMENT_BYTES, TOO_LARGE, ColumnError, Rows
 
 #: The first block, and every one of rows that become Python's objects, which take many times their text.
 BLOCK_BYTES = 1 << 20

@@ -15,7 +15,8 @@ from tokenmill.inputs.files import HEAD_BYTES, OpenMember, open_stream, stored_h
 from tokenmill.inputs.stored import Ranges, open_bytes
 from tokenmill.inputs.units import InputFile
 from tokenmill.sources.formats.columns import Columns, widest_entry
-from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Reading, Rows
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import BATCH_BYTES, BATCH_ROWS, Rows
 from tokenmill.storage.location import Location
 
 MAGIC = b"PAR1"

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tokenmill.sources.chats import is_conversation
-from tokenmill.sources.rows import LIKELY_TEXT, OTHER_KEY, Reading, Rows, beside_names, choose_columns
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import LIKELY_TEXT, OTHER_KEY, Rows, beside_names, choose_columns
 
 MAX_NESTING = 500
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"

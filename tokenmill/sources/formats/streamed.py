@@ -11,9 +11,11 @@ from tokenmill.errors import TokenmillError
 from tokenmill.inputs.hub import HubSplit, describe_split, files_of, parse_pinned, remote_name
 from tokenmill.inputs.units import InputFile
 from tokenmill.recipe.model import Input
+from tokenmill.sources.faults import blamed_on
 from tokenmill.sources.formats.columns import Columns
-from tokenmill.sources.read import blamed_on, rows_of
-from tokenmill.sources.rows import Reading, Rows, choose_columns
+from tokenmill.sources.read import rows_of
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import Rows, choose_columns
 
 _QUOTE_NONE = 3
 _COLUMNS_AS_TYPED = 1000

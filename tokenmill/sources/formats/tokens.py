@@ -19,7 +19,8 @@ from tokenmill.inputs.stored import open_bytes
 from tokenmill.inputs.units import InputFile
 from tokenmill.recipe.model import TokenShape
 from tokenmill.sources.ids import as_documents, out_of_range, unknown_id, with_own_ends
-from tokenmill.sources.rows import BATCH_BYTES, MAX_DOCUMENT_BYTES, ORIGIN, ColumnError, Reading, Rows
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import BATCH_BYTES, MAX_DOCUMENT_BYTES, ORIGIN, ColumnError, Rows
 from tokenmill.storage.location import Location
 
 INDEX_HEADER_BYTES = 34

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.units import InputFile
 from tokenmill.sources.pages import MAX_PAGE_BYTES, library, page_text
-from tokenmill.sources.rows import IS_HTML, URL, Reading, Rows, batched, choose_columns
+from tokenmill.sources.reading import Reading
+from tokenmill.sources.rows import IS_HTML, URL, Rows, batched, choose_columns
 
 COLUMNS = ("text", "url", "date")
 _IS_HTML = {"text/html": "yes", "application/xhtml+xml": "yes", "text/plain": "no"}

@@ -23,7 +23,10 @@ Watcher = Callable[[Plan], AbstractContextManager[Callable[[Progress], object] |
 def run(
     recipe: RecipeLike | LoadedRecipe, options: Options, direct: bool, watch: Watcher = lambda plan: nullcontext()
 ) -> Result:
-    """A mistake in the recipe, or a build that is up to date, is answered before Prefect or NumPy is imported."""
+    """Plan a build and run it.
+
+    A mistake, or a build that is up to date, is answered before Prefect or NumPy is imported.
+    """
     with WarningRelay() as notices:
         plan = make_plan(recipe, options)
     if plan.current:

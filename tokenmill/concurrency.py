@@ -136,8 +136,11 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], at_once: int = 1
 
 
 class Cores(Executor):
-    """Shares the cores among the jobs that are running. With a job for every core, each works on its own batches,
-    which stay in its core's cache. With fewer, the spare cores help, so that one large file keeps them all busy."""
+    """Shares the cores among the jobs that are running.
+
+    With a job for every core, each works on its own batches, which stay in its core's cache. With fewer, the spare
+    cores help, so that one large file keeps them all busy.
+    """
 
     def __init__(self, count: int, most: int | None = None) -> None:
         """Start with `count` cores. `count` may later be raised as far as `most`."""
@@ -200,7 +203,10 @@ EXIT_SECONDS = 2
 
 @atexit.register
 def _let_reading_settle() -> None:
-    """Python ends a daemon thread where it stands, and inside C++, as in `np.unique`, that aborts the process."""
+    """Wait briefly at exit for the threads that read ahead.
+
+    Python ends a daemon thread where it stands, and inside C++, as in `np.unique`, that aborts the process.
+    """
     deadline = time.monotonic() + EXIT_SECONDS
     for thread, is_busy in _READING_AHEAD.copy().items():
         while thread.is_alive() and is_busy() and time.monotonic() < deadline:

@@ -12,7 +12,7 @@ from tokenmill.version import BYTES_VERSION
 
 
 def digest(*values: Any) -> str:
-    """128 bits, in hex, of any JSON values. The order of a mapping's keys counts."""
+    """Hash any JSON values to 128 bits, in hex. The order of a mapping's keys counts."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, separators=(",", ":")).encode())
 
 
@@ -55,7 +55,7 @@ def cache_key(*values: Any) -> str:
 
 
 def salt(*values: Any) -> int:
-    """64 bits of any JSON values."""
+    """Hash any JSON values to 64 bits."""
     return int(digest(*values)[:16], 16)
 
 

@@ -37,7 +37,7 @@ def without_credentials(text: str) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else lists them all."""
+    """Return a sentence that offers the nearest choice, or else lists them all."""
     known = list(choices)
     near = get_close_matches(word.lower(), known, n=1)
     return f'Did you mean "{near[0]}"?' if near else f"Choose from: {', '.join(known)}."

@@ -86,7 +86,7 @@ def _inputs(a: Manifest, b: Manifest) -> Iterator[str]:
 
 
 def _pinned(a: Manifest, b: Manifest) -> Iterator[str]:
-    """What a recipe names by its place, and so can change under it."""
+    """Yield the changes in what a recipe only points to: its chat template and its earlier builds."""
     facts: dict[str, list[Any]] = {
         "chat template": [(t := m.get("chat_template")) and f"{t['name']} ({t['sha256'][:12]})" for m in (a, b)],
         "splits from": [(carried := m.get("splits_from")) and f"build {carried['id']}" for m in (a, b)],
@@ -118,7 +118,7 @@ def _source(a: SourceRecord, b: SourceRecord) -> Iterator[str]:
 
 
 def _unread(a: SourceRecord, b: SourceRecord) -> Iterator[str]:
-    """A file that no budget reaches changes no token, and its user still expects to hear of it."""
+    """Report the files that no budget reached. They change no token, but their user still expects to hear of them."""
     if "files" not in b or ("files" not in a and not b.get("unread")):
         return
     old, new = ({*(record["name"] for record in each["inputs"]), *each.get("unread", [])} for each in (a, b))
@@ -171,7 +171,7 @@ def _shares(span: Span | None, of_stage: bool) -> dict[str, str]:
 
 
 def _known_equal(a: Split, b: Split) -> int:
-    """How many leading tokens the manifests show to be equal, so that they need not be read."""
+    """Count the leading tokens that the manifests show to be equal, which need not be read."""
     by_shard = by_span = 0
     for left, right in zip(a["shards"], b["shards"], strict=False):
         if (left["sha256"], left["tokens"]) != (right["sha256"], right["tokens"]):
@@ -194,7 +194,7 @@ def _first_mismatch(left: Read, right: Read, start: int, end: int) -> int | None
 
 
 def first_difference(a: BuildFiles, b: BuildFiles, split: str) -> int | None:
-    """The first position with different ids, or the end of the shorter split. None if there is neither."""
+    """Return the first position with different ids, or the end of the shorter split. None if there is neither."""
     left, right = a.tokens(split), b.tokens(split)
     shorter = min(len(left), len(right))
     position = _first_mismatch(left.read, right.read, _known_equal(a.split(split), b.split(split)), shorter)
@@ -211,7 +211,7 @@ def _trained(split: SplitReader, start: int, end: int) -> Array:
 
 
 def _masks(a: SplitReader, b: SplitReader, equal_tokens: int) -> Iterator[str]:
-    """Past the equal tokens, the masks' differences say nothing new."""
+    """Yield the first difference between the masks, among the tokens that are equal."""
     files = [split.build.manifest["files"].get(f"{split.name}.mask.bin") for split in (a, b)]
     if files[0] == files[1]:
         return

@@ -29,7 +29,7 @@ _UNEXAMPLED = {"unused": "The budget was met before those rows, so no rule has j
 
 
 def _reason(manifest: Manifest, typed: str) -> str:
-    """A reason, or a threshold with its rule set before it."""
+    """Parse the reason that `--dropped` names. A threshold gets its rule set before it."""
     reason = typed.strip().lower().replace("-", "_").replace(" ", "_")
     limits = {t.name: f"{t.rule_set}.{t.name}" for t in thresholds({rule_set: {} for rule_set in RULE_SETS})}
     used = [key for source in manifest["sources"].values() for key in source["dropped"]]
@@ -64,7 +64,7 @@ def _of_source(manifest: Manifest, name: str, reason: str) -> dict[str, Any]:
 
 
 def dropped_record(manifest: Manifest, typed: str, sources: list[str]) -> dict[str, Any]:
-    """The counts by source, and all their examples."""
+    """Return one reason's counts by source, with all their examples."""
     reason = _reason(manifest, typed)
     by_source = {name: _of_source(manifest, name, reason) for name in sources}
     examples = [example for each in by_source.values() for example in each.pop("examples")]
@@ -242,7 +242,7 @@ def _samples(split: SplitReader, names: list[str], each: int) -> list[TracedDocu
 
 
 def _sampled(split: SplitReader, names: list[str], each: int) -> Iterator[int]:
-    """The first documents of each source."""
+    """Yield the first documents of each source."""
     provenance = Provenance(split.build, split.name)
     taken: Counter[str] = Counter()
     for span in split.record["spans"]:

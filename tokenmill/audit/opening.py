@@ -20,7 +20,7 @@ def _is_recipe(place: Location) -> bool:
 
 
 def _settings(recipe: dict[str, Any]) -> dict[str, Any]:
-    """What a manifest holds as it was typed. It pins a run's state, and the places change no token."""
+    """Return the keys that a manifest holds as they were typed. It pins a run's state, and paths change no token."""
     return {key: value for key, value in recipe.items() if key not in ("output", "cache", "after", "splits_from")}
 
 

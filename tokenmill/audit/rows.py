@@ -48,7 +48,7 @@ class InputRows:
         self._inputs: dict[tuple[str, str], _LineCounter] = {}
 
     def at(self, source: str, file: str, starts: Array) -> Array:
-        """The row of the line at each byte. Raises TokenmillError if the input cannot be counted."""
+        """Return the row of the line at each byte. Raises TokenmillError if the input cannot be counted."""
         try:
             if (source, file) not in self._inputs:
                 record = next(each for each in self._sources[source]["inputs"] if each["name"] == file)

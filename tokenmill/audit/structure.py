@@ -18,7 +18,7 @@ def _first(wrong: Array) -> int | None:
 
 
 def index_problem(split: SplitReader) -> str | None:
-    """The first fault in the indices. Each check relies on those before it, so only the first is sought."""
+    """Return the first fault in the indices. Each check relies on those before it, so only the first is sought."""
     checks = (_offsets, _provenance, *((_pieces, _piece_order) if split.packed else ()), _spans)
     return next((problem for check in checks for problem in check(split)), None)
 
@@ -111,7 +111,7 @@ def token_problem(
     lengths: Array,
     may_hold_eos: Callable[[Array], Array] | None,
 ) -> str | None:
-    """The first fault in the tokens from position `start`. `lengths` are those of the pieces' documents.
+    """Return the first fault in the tokens from position `start`. `lengths` are those of the pieces' documents.
 
     `may_hold_eos` tells the documents whose text can give the EOS. It is None when any text can.
     """
@@ -142,13 +142,13 @@ def token_problem(
 
 
 def rendered_documents(split: SplitReader) -> Callable[[Array], Array]:
-    """Which of some documents may hold special tokens: conversations, and text under `special_tokens: parse`."""
+    """Return a test for the documents that may hold special tokens: conversations, and `special_tokens: parse`."""
     sources = sources_of(split.build.manifest, split.name)
     return documents_from(split, [name for name, each in sources.items() if each.get("parsed") or each.get("masked")])
 
 
 def documents_from(split: SplitReader, names: list[str]) -> Callable[[Array], Array]:
-    """Which of some documents come from one of these sources. It keeps a bit for each."""
+    """Return a test for the documents that come from one of these sources. It keeps a bit for each."""
     if not names:
         return lambda documents: np.zeros(len(documents), bool)
     bits, first = np.zeros(split.record["documents"] // 8 + 1, np.uint8), 0

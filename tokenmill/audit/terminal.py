@@ -34,7 +34,7 @@ def indented(renderable: RenderableType) -> Padding:
 
 
 def quotation(text: str, *, marked: bool = False) -> Padding:
-    """A document's text, behind a margin that it cannot leave. Colour only repeats what the marks say."""
+    """Render a document's text, behind a margin that it cannot leave. Colour only repeats what the marks say."""
     shown = Text(printable(text))
     if marked:
         shown.highlight_regex(TRAINED, "green")
@@ -42,7 +42,7 @@ def quotation(text: str, *, marked: bool = False) -> Padding:
 
 
 def table(headers: list[str], rows: Iterable[Iterable[str]], *, numbers: Iterable[str] = ()) -> Table:
-    """A table whose `numbers` columns are set right. Cells fold, since a cut figure would mislead."""
+    """Make a table whose `numbers` columns are set right. Cells fold, since a cut figure would mislead."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     right = set(numbers)
     for header in headers:
@@ -141,7 +141,7 @@ class Stretch:
 
 
 def stretches(ids: "Array", mask: "Array", decode: Decode, cuts: Iterable[int] = ()) -> list[Stretch]:
-    """A document, cut wherever its mask changes, and at `cuts`."""
+    """Cut a document wherever its mask changes, and at `cuts`."""
     changes = (mask[1:] != mask[:-1]).nonzero()[0] + 1
     edges = sorted({0, len(ids), *changes.tolist(), *cuts})
     texts = _texts(ids, edges, decode)
@@ -197,5 +197,5 @@ def with_marks(parts: Sequence[Stretch], *, brief: bool) -> str:
 
 
 def marked(ids: "Array", mask: "Array", decode: Decode) -> str:
-    """A whole document in brief, BOS and EOS included. `decode` takes several lists of ids at once."""
+    """Render a whole document in brief, BOS and EOS included. `decode` takes several lists of ids at once."""
     return with_marks(stretches(ids, mask, decode), brief=True)

@@ -26,7 +26,7 @@ from tokenmill.storage.pinned import Array
 
 
 def is_reserved(tokenizer_json: bytes, token_id: int) -> bool:
-    """Whether no text can encode to this id. A recipe's EOS may be an ordinary token, like a line feed."""
+    """Tell whether no text can encode to this id. A recipe's EOS may be an ordinary token, like a line feed."""
     settings = json.loads(tokenizer_json)
     model = settings["model"]
     return token_id != model.get("unk_id") and any(
@@ -36,7 +36,7 @@ def is_reserved(tokenizer_json: bytes, token_id: int) -> bool:
 
 
 def is_lossless(tokenizer_json: bytes) -> bool:
-    """Whether different texts are sure to get different tokens. What is not recognised counts as lossy."""
+    """Tell whether different texts are sure to get different tokens. What is not recognised counts as lossy."""
     settings = json.loads(tokenizer_json)
     model, steps = settings["model"], list(_steps(settings.get("pre_tokenizer"), "pretokenizers"))
     if (
@@ -77,7 +77,7 @@ _HASHED = np.dtype([("hash", "<u8"), ("document", "<i8")])
 
 
 def piece_hashes(tokens: Array, pieces: Pieces) -> Array:
-    """Sums over (token, place in the document), so that a document's hash is the sum of its pieces'."""
+    """Hash each piece as a sum over its tokens and their positions, so that a document's hash is its pieces' sum."""
     mixed = runs(pieces.start, pieces.length).view(np.uint64)
     mixed <<= 32
     mixed |= tokens
@@ -144,7 +144,7 @@ def overlaps(splits: list[DocumentHashes]) -> Iterator[tuple[str, str, int, tupl
 
 
 def mask_problem(split: SplitReader) -> str | None:
-    """The first fault, in a split whose indices are sound."""
+    """Return the first fault in the masks of a split whose indices are sound."""
     return next((problem for check in (_size, _bits, _totals) for problem in check(split)), None)
 
 
@@ -256,7 +256,7 @@ def _file_problem(build: BuildFiles, name: str, read: bool) -> str | None:
 def _split_problems(
     build: BuildFiles, name: str, damaged: set[str], hashes: DocumentHashes | None, eos_reserved: bool
 ) -> Iterator[tuple[str, str]]:
-    """Problems by file. Every shard gets its checksum; its tokens are judged only against sound indices."""
+    """Yield problems by file. Every shard gets its checksum; its tokens are judged only against sound indices."""
     split = None
     if damaged.isdisjoint(f"{name}.{x}" for x in ("offsets.bin", "docs.parquet", "pieces.bin", "piece_order.bin")):
         split = SplitReader(build, name)

@@ -59,7 +59,10 @@ def _with(call: dict[str, Any], key: str, value: str) -> dict[str, Any]:
 
 
 def first_rendering(sandbox: Sandbox, conversation: Conversation) -> tuple[Messages, str]:
-    """The messages as `transformers` hands them over, or else with a content always, or with arguments as text."""
+    """Render the messages in the first form that the template takes.
+
+    The forms are that of `transformers`, then with a content always, then with arguments as text.
+    """
     faults, tried = [], []
     for form in ((True, False), (False, False), (False, True)):
         if (messages := [_handed_over(each, *form) for each in conversation.messages]) not in tried:

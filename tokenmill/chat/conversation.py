@@ -117,7 +117,7 @@ class Conversation(NamedTuple):
         return {"tools": self.tools, "documents": self.documents}
 
     def text(self) -> str:
-        """What the messages say, with their reasoning and tool calls, joined by blank lines."""
+        """Return what the messages say, with their reasoning and tool calls, joined by blank lines."""
         said: list[Any] = (
             [] if self.documents is None else [json.dumps(self.documents, ensure_ascii=False, default=str)]
         )
@@ -161,7 +161,7 @@ class Conversation(NamedTuple):
 
 
 def whole_characters(text: str) -> str:
-    """JSON can spell half a surrogate pair, which UTF-8 cannot hold."""
+    """Replace each half of a surrogate pair, which JSON can spell and UTF-8 cannot hold."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

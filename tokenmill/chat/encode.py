@@ -83,7 +83,7 @@ def _token_edges(
     encoder: CheckedTokenizer,
     tokenizer: Tokenizer,
 ) -> np.ndarray:
-    """The edges of every trained stretch, among all the batch's tokens."""
+    """Find the edges of every trained stretch, among all the batch's tokens."""
     starts = token_bytes_of(tokenizer).starts(encoded.tokens)
     bounds = starts[encoded.offsets].tolist()
     counts = [len(each.edges) for each in rendered]

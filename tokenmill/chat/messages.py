@@ -66,7 +66,7 @@ def is_blank(value: Any) -> bool:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """JSON text as its value; anything else as it is."""
+    """Parse a string as JSON, and return anything else as it is."""
     if not isinstance(value, str):
         return value
     try:
@@ -81,7 +81,7 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def objects(value: Any, what: str) -> list[dict[str, Any]]:
-    """A list of objects, as itself, as JSON text, or as `datasets` may store it: an object of lists."""
+    """Parse a list of objects, as itself, as JSON text, or as `datasets` may store it: an object of lists."""
     if is_blank(value := parsed(value, what)):
         return []
     if isinstance(value, dict):
@@ -271,7 +271,7 @@ def _messages(given: dict[str, Any], style: MessageStyle, what: str) -> Iterator
 
 
 def _plain_messages(messages: Any) -> list[dict[str, Any]] | None:
-    """Nearly all conversations are a list of usual roles and strings, and need no closer look."""
+    """Read the usual conversation quickly: a list of known roles and strings. Return None for any other."""
     try:
         if type(messages) is not list:
             return None

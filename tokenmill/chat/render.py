@@ -164,7 +164,7 @@ class Renderer:
         return sandbox
 
     def _in_disguise(self, messages: Messages, beside: Any, text: str) -> tuple[Sandbox, Messages, Any, str]:
-        """The same text, in which only the template's own special tokens can be recognised."""
+        """Disguise the special tokens that messages spell, and render again: only the template's own then remain."""
         disguised = _mapped([messages, beside], self._disguised)
         if disguised == [messages, beside]:
             return self.sandbox, messages, beside, text
@@ -188,7 +188,7 @@ class Renderer:
         return len(specials) - len(spelled), spelled
 
     def traced(self, conversation: Conversation) -> Rendered:
-        """The way that holds for any conversation."""
+        """Render any conversation, and find its spans by putting anchors in its messages."""
         check_stop()
         self._meter.allow(len(repr(conversation)), len(conversation.messages))
         messages, text = first_rendering(self.sandbox, conversation)
@@ -268,7 +268,7 @@ _OTHERS = [
 
 
 def _wrongs(conversation: Conversation, rendered: Rendered, train_on: str) -> Iterator[str]:
-    """Judged by the words alone, which is not how the spans were found."""
+    """Yield what is wrong with a trial rendering. It goes by the words alone, independently of how spans are found."""
     edges = rendered.edges
     trained = "\0".join(rendered.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
     replies = [each["content"].strip() for each in conversation.messages if each["role"] == "assistant"]
@@ -297,7 +297,10 @@ def _try(renderer: Renderer, conversation: Conversation, train_on: str) -> None:
 
 
 def check_template(template: ChatTemplate, tokenizer: Tokenizer, train_on: str) -> None:
-    """First as for `all`, which needs no spans, so that marks are advised only where they would help."""
+    """Try a template on sample conversations.
+
+    It is tried for `train_on: all` first, which needs no spans, so that marks are advised only where they would help.
+    """
     for trained in dict.fromkeys(("all", train_on)):
         try:
             renderer = Renderer(template, tokenizer, trained)

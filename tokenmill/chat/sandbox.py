@@ -134,7 +134,7 @@ class Meter:
         return left % right if type(left) is int else self.called("%", lambda: left % right, left, [right])
 
     def called(self, name: str, call: Callable[[], Any], subject: Any, arguments: list[Any]) -> Any:
-        """A filter or a method. The worst that it may build is charged before it runs."""
+        """Call a filter or a method. The worst that it may build is charged before it runs."""
         size, sizes = self.size(subject), [self.size(each) for each in arguments]
         if name in _MULTIPLYING and arguments:
             widest = max(abs(each) if isinstance(each, int) else n for each, n in zip(arguments, sizes, strict=True))
@@ -243,7 +243,7 @@ def _is_counted(node: nodes.Node) -> bool:
 
 
 def _sought(tree: nodes.Template) -> Iterator[nodes.Const]:
-    """The strings that the template looks for in other strings."""
+    """Yield the strings that the template looks for in other strings."""
     for node in tree.find_all((nodes.Compare, nodes.Call, nodes.Filter)):
         match node:
             case nodes.Compare():

@@ -139,7 +139,7 @@ class Turns:
         return at
 
     def _after(self, ending: TurnEnding) -> str:
-        """What the template writes from the end of such a reply's own text to the next message's."""
+        """Return what the template writes from the end of such a reply's own text to the next message's."""
         reply = said("assistant", ANSWERED)
         if ending.calls:
             reply = calling(ending.calls, ANSWERED) if ending.speaks else calling(ending.calls)
@@ -152,7 +152,7 @@ class Turns:
         return after
 
     def _stop(self, ending: TurnEnding) -> str:
-        """The end-of-turn token. It is empty where the text ends, or the next reply goes on, with none."""
+        """Find the end-of-turn token. It is empty where the text ends, or the next reply goes on, with none."""
         after, as_last = self._after(ending), self._after(ending._replace(next_role=None)).rstrip()
         own = len(as_last) if after.startswith(as_last) else 0
         tags = list(self._tag.finditer(after))

@@ -92,7 +92,7 @@ def _from_file(typed: str, folder: str) -> str | None:
 
 
 def _variables(files: TokenizerFiles | None, tokenizer: Tokenizer) -> dict[str, str]:
-    """The config's tokens, as at inference. The build's own stand in where it names no EOS or BOS."""
+    """Return the config's tokens, as at inference. The build's own stand in where it names no EOS or BOS."""
     named = read_config(files).by_role() if files else {}
     ends = {"eos_token": tokenizer.eos, "bos_token": tokenizer.bos}
     if lacking := {name: id_ for name, id_ in ends.items() if name not in named and id_ is not None}:

@@ -30,7 +30,7 @@ def say(text: str, stderr: bool = False) -> None:
 
 
 def busy(doing: str) -> AbstractContextManager[object]:
-    """A spinner, on a terminal alone."""
+    """Show a spinner, on a terminal alone."""
     return console(stderr=True).status(doing) if sys.stderr.isatty() else nullcontext()
 
 
@@ -75,7 +75,7 @@ def handle_interrupts(with_deadline: bool) -> None:
         raise KeyboardInterrupt
 
     def interrupt_again(fault: Any) -> None:
-        """Python drops an interrupt that lands in a finaliser, and imports run many of those."""
+        """Raise a lost interrupt again. Python drops one that lands in a finaliser, and imports run many of those."""
         if fault.exc_type is KeyboardInterrupt:
             _later(0.01, os.kill, os.getpid(), signal.SIGINT)
         else:

@@ -22,7 +22,7 @@ BARS = 24
 
 
 class _Rates:
-    """Measured from each row's first tokens on, so that a jump from the cache is not taken for speed."""
+    """Measures speeds from each row's first tokens on, so that a jump from the cache is not taken for speed."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[int, str], tuple[float, int]] = {}

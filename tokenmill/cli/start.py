@@ -85,7 +85,10 @@ def _write_rows(path: Path, rows: Iterable[dict[str, str]]) -> None:
 
 
 def write_demo(folder: Path, tokenizer: str | None) -> Path:
-    """Files that are already there are kept, but for the recipe's tokenizer when one is named."""
+    """Write the demo's data and recipe.
+
+    Files that are already there are kept, but for the recipe's tokenizer when one is named.
+    """
     (folder / "data").mkdir(parents=True, exist_ok=True)
     library = Path(sysconfig.get_path("stdlib"))
     modules = sorted(module for package in _PACKAGES for module in (library / package).glob("*.py"))

@@ -37,7 +37,7 @@ def _entries(typed: str) -> int:
 
 @contextmanager
 def _showing_steps() -> Iterator["Tell"]:
-    """A spinner on a terminal. A log gets a line for each step, and more while one lasts."""
+    """Show a spinner on a terminal. A log gets a line for each step, and more while one lasts."""
     from rich.text import Text
 
     terminal, step, amount, began = console(stderr=True), "", "", 0.0

@@ -77,7 +77,7 @@ def export(
 
 
 def _bytes_to_read(build: BuildFiles) -> int:
-    """Packed shards are read twice."""
+    """Count the bytes that an export reads. Packed shards are read twice."""
     files, splits = build.manifest["files"], build.manifest["splits"].values()
     again = [shard["file"] for split in splits for shard in split["shards"]] if build.manifest["packing"] else []
     return sum(files[name]["bytes"] for name in [*files, *again])

@@ -14,7 +14,10 @@ _MAGIC_AND_VERSION = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 
 
 def shard_sizes(tokens: int) -> list[int]:
-    """The last shard takes the remainder, because llm.c aborts on a shard shorter than one global batch."""
+    """Divide tokens into shards.
+
+    The last shard takes the remainder, because llm.c aborts on a shard shorter than one global batch.
+    """
     full = max(tokens // SHARD_TOKENS - 1, 0)
     return [SHARD_TOKENS] * full + [tokens - full * SHARD_TOKENS]
 

@@ -32,7 +32,7 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
 
 
 def _tokenizer(top: FileSet, build: BuildFiles) -> str:
-    """What nanotron passes to `AutoTokenizer.from_pretrained`: a Hub name, or a folder that this writes."""
+    """Return what nanotron passes to `AutoTokenizer.from_pretrained`: a Hub name, or a folder that this writes."""
     record = build.manifest["tokenizer"]
     has_own_eos = record.get("own_eos", build.manifest["recipe"]["tokenizer"].get("eos") is None)
     if record["revision"] is not None and has_own_eos:  # nanotron starts positions again at that tokenizer's EOS

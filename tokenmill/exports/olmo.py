@@ -38,7 +38,10 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
 
 
 def _ending_at_eos(portion: Portion) -> Iterator[Array]:
-    """OLMo-core finds the documents of a local file by a scan for the EOS, and ignores the CSV."""
+    """Yield the tokens, and refuse conversations that hold an EOS inside.
+
+    OLMo-core finds the documents of a local file by a scan for the EOS, and ignores the CSV.
+    """
     build, found = portion.split.build, 0
     ends = build.manifest["special_ids"]
     for chunk in portion.chunks():
@@ -71,12 +74,12 @@ def _encoded(column: pa.Array) -> pa.DictionaryArray:
 
 
 def _cell(path: str) -> str:
-    """OLMo-core reads the file by lines, and a spreadsheet would run a cell that starts like a formula."""
+    """Make a path safe as a cell: OLMo-core reads by lines, and a spreadsheet would run what starts like a formula."""
     return one_line(f"./{path}" if path.lstrip().startswith(("=", "+", "-", "@")) else path)
 
 
 def _lines(folder: FileSet, batch: pa.RecordBatch, rows: InputRows) -> Array:
-    """Lines from 1, or 0 where a row is known only by its byte and its input cannot be counted."""
+    """Return each document's line, from 1. It is 0 where only the byte is known and the input cannot be counted."""
     lines = batch["row"].cast(pa.int64()).fill_null(-1).to_numpy() + 1
     by_byte = pa.table(batch).append_column("at", [np.arange(len(batch))]).filter(pc.is_null(batch["row"]))
     inputs = by_byte.unify_dictionaries().group_by(["source", "file"], use_threads=False)

@@ -48,7 +48,7 @@ def write(folder: FileSet, portions: list[Portion]) -> None:
 
 
 def _origins(portion: Portion) -> Iterator[tuple[int, str | None, pa.RecordBatch]]:
-    """Batches of the documents' addresses, each with its first document's number and its stage."""
+    """Yield batches of the documents' addresses, each with its first document's number and its stage."""
     split, last = portion.split, portion.first_document + portion.documents
     provenance = Provenance(split.build, split.name)
     for span in split.record["spans"]:

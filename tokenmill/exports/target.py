@@ -179,7 +179,7 @@ class Portion:
     mask: TokenStream | None  # a bool for each token
 
     def offsets(self) -> Iterator[Array]:
-        """Token offsets from the portion's start, in blocks. Each block begins with the last one's end."""
+        """Yield token offsets from the portion's start, in blocks. Each block begins with the last one's end."""
         base = self.split.offset(self.first_document)
         for low, high in ranges(self.first_document, self.first_document + self.documents, INDEX_BLOCK):
             yield self.split.offsets.read(low, high + 1).astype("<i8") - base
@@ -189,12 +189,12 @@ class Portion:
 
 
 def file_name(name: str) -> str:
-    """A user's name, made safe as one part of a path and in a glob."""
+    """Make a user's name safe as one part of a path, and in a glob."""
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:60] or "tokens"
 
 
 def portions_by_folder(build: BuildFiles, per_stage: bool) -> dict[str, list[Portion]]:
-    """The portions that hold documents, by the prefix of their files: "" or a stage's folder and a slash."""
+    """Return the portions that hold documents, by the prefix of their files: "" or a stage's folder and a slash."""
     folders: dict[str, list[Portion]] = {}
     for name, record in build.manifest["splits"].items():
         split = SplitReader(build, name)
@@ -230,7 +230,7 @@ def _in_document_order(split: SplitReader) -> Iterator[Pieces]:
 
 
 def _unpacked(split: SplitReader) -> Iterator[Array]:
-    """The documents of a packed split, whole and in order."""
+    """Yield the documents of a packed split, whole and in order."""
     for shard in split.record["shards"]:  # the pieces are not read in the shards' order
         check_file(split.build, shard["file"], advance)
     for chunk in map(split.gather, _in_document_order(split)):

@@ -100,7 +100,7 @@ class DocumentFilter:
         return outcomes, unshared & candidates.kept
 
     def usable(self, columns: NamedColumns) -> int:
-        """The training tokens that the rules leave, as far as these columns and this source alone can tell."""
+        """Count the training tokens that the rules leave, as far as these columns and this source alone can tell."""
         columns = ranked(self.source, columns, None)
         tokens = columns["length"] * columns[TIMES].astype(np.int64) if TIMES in columns else columns["length"]
         return int(tokens.sum(where=self.judge(columns, Destination.train, None)[1], dtype=np.int64))

@@ -68,7 +68,10 @@ def _sample(text: memoryview, excerpts: int) -> bytes:
 
 
 def _detected(sample: bytes) -> tuple[str, int]:
-    """The language of the largest part, and that part's size. CLD2's best effort would name one for base64 too."""
+    """Return the language of the largest part, and that part's size.
+
+    CLD2's best effort would name one for base64 too.
+    """
     import pycld2
 
     text = sample.decode(errors="ignore")  # an excerpt may end inside a character

@@ -112,7 +112,7 @@ class Claims:
             self.near.add(signatures)
 
     def exact_matches(self, highs: list[int]) -> dict[int, np.ndarray]:
-        """The chosen document that has each of a few texts, by the high half of its hash."""
+        """Find the chosen document that has each of a few texts, by the high half of its hash."""
         found, wanted = {}, np.array(highs, np.uint64)
         for stored, documents in self._claimed if highs else ():
             for row in np.flatnonzero(np.isin(claimed := self._spill.get(stored), wanted)).tolist():
@@ -120,7 +120,7 @@ class Claims:
         return found
 
     def near_match(self, signature: np.ndarray) -> np.ndarray | None:
-        """The chosen document that one signature matches, if it is in the layout."""
+        """Find the chosen document that one signature matches, if it is in the layout."""
         assert self.near is not None
         number = int(self.near.matches(signature)[0])
         if (at := bisect_right(self._firsts, number) - 1) < 0:

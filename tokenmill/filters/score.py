@@ -45,7 +45,7 @@ class SortKeyColumn(Column):
 
 
 class ScoreColumn(Column):
-    """NaN stands for a document with no score."""
+    """Each document's score. NaN stands for none."""
 
     name = "score"
     dtype = np.dtype("<f8")
@@ -189,7 +189,10 @@ def lack_a_number(columns: NamedColumns) -> np.ndarray | None:
 
 
 def _unscored(documents: Candidates) -> np.ndarray | None:
-    """Unless bad rows are skipped, a document with no number stops the build when it is chosen."""
+    """Mark the documents with no score, where bad rows are skipped.
+
+    Otherwise such a one stops the build when chosen.
+    """
     lacking = lack_a_number(documents.columns) if documents.source.on_bad_row == "skip" else None
     return None if lacking is None else lacking & (documents.training | (ScoreColumn.name in documents.columns))
 

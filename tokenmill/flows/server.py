@@ -29,7 +29,7 @@ _DASHBOARD = "dashboard.json"
 
 
 def keep_prefect_private() -> None:
-    """Prefect reads these when it is imported, and would otherwise call home."""
+    """Turn off Prefect's telemetry, before it is imported."""
     default_variable("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
     default_variable("DO_NOT_TRACK", "1")
 
@@ -147,7 +147,7 @@ def check_server() -> None:
 
 
 def few_retries() -> dict[Any, Any]:
-    """Prefect's settings. With its five retries, a server that has stopped would hold up a build for minutes."""
+    """Return settings that cut Prefect's retries. With its five, a stopped server would hold up a build for minutes."""
     from prefect import settings
 
     return {} if "PREFECT_CLIENT_MAX_RETRIES" in os.environ else {settings.PREFECT_CLIENT_MAX_RETRIES: 1}

@@ -62,7 +62,7 @@ class StoredArray:
         return (position - self.edges[shard]) * self.dtype.itemsize + self._headers[shard]
 
     def read(self, start: int, end: int, *, mapped: bool = False) -> Array:
-        """Items `start` to `end`, read-only. With `mapped`, a view of the file where that is possible."""
+        """Read items `start` to `end`, read-only. With `mapped`, a view of the file where that is possible."""
         start, end = int(start), int(end)
         if not 0 <= start <= end <= len(self):
             raise IndexError(f"the range {start} to {end} is outside 0 to {len(self)}")
@@ -105,7 +105,7 @@ class StoredArray:
         return rows
 
     def in_memory(self) -> "StoredArray":
-        """A copy in RAM, which no longer depends on the files."""
+        """Return a copy in RAM, which no longer depends on the files."""
         items = np.empty(len(self), self.dtype)
         for start in range(0, len(self), 1 << 22):
             end = min(start + (1 << 22), len(self))
@@ -146,7 +146,7 @@ class SortedTable:
         return low
 
     def around(self, starts: Array, length: int) -> tuple[Array, Array]:
-        """Entries in order: all whose keys lie in `length` positions from any start, the one before, and others.
+        """Read, in order, the entries whose keys lie within `length` of any start, the entry before, and maybe others.
 
         They come as whole pages. With them comes the index at which each page begins, for `indices`.
         """

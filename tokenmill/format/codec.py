@@ -70,12 +70,12 @@ class TextCodec:
         return _load(self._json, self._special_ids, hide_specials=False)
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with no BOS or EOS."""
+        """Return the ids of `text`, with no BOS or EOS."""
         options = {"add_special_tokens": False, "encode_special_tokens": True}
         if hasattr(self._encoder, "no_padding"):  # 0.2x takes it as a setting
             self._encoder.encode_special_tokens = options.pop("encode_special_tokens")
         return list(self._encoder.encode(_SURROGATE.sub("\ufffd", text), **options).ids)
 
     def decode(self, ids: Sequence[int] | Array) -> str:
-        """The text of `ids`, with special tokens spelled out."""
+        """Return the text of `ids`, with special tokens spelled out."""
         return self._decoder.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False)

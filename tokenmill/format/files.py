@@ -67,7 +67,7 @@ _SPLIT_ALIASES = {"val": "validation", "validation": "val"}
 
 
 def find_manifest(path: str | os.PathLike[str], sharers: int = 1) -> tuple[PinnedFolder, bytes | None]:
-    """The folder that `path` means, through latest.json if need be, and its manifest if it has one.
+    """Find the folder that `path` means, through latest.json if need be, and its manifest if it has one.
 
     `sharers` counts the builds that are read together, and so share the limit on open files.
     """
@@ -103,7 +103,7 @@ def open_build(path: str | os.PathLike[str], *, own_files_only: bool = True) -> 
 
 
 def split_name(split: str, known: Sequence[str], url: str) -> str:
-    """The name under which `split` is stored: val and validation are one split."""
+    """Return the name under which `split` is stored: val and validation are one split."""
     for name in (split, _SPLIT_ALIASES.get(split, split)):
         if name in known:
             return name
@@ -150,7 +150,10 @@ class BuildFiles:
         return [self._pinned[name] for name in sizes]
 
     def _own(self, pinned: dict[str, PinnedFile]) -> dict[str, OwnFile]:
-        """A manifest with no samples, as the first release wrote them, is held to the files' labels alone."""
+        """Wrap the files in checks that they are this build's.
+
+        A manifest with no samples is held to their labels alone.
+        """
         samples, cheap = self.manifest.get("samples"), sum(file.size for file in pinned.values()) <= CHEAP_BYTES
         own = {}
         for name, file in pinned.items():
@@ -173,7 +176,7 @@ class BuildFiles:
         return split_name(split, list(self.manifest["splits"]), self.url)
 
     def read(self, name: str) -> bytes:
-        """A whole file."""
+        """Read a whole file."""
         if name == MANIFEST:
             return self._manifest_bytes
         file = self.file(name)
@@ -183,7 +186,7 @@ class BuildFiles:
         return StoredArray([self.file(name)], dtype)
 
     def tokens(self, split: str) -> StoredArray:
-        """A split's tokens, across its shards."""
+        """Open a split's tokens, across its shards."""
         record, dtype = self.split(split), self.manifest["dtype"]
         width = 2 if dtype == "uint16" else 4
         sizes = {shard["file"]: shard["tokens"] * width for shard in record["shards"]}
@@ -215,7 +218,7 @@ def how_to_rebuild(build: BuildFiles) -> str:
 
 
 def checked_chunks(build: BuildFiles, name: str, sha256: str) -> Iterator[Array]:
-    """The file in chunks, with `DamagedFile` raised in place of the last one."""
+    """Yield the file in chunks, with `DamagedFile` raised in place of the last one."""
     file, digest = build.file(name), hashlib.sha256()
     for start, end in ranges(0, file.size, READ_BYTES):
         chunk = file.read(start, end)
@@ -231,7 +234,7 @@ def check_file(build: BuildFiles, name: str, on_bytes: Callable[[int], None] = l
 
 
 def resolve(path: str | os.PathLike[str]) -> str:
-    """A URL as given, or an absolute path, so that a later change of directory does no harm."""
+    """Return a URL as given, or an absolute path, so that a later change of directory does no harm."""
     if not isinstance(path, str | os.PathLike):
         raise TokenmillError(f"expected the path or URL of a build, and got {type(path).__name__}.")
     return Location.of(path).url

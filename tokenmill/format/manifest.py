@@ -250,7 +250,7 @@ def version_for(splits: Iterable[Split]) -> int:
 
 
 def sources_of(manifest: Manifest, split: str) -> dict[str, SourceRecord]:
-    """The sources that a split's documents came from. Those of a carried split are another build's."""
+    """Return the sources that a split's documents came from. Those of a carried split are another build's."""
     carried = manifest.get("splits_from")
     return carried["sources"] if carried and split != "train" else manifest["sources"]
 
@@ -326,7 +326,7 @@ def _shape(kind: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def misshapen(value: Any, kind: Any, only: Mapping[Any, set[str]], key: str = "") -> Iterator[str]:
-    """The keys that are absent or of the wrong type. `only` limits some TypedDicts to a few of their keys."""
+    """Yield the keys that are absent or of the wrong type. `only` limits some TypedDicts to a few of their keys."""
     shape, inner = _shape(kind)
     if shape in (Union, UnionType):  # always of one type and None
         yield from () if value is None else misshapen(value, inner[0], only, key)

@@ -43,7 +43,7 @@ OPTIONAL_FILES = {
 
 
 def owned_files(folder: Location) -> set[str]:
-    """The files that a tokenmill build, finished or not, has put in the folder."""
+    """List the files that a tokenmill build, finished or not, has put in the folder."""
     with suppress(ValueError, KeyError, TypeError):
         manifest = json.loads((folder / MANIFEST).read_if_present() or b"")
         if manifest["format"] == FORMAT and manifest["format_version"] <= MASKED_VERSION:
@@ -78,7 +78,7 @@ class Output:
         return self.pattern.replace("{date}", date).replace("{id}", manifest["id"])
 
     def current(self) -> tuple[Location, Manifest] | None:
-        """The newest build here, if it is finished and all its files are its own."""
+        """Return the newest build here, if it is finished and all its files are its own."""
         with suppress(TokenmillError, OSError, ValueError, KeyError):
             place = json.loads((self.root / LATEST).read())["path"] if self.pattern else ""
             folder = self.root / place if place else self.root
@@ -88,7 +88,10 @@ class Output:
         return None
 
     def refuse_foreign_files(self, folder: Location, writing: Collection[str] = ()) -> None:
-        """A file that only some builds have is in the way only of those that are `writing` it."""
+        """Refuse a folder that holds a build's file names from another writer.
+
+        A file that only some builds have is in the way only of those that are `writing` it.
+        """
         spared = OPTIONAL_FILES - set(writing)
 
         def foreign() -> set[str]:
@@ -107,7 +110,7 @@ CHEAP_BYTES = 16 << 20
 
 
 def take_samples(files: Iterable[tuple[Location, StoredFile]]) -> dict[str, str]:
-    """A manifest's `samples`. A file no larger than a sample needs none."""
+    """Compute a manifest's `samples`. A file no larger than a sample needs none."""
     large = {file["sha256"]: (at, file["bytes"]) for at, file in files if file["bytes"] > SAMPLE_BYTES}
     return dict(zip(large, in_parallel(lambda each: sample_of(*each), large.values()), strict=True))
 
@@ -136,7 +139,10 @@ def belongs(location: Location, file: StoredFile, samples: Mapping[str, str] | N
 
 
 def holds_its_files(folder: Location, manifest: Manifest) -> bool:
-    """A file that is newer than the manifest is read whole, which costs less than building it again."""
+    """Tell whether a folder still holds the manifest's own files.
+
+    A file that is newer than the manifest is read whole, which costs less than building it again.
+    """
     entries, files = folder.entries(), manifest["files"]
     if any(name not in entries or entries[name]["size"] != file["bytes"] for name, file in files.items()):
         return False

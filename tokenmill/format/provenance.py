@@ -58,7 +58,7 @@ class Provenance:
         return last[1]
 
     def origins(self, documents: list[int]) -> dict[int, dict[str, Any]]:
-        """The source, file, row and byte of each of a few documents."""
+        """Look up the source, file, row and byte of each of a few documents."""
         wanted = np.unique(np.array(documents, np.int64))
         groups = np.searchsorted(self._edges, wanted, side="right") - 1
         found: dict[int, dict[str, Any]] = {}
@@ -69,7 +69,7 @@ class Provenance:
         return found
 
     def batches(self, start: int, end: int) -> Iterator[pa.RecordBatch]:
-        """The rows of documents `start` to `end`."""
+        """Yield the rows of documents `start` to `end`."""
         while start < end:
             group = int(np.searchsorted(self._edges, start, side="right")) - 1
             table = self._group(group).slice(start - self._edges[group], end - start)

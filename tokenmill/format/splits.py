@@ -44,7 +44,7 @@ class Masks:
         return bits[start % 8 :][: end - start].view(bool)
 
     def gather(self, starts: Array, length: int) -> Array:
-        """The same for `length` positions from each start, as the rows of a new array."""
+        """Read `length` positions from each start, as the rows of a new array."""
         return np.unpackbits(self.gather_bits(starts, length), axis=1, count=length, bitorder="little").view(bool)
 
     def gather_bits(self, starts: Array, length: int) -> Array:
@@ -63,7 +63,7 @@ class Masks:
         return (rows[:, :-1] >> shifts) | (rows[:, 1:] << 1 << 7 - shifts)
 
     def in_memory(self) -> "Masks":
-        """A copy in RAM, which no longer depends on the file."""
+        """Return a copy in RAM, which no longer depends on the file."""
         held = copy(self)
         held._bytes = self._bytes.in_memory()
         return held
@@ -146,7 +146,7 @@ class SplitReader:
         return int(self.pieces.read(piece, piece + 1)["position"][0]) if self.packed else self.offset(piece)
 
     def pieces_at(self, start: int, end: int) -> Pieces:
-        """What lies at token positions `start` to `end`. The gaps between the pieces are padding."""
+        """Return the pieces at token positions `start` to `end`. The gaps between them are padding."""
         every = range(len(self.pieces) if self.packed else self.record["documents"])
         first = max(bisect_right(every, start, key=self._position) - 1, 0)
         last = bisect_left(every, end, first, min(first + end - start + 1, len(every)), key=self._position)
@@ -167,7 +167,7 @@ class SplitReader:
         return self._ordered(runs(firsts, self._first_entries(numbers + 1) - firsts))
 
     def ordered_pieces(self, low: int, high: int) -> Pieces:
-        """Entries `low` to `high` of a packed split's pieces, in the order of their documents."""
+        """Return entries `low` to `high` of a packed split's pieces, in the order of their documents."""
         return Pieces.of(take(self.pieces, self.piece_order.read(low, high).astype(np.int64)))
 
     def entries_between(self, first: int, end: int) -> tuple[int, int]:
@@ -195,7 +195,10 @@ class SplitReader:
         ).tolist()
 
     def gather(self, pieces: Pieces, masks: Masks | None = None) -> Array:
-        """The tokens of these pieces, or their `masks`, end to end, with a read for each block in which any starts."""
+        """Read these pieces' tokens, or their `masks`, end to end.
+
+        It costs a read for each block in which any starts.
+        """
         result = np.empty(pieces.length.sum(), bool if masks else self.tokens.dtype)
         targets, blocks = np.cumsum(pieces.length) - pieces.length, pieces.position // TOKEN_BLOCK
         for block in np.unique(blocks):
@@ -206,7 +209,7 @@ class SplitReader:
         return result
 
     def documents(self, documents: Sequence[int], masks: Masks | None = None) -> list[Array]:
-        """The tokens of a few documents, or their `masks`, with their BOS and EOS."""
+        """Read the tokens of a few documents, or their `masks`, with their BOS and EOS."""
         lengths = self.lengths(np.array(documents, np.int64))
         return np.split(self.gather(self.pieces_of(documents), masks), np.cumsum(lengths))[:-1]
 
@@ -261,6 +264,6 @@ class DocumentSources:
 
 
 def shard_chunks(build: BuildFiles, shard: Shard) -> Iterator[Array]:
-    """A shard's tokens. Damage shows only at the last chunk, so read them all before trusting any."""
+    """Yield a shard's tokens. Damage shows only at the last chunk, so read them all before trusting any."""
     dtype = "<u2" if build.manifest["dtype"] == "uint16" else "<u4"
     return (chunk.view(dtype) for chunk in checked_chunks(build, shard["file"], shard["sha256"]))

@@ -17,17 +17,17 @@ def _scaled(number: float, units: tuple[str, ...]) -> str:
 
 
 def count(number: float) -> str:
-    """Three digits, as a recipe writes them: `710M`."""
+    """Format a count in three digits, as a recipe writes it: `710M`."""
     return _scaled(round(number), ("", "k", "M", "B", "T"))
 
 
 def size(number: float) -> str:
-    """Bytes, in powers of 1,000: `1.42 GB`."""
+    """Format bytes, in powers of 1,000: `1.42 GB`."""
     return _scaled(round(number), (" B", " kB", " MB", " GB", " TB"))
 
 
 def percent(part: float, whole: float = 1.0) -> str:
-    """A share, which is `0%` or `100%` only if it is exactly that."""
+    """Format a share, which is `0%` or `100%` only if it is exactly that."""
     share = 100 * part / whole if whole else 0.0
     if 0 < share < 0.01:
         return "<0.01%"

@@ -42,7 +42,7 @@ def some(names: Sequence[str], most: int = 4) -> str:
 
 
 def _seen_from(folder: str, path: str) -> str:
-    """A recipe's relative paths start at its own folder."""
+    """Rewrite a path as a recipe in `folder` must spell it: its relative paths start there."""
     if is_url(path) or os.path.isabs(os.path.expanduser(path)):
         return path
     moved = os.path.relpath(path, folder)

@@ -165,7 +165,7 @@ def _are_repositories(files: Sequence[InputFile]) -> bool:
 
 
 def _is_ours(file: InputFile, names: set[str]) -> bool:
-    """A recipe, or a file of a build or of a tokenizer."""
+    """Recognise a recipe, or a file of a build or of a tokenizer."""
     folder, leaf = posixpath.split(file.name)
     if leaf.endswith((".yaml", ".yml")) and Location(file.url).is_local:
         return len({*re.findall(rb"(?m)^(tokenizer|sources):", Location(file.url).read(0, 1 << 16))}) == 2
@@ -175,7 +175,7 @@ def _is_ours(file: InputFile, names: set[str]) -> bool:
 
 
 def _chosen(listing: Listing, keep_notes: bool) -> tuple[dict[InputFile, GuessedKeys], list[str]]:
-    """The files to train on, and comments on the rest."""
+    """Return the files to train on, and comments on the rest."""
     names = {*listing.left_out, *(file.name for file in listing.files)}
     if not (files := [file for file in listing.files if not _is_ours(file, names)]):
         raise TokenmillError(

@@ -70,7 +70,7 @@ def _settled(source: DraftSource, record: SourceRecord, warnings: list[BuildWarn
 
 
 def _validations(documents: dict[str, float], tokens: dict[str, int]) -> Iterator[dict[str, Any]]:
-    """The keys to try, best first. A share of a few documents may come to none."""
+    """Yield the `validation` keys to try, best first. A share of a few documents may come to none."""
     if min(documents.values()) >= MANY_DOCUMENTS:
         yield {}
     counts = {name: _rounded(tokens[name] / 200) for name, each in documents.items() if each >= FEW_DOCUMENTS}
@@ -151,7 +151,7 @@ _HUB_NAME = re.compile(r"(hf://datasets/|https://huggingface\.co/datasets/)?(?P<
 
 
 def _hub_name(typed: str) -> str | None:
-    """What is on the disk comes first, and so does what looks like a slip in a path."""
+    """Return the Hub dataset that was typed, or None for what is on the disk or looks like a slip in a path."""
     if not (match := _HUB_NAME.fullmatch(typed)):
         return None
     is_path = os.path.lexists(typed) or kind_of(typed)[0] not in (None, "text") or typed.endswith(".txt")
@@ -159,7 +159,7 @@ def _hub_name(typed: str) -> str | None:
 
 
 def _stem(typed: str) -> str:
-    """The last step that is no pattern, with no extension."""
+    """Return a path's last step that is no pattern, with no extension."""
     steps = redact(typed if is_url(typed) else Location.of(typed).url).rstrip("/").split("/")
     leaf = steps[-1] if os.path.lexists(typed) else next(step for step in reversed(steps) if not has_magic(step))
     return leaf.removesuffix(ending(leaf)) if kind_of(leaf)[0] else leaf

@@ -41,7 +41,7 @@ from tokenmill.inputs.units import ARCHIVES, InputFile, member_file
 
 @dataclass(frozen=True, slots=True)
 class ArchiveEntry:
-    """Anything but a folder. Its content is `size` bytes from `start`."""
+    """A member of an archive, other than a folder. Its content is `size` bytes from `start`."""
 
     path: str
     size: int
@@ -312,7 +312,7 @@ class _TarChoice:
 
 
 def _name_order(entry: ArchiveEntry) -> tuple[list[str], str]:
-    """A folder's files and then its subfolders, as `datasets` reads a zip."""
+    """Sort a folder's files before its subfolders, as `datasets` reads a zip."""
     return entry.path.split("/")[:-1], entry.path
 
 

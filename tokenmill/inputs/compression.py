@@ -51,7 +51,7 @@ def decompressor(codec: str) -> Any:
 
 
 def stream_pieces(stored: IO[bytes], stream: Any, data: bytes, most: int = OUTPUT_BYTES) -> Iterator[bytes]:
-    """The content of one stream, which starts with `data` and goes on in `stored`."""
+    """Yield the content of one stream, which starts with `data` and goes on in `stored`."""
     while not stream.eof:
         check_stop()
         if stream.needs_input and not (data := data or stored.read(INPUT_BYTES)):
@@ -68,7 +68,10 @@ def stream_pieces(stored: IO[bytes], stream: Any, data: bytes, most: int = OUTPU
 
 
 def _after_padding(stored: IO[bytes], data: bytes, codec: str) -> bytes:
-    """The start of the next stream, if there is one. Zeros are passed over where the codec's own tool allows them."""
+    """Return the start of the next stream, if there is one.
+
+    Zeros are passed over where the codec's own tool allows them.
+    """
     zeros = 0
     while (data := data or stored.read(INPUT_BYTES)) and not data[0]:
         check_stop()

@@ -77,12 +77,12 @@ def may_be_misnamed(file: InputFile) -> bool:
 
 
 def is_quick_to_check(file: InputFile) -> bool:
-    """A first byte of bzip2 costs a whole block."""
+    """Tell whether a file's head is cheap to read. A first byte of bzip2 costs a whole block."""
     return "://" not in file.url and file.compression in (None, "gzip", "zstd")
 
 
 def check_local_file(file: InputFile) -> None:
-    """Other faults are left for the build to meet."""
+    """Refuse a file whose head shows it to be something else than it seems. Other faults are left for the build."""
     with suppress(OSError, EOFError, ValueError, MemoryError), open(file.url, "rb") as stored:
         check_not_a_pointer(file, stored.peek(HEAD_BYTES))
         content: Any = stored
@@ -114,7 +114,7 @@ class OpenMember(InputFile):
 
 @contextmanager
 def open_stored(file: InputFile, wanted: Ranges = ()) -> Iterator[IO[bytes]]:
-    """The file as stored, seekable."""
+    """Open the file as stored, seekable."""
     if isinstance(file, OpenMember):
         yield file.open()
         return
@@ -133,7 +133,7 @@ def stored_head(file: InputFile, stored: IO[bytes]) -> bytes:
 
 @contextmanager
 def open_stream(file: InputFile, wanted: Ranges | None = None) -> Iterator[io.BufferedReader]:
-    """The file's content, decompressed. A compressed file raises when it ends early, or goes on after its end."""
+    """Open the file's content, decompressed. A compressed file raises when it ends early, or goes on after its end."""
     wanted = [(0, file.size)] if wanted is None else list(wanted)
     with open_stored(file, wanted) as stored:
         if file.compression:

@@ -27,7 +27,7 @@ def left_by_map(names: Collection[str]) -> set[str]:
 
 
 def saved_extras(root: str, paths: Collection[str], read: Callable[[str], bytes], split: str) -> set[str]:
-    """Other splits, the library's notes, and files that `map` left."""
+    """List what to skip in a saved dataset: other splits, the library's notes, and files that `map` left."""
     extras: set[str] = set()
     for path in paths:
         folder, _, name = path.rpartition("/")
@@ -69,7 +69,7 @@ def is_hidden(path: str) -> bool:
 
 
 def is_note(path: str) -> bool:
-    """A README and the like. `changelog.jsonl` is data, whatever it is about."""
+    """Recognise a README and the like. `changelog.jsonl` is data, whatever it is about."""
     return bool(_NOTES.fullmatch(leaf_of(path))) and kind_of(path)[0] in ("text", None)
 
 
@@ -201,7 +201,7 @@ def check_member(archive: str, path: str) -> None:
 
 
 def _all_live(table: Location, log: Collection[str], urls: Collection[str]) -> bool:
-    """Whether a short Delta log shows that these files are live in full, as when it was only appended to."""
+    """Tell whether a short Delta log shows that these files are live in full, as when it was only appended to."""
     commits = sorted(name for name in log if re.fullmatch(r"\d{20}\.json", name))
     if len(commits) > MAX_COMMITS or commits != [f"{number:020}.json" for number in range(len(commits))]:
         return False
@@ -218,7 +218,7 @@ def _all_live(table: Location, log: Collection[str], urls: Collection[str]) -> b
 
 
 def _possible_tables(root: Location, paths: Collection[str]) -> Iterator[Location]:
-    """The folders that hold the files, and those above `root` of which it may be a partition or the data."""
+    """Yield the folders that hold the files, and those above `root` of which it may be a partition or the data."""
     above = root
     while "=" in above.name or above.name == "data":
         above = above.parent

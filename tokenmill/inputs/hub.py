@@ -35,7 +35,7 @@ _FOLLOWED = {
 
 @dataclass(frozen=True)
 class HubSplit:
-    """Plain JSON values, since it is cached."""
+    """A split of a Hub dataset, in plain JSON values, since it is cached."""
 
     config: str
     name: str
@@ -47,7 +47,7 @@ class HubSplit:
     left_out: list[str]  # the split's files of other formats, which `datasets` passes over
 
     def is_read_by_us(self, separator: str | None) -> bool:
-        """Whether our readers can follow its card. If not, `datasets` reads it."""
+        """Tell whether our readers can follow its card. If not, `datasets` reads it."""
         settings = self.settings
         return (
             bool(self.files)
@@ -73,7 +73,7 @@ def check_online(what: str, fix: str = "") -> None:
 
 
 def remote_name(repo: str) -> str:
-    """Given the bare name, `datasets` reads any folder of that name instead."""
+    """Name a dataset by its URL. Given the bare name, `datasets` reads any folder of that name instead."""
     return f"hf://datasets/{repo}"
 
 
@@ -110,7 +110,7 @@ def _open(repo: str, commit: str, config: str | None) -> Any:
 
 
 def offered(repo: str, commit: str) -> tuple[list[str], list[str]]:
-    """The configs, of which the default or the likeliest comes first; and that one's splits."""
+    """Return the configs, of which the default or the likeliest comes first; and that one's splits."""
     try:
         builder = _open(repo, commit, None)
     except SeveralConfigs as several:
@@ -258,7 +258,10 @@ def _classes_named(given: Input, split: HubSplit) -> dict[str, list[str]]:
 
 
 def _inputs(given: Input, commit: str, split: HubSplit) -> list[InputFile]:
-    """A split that is not plain tables is one stream. With files enough to sample, each is a stream."""
+    """List a Hub split's inputs.
+
+    A split that is not plain tables is one stream. With files enough to sample, each is a stream.
+    """
     repo = str(given.hub)
     files = list(files_of(repo, commit, split))
     if given.separator and split.builder != "text" and not any(file.format == "text" for file in files):

@@ -41,7 +41,7 @@ class UnknownFormat(TokenmillError):
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, tuple[int, str]]]:
-    """Follows links, as the Hub's own cache is made of them, but not round a loop."""
+    """Yield the files below a folder. It follows links, as the Hub's cache is made of them, but not round a loop."""
     if (real := os.path.realpath(folder)) in ancestors:
         return
     for entry in os.scandir(folder):
@@ -82,7 +82,10 @@ def _matching(root: Location, pattern: str) -> Found:
 
 
 def _find(typed: str, folder: str) -> tuple[Location, str, Found, bool]:
-    """The pattern's fixed prefix, resolved and as typed; what lies below; and whether one file was named."""
+    """List a path or a glob.
+
+    Return its fixed prefix, resolved and as typed; what lies below; and whether it names one file.
+    """
     location = Location.of(typed, folder)
     steps = typed.rstrip("/").split("/")
     try:  # a name is taken as typed before it is taken as a glob: `data [v2]/`
@@ -101,7 +104,7 @@ def _find(typed: str, folder: str) -> tuple[Location, str, Found, bool]:
 
 
 def _unlisted_arrow_files(root: Location, found: Found) -> set[str]:
-    """What `map` left among the Arrow files of a glob, which does not match the notes that say so."""
+    """Find the cache files that `datasets.map` left among a glob's Arrow files, from the notes beside them."""
     by_folder = defaultdict(set)
     for path in found:
         folder, slash, name = path.rpartition("/")

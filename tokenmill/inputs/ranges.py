@@ -12,7 +12,7 @@ from tokenmill.concurrency import Threads, result_of
 
 
 class SeekableBytes(io.RawIOBase):
-    """A subclass reads from `_position`, and moves it on."""
+    """The base of our seekable files. A subclass reads from `_position`, and moves it on."""
 
     def __init__(self, size: int) -> None:
         self._size, self._position = size, 0
@@ -114,7 +114,9 @@ class _Pass:
 
 
 class Rereader:
-    """A read is served by the nearest pass over the stream that has not gone by it, or else by a new one.
+    """Seeks in a stream that can only be read forwards.
+
+    A read is served by the nearest pass over the stream that has not gone by it, or else by a new one.
 
     Passes last from one member to the next, so reading every member twice costs two passes in all.
     """
@@ -150,7 +152,7 @@ class Rereader:
 
 
 def positional(stored: IO[bytes]) -> ReadAt:
-    """Lets several readers share one descriptor, or one download."""
+    """Wrap a file as a function of position, so that several readers can share one descriptor or download."""
 
     def read_at(position: int, size: int) -> bytes:
         stored.seek(position)

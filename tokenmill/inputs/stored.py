@@ -107,7 +107,10 @@ def _changed(file: InputFile) -> InputChanged:
 
 
 def check_unchanged(file: InputFile) -> None:
-    """A copy was checked as it was downloaded, and is what gets read."""
+    """Raise if a file has changed since it was listed.
+
+    A copy was checked as it was downloaded, and is what gets read.
+    """
     if file.url.startswith(hub.PINNED) or file.identity.startswith(UNKNOWN) or has_copy(file):
         return
     try:
@@ -187,7 +190,7 @@ def _download(file: InputFile, copy: IO[bytes]) -> None:
 
 
 def open_bytes(file: InputFile, wanted: Ranges = ()) -> IO[bytes]:
-    """The file as stored, seekable. `wanted` lets a remote file merge its requests and read ahead.
+    """Open the file as stored, seekable. `wanted` lets a remote file merge its requests and read ahead.
 
     Its end tells its size, which the listing may not have known.
     """

@@ -44,7 +44,7 @@ _SHORT_TARS = {"tgz": "gzip", "tzst": "zstd", "tbz": "bz2", "tbz2": "bz2", "txz"
 
 
 def kind_of(name: str) -> tuple[str | None, str | None]:
-    """The format and the compression; None where the name does not tell."""
+    """Return the format and the compression that a file's name tells, with None for either that it does not."""
     extensions = name.lower().rpartition("/")[2].split(".")[1:]
     if extensions and extensions[-1] in _SHORT_TARS:
         return "tar", _SHORT_TARS[extensions[-1]]
@@ -95,7 +95,7 @@ class InputFile:
 
 
 def member_file(archive: InputFile, path: str) -> InputFile:
-    """How an archive's member is named and read. It lies where the archive does."""
+    """Describe an archive's member as an input. It has the archive's URL."""
     kind, compression = kind_of(path)
     return replace(
         archive,
@@ -132,7 +132,7 @@ class Unit:
         return any(file.format == "warc" for file in self.files)
 
     def file(self, number: int, members: Mapping[int, str]) -> InputFile:
-        """The file that a document's or a bad row's number stands for. An archive's are its members' numbers."""
+        """Return the file that a document's or a bad row's number stands for. An archive's are its members' numbers."""
         stored = self.stored_file(number)
         return member_file(stored, members[number]) if stored.format in ARCHIVES else stored
 

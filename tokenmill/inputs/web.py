@@ -31,7 +31,7 @@ _BEARER = re.compile(r"(access_)?token|expires", re.IGNORECASE)
 
 
 def stable_url(url: str) -> str:
-    """A signed URL less its signature, which is new each time that the same file is asked for."""
+    """Strip a URL of its signature, which is new each time that the same file is asked for."""
     address, _, query = url.partition("?")
     if not query or not url.lower().startswith(("http://", "https://")):
         return url
@@ -71,7 +71,7 @@ class WebFile:
     dated_now: bool  # its only mark is a date, and that is the time of the reply
 
     def is_stored_as_sent(self, compression: str | None) -> bool:
-        """Many servers call the gzip of a `.gz` file its encoding."""
+        """Tell whether the bytes sent are the file's own. Many servers call the gzip of a `.gz` file its encoding."""
         return self.encoding in (None, compression)
 
 
@@ -198,7 +198,11 @@ def serves_ranges(url: str) -> bool:
 
 
 def probe(url: str) -> WebFile:
-    """A date that follows the clock is no mark. A file that was written just now has the same look, for a moment."""
+    """Ask a server for a file's size and version.
+
+    A date that follows the clock marks no version. A file that was written just now looks the same, so it is asked
+    again.
+    """
     facts, host = _first_byte(url), urlsplit(url).netloc
     if not facts.dated_now or (url, facts.mark) in _steady_dates:
         return facts
@@ -227,13 +231,16 @@ def remote_identity(info: dict[str, Any]) -> str:
 
 
 def web_identity(location: Location, facts: WebFile) -> tuple[int, str]:
-    """A size that is not known is 0, so the file is one unit. A packed length is not the file's size."""
+    """Return a web file's size and identity.
+
+    A size that is not known is 0, so the file is one unit. A packed length is not the file's size.
+    """
     size = facts.length if facts.is_stored_as_sent(kind_of(location.name)[1]) else None
     return size or 0, remote_identity({"size": facts.length or 0, "ETag": facts.mark})
 
 
 def look_up(location: Location) -> tuple[int, str] | None:
-    """A file's size and identity, or None for a folder. Raises FileNotFoundError."""
+    """Return a file's size and identity, or None for a folder. Raises FileNotFoundError."""
     if location.is_local:
         status = os.stat(location.url)
         return None if stat.S_ISDIR(status.st_mode) else (status.st_size, local_identity(status))

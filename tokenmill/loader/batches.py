@@ -171,7 +171,7 @@ class BatchReader:
                 yield rows[widths == width], reader.read(starts[rows[widths == width]], width)
 
     def read(self, members: Array, starts: Array) -> list[HostBatch]:
-        """The batches of these windows. Both arrays are [batches, batch_size]."""
+        """Read the batches of these windows. Both arrays are [batches, batch_size]."""
         shares = list(self._shares(members.reshape(-1), starts.reshape(-1)))
         filled = np.zeros(starts.size, np.int32)
         for rows, windows in shares:

@@ -184,7 +184,7 @@ def load_state(path: str | os.PathLike[str], map_location: Any = None) -> Any:
 
 
 def read_outline(file: Location) -> Any:
-    """A checkpoint with None for each tensor and array. Only its header is read, so it may be at a URL."""
+    """Read a checkpoint with None for each tensor and array. Only its header is read, so it may be at a URL."""
     try:
         size = int.from_bytes(file.read(0, 8), "little")
         if size > MOST_HEADER_BYTES:

@@ -12,7 +12,7 @@ from tokenmill.loader.batches import Batch, HostBatch, finish
 
 
 def find_device(device: Any) -> Any:
-    """The torch.device that `device` names, checked to exist. None stands for NumPy."""
+    """Return the torch.device that `device` names, checked to exist. None stands for NumPy."""
     if device is None:
         return None
     try:
@@ -60,7 +60,7 @@ class ChosenDevice:
             self._index = self._current()
 
     def here(self) -> Any:
-        """The GPU that this thread chose, or else the one that the loader's maker did."""
+        """Return the GPU that this thread chose, or else the one that the loader's maker did."""
         self.note()
         index = self._current() or self._index
         return self._device if index is None else sys.modules["torch"].device("cuda", index)

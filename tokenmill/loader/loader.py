@@ -226,7 +226,7 @@ class Loader:
         return names[bisect_right(order.stage_windows, count % order.windows) - 1]
 
     def __len__(self) -> int:
-        """The steps of the whole run, whatever has been yielded or is skipped."""
+        """Count the steps of the whole run, whatever has been yielded or is skipped."""
         if (steps := self._schedule().steps) is None:
             raise TypeError('an endless loader (epochs=None or order="random") has no length')
         return steps
@@ -247,18 +247,18 @@ class Loader:
         return self._batches()
 
     def get_batch(self) -> Batch:
-        """The next batch, starting again after the end."""
+        """Return the next batch, starting again after the end."""
         for _ in range(2):  # a state saved at the end has nothing left the first time
             for batch in self._batches():
                 return batch
         raise TokenmillError(f"skip_steps leaves none of this loader's {len(self):,} steps.")
 
     def window_starts(self, step: int) -> Array:
-        """The first token of each window that this rank gets at `step`, by row. Padding rows are left out."""
+        """Return the first token of each window that this rank gets at `step`, by row. Padding rows are left out."""
         return self._rows(step)[1]
 
     def window_builds(self, step: int) -> list[str]:
-        """The build of each of those windows, as it was given to the loader."""
+        """Return the build of each window that this rank gets at `step`, as it was given to the loader."""
         return [self._names[member] for member in self._rows(step)[0]]
 
     def _rows(self, step: int) -> tuple[Array, Array]:
@@ -274,7 +274,7 @@ class Loader:
     def steps_serving(
         self, ranges: Sequence[tuple[int, int]], build: str | os.PathLike[str] | None = None
     ) -> list[ServedWindow]:
-        """The step, rank and row of each served window that reads any of these [start, end) ranges of tokens.
+        """Find the step, rank and row of each served window that reads any of these [start, end) ranges of tokens.
 
         In a blend they are tokens of `build`, and steps from before the weights were last changed are not known.
         """
@@ -287,7 +287,7 @@ class Loader:
         return self._schedule().serving(member, runs(firsts, ends - firsts))
 
     def state_dict(self, batches: int | None = None) -> dict[str, Any]:
-        """Where the run stands, as plain JSON values. It is the same on every rank.
+        """Return where the run stands, as plain JSON values. It is the same on every rank.
 
         DataLoader workers iterate over copies of the loader. With them, pass as `batches` how many this
         rank has consumed since the loader was made or its state was loaded.
@@ -371,7 +371,10 @@ class Loader:
         return find_rank(self._rank, self._world_size)
 
     def _schedule(self) -> Schedule:
-        """Ranks are looked up afresh until the first batch, as the process group may start after us."""
+        """Return the run's schedule.
+
+        Ranks are looked up afresh until the first batch, as the process group may start after us.
+        """
         if self._begun is not None:
             return self._begun
         rank, world_size = self._ranks()
@@ -459,7 +462,10 @@ class Loader:
                 yield batch
 
     def _worker_batches(self, worker: DataWorker) -> Iterator[Batch]:
-        """DataLoader asks its workers in turn, so dealing steps out in turn keeps their order."""
+        """Yield one worker's batches.
+
+        DataLoader asks its workers in turn, so dealing steps in turn keeps their order.
+        """
         if self._device is not None and self._device.type != "cpu":
             raise TokenmillError(
                 f"a DataLoader worker cannot make batches on {self._device}. Iterate over the Loader "

@@ -73,7 +73,7 @@ def _is_token_file(url: str) -> bool:
 
 
 def _is_ours(manifest: bytes | None) -> bool:
-    """Whether a manifest.json is tokenmill's, and not another tool's. A damaged one may be."""
+    """Tell whether a manifest.json is tokenmill's, and not another tool's. A damaged one may be."""
     try:
         return manifest is not None and json.loads(manifest).get("format") == FORMAT
     except (ValueError, AttributeError) as error:
@@ -81,7 +81,7 @@ def _is_ours(manifest: bytes | None) -> bool:
 
 
 def unless_recipe(path: str | os.PathLike[str]) -> str:
-    """The URL of what is to be opened. A recipe is refused, with the place of its build."""
+    """Return the URL of the data to open. A recipe is refused, with the place of its build."""
     place = Location(resolve(path))
     name, _, extension = place.name.rpartition(".")
     if extension.lower() not in ("yaml", "yml", "json") or place.name in (MANIFEST, LATEST):
@@ -110,7 +110,7 @@ class BlendMember:
 
 
 def open_members(data: Any, request: StreamRequest, mask_documents: Any) -> tuple[list[BlendMember], list[str]]:
-    """The builds of a blend, in the order of their ids, and the names of their sources. Other data is one member."""
+    """Open a blend's builds in the order of their ids, and name their sources. Other data is one member."""
     if not isinstance(data, Mapping):
         path = os.fspath(data) if isinstance(data, str | os.PathLike) else None
         [masked] = _masked([path or "the array of tokens"], mask_documents)
@@ -140,7 +140,7 @@ def open_members(data: Any, request: StreamRequest, mask_documents: Any) -> tupl
 
 
 def index_of(build: Any, names: list[str]) -> int:
-    """Which of a loader's builds a path means, however it is spelled."""
+    """Find which of a loader's builds a path means, however it is spelled."""
     urls = list(map(resolve, names))
     if (url := resolve(build)) not in urls:
         raise TokenmillError(f"this loader does not read {build}. {suggest(os.fspath(build), names)}")
@@ -186,7 +186,7 @@ def _require_alike(first: BuildFiles, other: BuildFiles) -> None:
 
 
 def _masked(names: list[str], given: Any) -> list[Array]:
-    """The documents to mask in each build."""
+    """Return the documents to mask in each build."""
     if isinstance(given, Mapping):
         chosen: list[list[Any]] = [[] for _ in names]
         for build, documents in given.items():

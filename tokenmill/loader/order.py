@@ -17,7 +17,7 @@ _KEY_OFFSETS = np.arange(_ROUNDS // 2, dtype=np.uint64) * _GOLDEN  # one for eac
 
 
 def _scramble(values: Array) -> Array:
-    """SplitMix64's output function."""
+    """Apply splitMix64's output function."""
     values = values + _GOLDEN
     values ^= values >> 30
     values *= 0xBF58476D1CE4E5B9
@@ -28,7 +28,7 @@ def _scramble(values: Array) -> Array:
 
 
 def hashed(seed: int, *words: Any) -> Array:
-    """A 64-bit hash of the seed and of integer arrays, element by element."""
+    """Hash the seed with integer arrays, element by element, to 64 bits."""
     state = _scramble(np.array([seed % 2**64], np.uint64))
     for word in words:
         state = _scramble(state ^ np.asarray(word).astype(np.uint64))
@@ -117,7 +117,7 @@ class WindowOrder:
             self._block = np.maximum(self._shuffled, 1)
 
     def starts(self, counts: Array) -> Array:
-        """The first token of the window that comes after each count of windows."""
+        """Return the first token of the window that comes after each count of windows."""
         counts, pieces = np.divmod(counts, self._pieces)
         if self.name == "random" and not self._packed and self._whole:
             starts = self._locate(self._draw(counts, self._offset_edges[-1]), self._offset_edges, 1)
@@ -140,7 +140,7 @@ class WindowOrder:
         return np.minimum(self.width - begun, self._ends[stretch] - starts)
 
     def counts(self, windows: Array, epochs: Array | int) -> Array:
-        """How many windows come before each of these in its epoch, earlier epochs included. Not for "random"."""
+        """Count the windows that come before each of these, earlier epochs included. It does not work for "random"."""
         epochs, (long, pieces) = np.broadcast_to(epochs, windows.shape), np.divmod(windows, self._pieces)
         return epochs * self.windows + self._shuffle(long, epochs, inverse=True) * self._pieces + pieces
 

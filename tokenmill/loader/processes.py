@@ -122,7 +122,10 @@ class WorkerBoard:
         self._bytes[0] = 1
 
     def post(self, worker: DataWorker, position: Any) -> None:
-        """torchdata gives each worker its own position back. Only the latest of them says where the run stands."""
+        """Publish the position that a worker was resumed at.
+
+        torchdata gives each worker its own position back. Only the latest of them says where the run stands.
+        """
         data = json.dumps(position).encode()
         if worker.workers > MOST_WORKERS or len(data) > SLOT_BYTES:
             raise TokenmillError(

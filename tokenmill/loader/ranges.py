@@ -15,7 +15,7 @@ MOST_LISTED = 10_000_000
 
 
 def merged(pairs: Any = ()) -> Array:
-    """The union of any ranges."""
+    """Return the union of any ranges."""
     rows = np.asarray(pairs, np.int64).reshape(-1, 2)
     rows = rows[rows[:, 0] < rows[:, 1]]
     starts, ends = np.sort(rows[:, 0]), np.sort(rows[:, 1])
@@ -28,7 +28,7 @@ def holds(ranges: Array, numbers: Any) -> Array:
 
 
 def listed(name: str, given: Any) -> Array:
-    """An option that is a range, or a collection of numbers and ranges. A range of any length takes one row."""
+    """Parse an option that is a range, or a collection of numbers and ranges. A range of any length takes one row."""
     if given is None:
         return merged()
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):

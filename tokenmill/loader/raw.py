@@ -36,7 +36,7 @@ def token_dtype(dtype: Any) -> str:
 
 
 def _narrow(ids: Any, dtype: str | None) -> Array:
-    """Ids as uint16 or uint32. An id that does not fit is an error, where NumPy would wrap it."""
+    """Convert ids to uint16 or uint32. An id that does not fit is an error, where NumPy would wrap it."""
     try:
         array = np.asarray(ids)
     except (ValueError, TypeError) as error:
@@ -61,7 +61,7 @@ def write_tokens(path: str | os.PathLike[str], ids: Any, dtype: Any = "uint16") 
 
 
 def periodic_tokens(count: int, *, seed: int = 0) -> Array:
-    """The ids 0 to 96 in a seeded order, repeated. Each id fixes the next, so a model's loss must fall."""
+    """Return the ids 0 to 96 in a seeded order, repeated. Each id fixes the next, so a model's loss must fall."""
     if count < 0:
         raise TokenmillError(f"count must be at least 0, not {count}.")
     cycle = permuted(np.arange(_PERIOD), _PERIOD, hashed(seed, np.zeros(_PERIOD)))
@@ -83,7 +83,7 @@ def array_stream(data: Any, dtype: str | None) -> ServedTokens:
 
 
 def shard_names(folder: PinnedFolder, split: str) -> list[str]:
-    """The token files of a split. If no name holds a word for a split, they are all training data."""
+    """List the token files of a split. If no name holds a word for a split, they are all training data."""
     names = [n for n in folder.names() if n.endswith(SUFFIXES) and not n.endswith(_NOT_TOKENS)]
     names = [name for name in names if not name.startswith(".")]
     splits = {
@@ -103,7 +103,7 @@ def shard_names(folder: PinnedFolder, split: str) -> list[str]:
 
 
 def _header(file: PinnedFile) -> tuple[int, str | None]:
-    """The size of an llm.c or NumPy header, and the dtype that it states."""
+    """Return the size of an llm.c or NumPy header, and the dtype that it states."""
     if not file.size:
         return 0, None
     unrelated = 2**62  # as a spread: nothing near the header is worth caching

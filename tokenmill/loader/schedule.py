@@ -21,7 +21,7 @@ LONGEST_ROUND = 1_000_000
 
 
 def turns_of(weights: Sequence[float]) -> list[int]:
-    """The least whole numbers in the ratio of `weights`, or else the nearest that add up to the longest round."""
+    """Find the least whole numbers in the ratio of `weights`, or else the nearest that fill the longest round."""
     total = sum(map(Fraction, weights))
     shares = [Fraction(weight) / total for weight in weights]
     simple = [share.limit_denominator(LONGEST_ROUND) for share in shares]
@@ -36,7 +36,7 @@ def turns_of(weights: Sequence[float]) -> list[int]:
 
 
 def _deal(turns: Sequence[int]) -> Array:
-    """The member at each place of one round.
+    """Choose the member at each place of one round.
 
     Each turn has a span of places in which it keeps its member less than one window from its share. Giving the turns
     the first free place of their spans, those that end soonest first, always fits them all. Sorting by ideal place does
@@ -71,7 +71,7 @@ class BlendSchedule:
         return self._members[places % len(self._members)]
 
     def before(self, member: int, places: Array) -> Array:
-        """How many turns the member has had before each place."""
+        """Count the turns that the member has had before each place."""
         rounds, inside = np.divmod(places, len(self._members))
         return rounds * self.turns[member] + np.searchsorted(self._places[member], inside.astype(np.int32))
 
@@ -84,7 +84,10 @@ class BlendSchedule:
 
 @dataclass(frozen=True)
 class WindowSequence:
-    """A window's place counts the windows of all builds before it. Its count is of those of its own build."""
+    """The order of a run's windows, across its builds.
+
+    A window's place counts the windows of all builds before it. Its count is of those of its own build.
+    """
 
     orders: list[WindowOrder]
     blend_schedule: BlendSchedule
@@ -118,7 +121,7 @@ class WindowSequence:
         return self.origin + self.blend_schedule.place(member, count - self._counts_at_origin[member])
 
     def places(self, member: int, counts: Array) -> Array:
-        """The place of each of the member's windows, or -1 if it was skipped or came under other weights."""
+        """Return the place of each of the member's windows, or -1 if it was skipped or came under other weights."""
         turns = counts - self._counts_at_origin[member]
         known = (turns >= 0) & ~holds(self.resumed.skipped[member], counts) & (self.blend_schedule.turns[member] > 0)
         places = np.full(len(counts), -1)
@@ -130,7 +133,7 @@ class WindowSequence:
         return self.resumed.begun[member] * (counts == self.resumed.counts[member])
 
     def windows(self, places: Array) -> tuple[Array, Array]:
-        """The member and the first token of the window at each place."""
+        """Return the member and the first token of the window at each place."""
         members, starts = self.blend_schedule.members(places - self.origin), np.empty(len(places), np.int64)
         for member, order in enumerate(self.orders):
             if len(own := np.flatnonzero(members == member)):
@@ -165,7 +168,10 @@ class ServedWindow(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A step has its number whether it is served or skipped. Batches count the served ones since the resumption."""
+    """Maps a run's steps to windows.
+
+    A step has its number whether it is served or skipped. Batches count the served ones since the resumption.
+    """
 
     sequence: WindowSequence
     drop_last: bool
@@ -204,7 +210,7 @@ class Schedule:
         return whole + (rest > 0 and not self.drop_last)
 
     def step_of(self, window: int) -> int:
-        """The step that holds the window at this place in the sequence."""
+        """Return the step that holds the window at this place in the sequence."""
         return max(window - self._offset, 0) // self.global_batch
 
     @cached_property
@@ -254,7 +260,7 @@ class Schedule:
         return windows if self.windows is None else min(windows, self.windows)
 
     def last_window(self, batches: int) -> int:
-        """The place of the last window that any rank has had after these batches, or else will have in the first."""
+        """Find the last window that any rank has had after these batches, or else will have in the first."""
         if not batches and self.resumed_at:
             return self.resumed_at - 1
         return self._windows_before(self.step_after(batches or 1)) - 1
@@ -284,7 +290,7 @@ class Schedule:
         return members, starts
 
     def groups(self, first: int, stride: int, most: int) -> Iterator[tuple[Array, Array]]:
-        """The rows of every `stride`-th batch from `first`, in groups that grow from one batch to `most`."""
+        """Yield the rows of every `stride`-th batch from `first`, in groups that grow from one batch to `most`."""
         furthest = max(_PLANNED_WINDOWS * len(self.sequence.orders) // self.batch_size, most)
         planned, size = _FIRST_PLANNED_BATCHES, 1
         while self.batches is None or first < self.batches:

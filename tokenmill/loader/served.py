@@ -24,7 +24,7 @@ _AS_JSON = "json.dump(loader.state_dict(), file)"
 
 
 def run_state(build: BuildFiles, state: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]:
-    """A run's place in the train split of `build`, as plain JSON values.
+    """Return a run's place in the train split of `build`, as plain JSON values.
 
     `state` is a loader's state, or a file that holds one: from `save_state`, or JSON.
     """
@@ -36,7 +36,7 @@ def run_state(build: BuildFiles, state: Mapping[str, Any] | str | os.PathLike[st
 
 
 def saved_state(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The one loader's state in a file from `save_state`, or in JSON."""
+    """Read the one loader's state in a file from `save_state`, or in JSON."""
     saved = _read(file := Location.of(path))
     with _naming(file):
         build_states(state := _only_state(saved))

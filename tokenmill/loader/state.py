@@ -58,7 +58,7 @@ class BlendState(TypedDict):
 
 
 class SavedSkips(TypedDict):
-    """Either kind of state may have this too."""
+    """The skipped steps, which a build's state and a blend's may both have."""
 
     skip_steps: NotRequired[list[list[int]]]
 
@@ -163,7 +163,7 @@ def _checked(state: Any) -> BuildState:
 
 
 def build_states(state: Any) -> dict[str, BuildState]:
-    """The place in each build, by its id, from a state of any kind."""
+    """Return the position in each build, by its id, from a state of any kind."""
     state = position_in(state)
     if not isinstance(state, Mapping) or "blend" not in state:
         return {(only := _checked(state))["build"]: only}
@@ -203,7 +203,7 @@ def read_state(
     settings: Mapping[str, Any],
     allow_new_build: bool,
 ) -> RunPosition:
-    """The place at which to go on, if each build would have given this loader the same windows so far."""
+    """Return the position at which to go on. Each build must have given this loader the same windows so far."""
     state, seq_len = position_in(state), settings["seq_len"]
     saved_length = next(iter((absent := build_states(state)).values()))["seq_len"]
     absent = {build: _at_length(each, seq_len) for build, each in absent.items()}
@@ -245,7 +245,7 @@ def read_state(
 
 
 def _pop_forerunner(absent: dict[str, BuildState], stream: ServedTokens) -> BuildState | None:
-    """A build that began as this one does. Starting this one afresh would repeat its windows."""
+    """Take the state of an absent build that began as this one does. Starting afresh would repeat its windows."""
     opening = [stage["hash"] for stage in stream.stages[:1]]
     alike = [
         state for state in absent.values() if state["windows"] and [s["hash"] for s in state["stages"][:1]] == opening

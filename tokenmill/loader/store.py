@@ -137,7 +137,7 @@ class TokenStore:
         return (self[index] for index in range(len(self)))
 
     def _places(self, index: int) -> tuple[int, list[tuple[int, int]]]:
-        """A document's number from 0, and the token ranges that hold it."""
+        """Return a document's number from 0, and the token ranges that hold it."""
         if self._closed:
             raise TokenmillError(f"the TokenStore of {self._name} is closed.")
         documents, index = self._documents, operator.index(index)
@@ -205,11 +205,11 @@ class TokenStore:
         return TextCodec(tokenizer, (self.eos, self.bos))
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text` as the builder would give them, without BOS and EOS."""
+        """Return the ids of `text` as the builder would give them, without BOS and EOS."""
         return self._codec.encode(text)
 
     def decode(self, ids: Sequence[int] | Array) -> str:
-        """The text of `ids`, without a BOS at the start or an EOS at the end."""
+        """Return the text of `ids`, without a BOS at the start or an EOS at the end."""
         values = np.asarray(ids, np.int64)
         if len(outside := values[(values < 0) | (values >= self.vocab_size)]):
             raise TokenmillError(f"cannot decode {outside[0]}: ids run from 0 to {self.vocab_size - 1}.")

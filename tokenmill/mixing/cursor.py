@@ -170,7 +170,7 @@ class SourceCursor:
         return self._filter.judge(with_own_columns(table), split, self._selection.claims)
 
     def _judge(self, split: Destination, need: int | None) -> tuple[Table, np.ndarray, np.ndarray]:
-        """The documents up to the one that reaches `need`, or all. An outcome depends only on those before it."""
+        """Judge the documents up to the one that reaches `need`, or all. An outcome depends only on those before it."""
         rows = self._untaken.likely_rows(need)
         while True:
             table = self._untaken.head(rows)
@@ -262,7 +262,7 @@ class SourceCursor:
         return most and max(most - self._ledger.first_epoch_tokens, 0)
 
     def take(self, split: Destination, ask: SourceBudget, *, last: bool = False) -> list[ChosenDocuments]:
-        """Whole documents, up to the first that reaches the ask. Fewer when the source runs dry, or `lacks` parts."""
+        """Take whole documents, up to the first that reaches the ask; fewer if the source runs dry or `lacks` parts."""
         chosen: list[ChosenDocuments] = []
         need = ask.tokens
         if need and split != Destination.train and self._filter.source.split_by and not self._own_validation:

@@ -216,7 +216,10 @@ class _Reader:
                             yield from self._records(split, run, np.ones(len(run.lengths), np.uint32), needs)
 
     def _of_run(self, earlier: EarlierBuild, build: BuildFiles, needs: set[str]) -> Iterator[np.ndarray]:
-        """A shard of a plain build that the run did not reach is not read."""
+        """Yield the records of what an earlier run was served.
+
+        A shard of a plain build that the run did not reach is not read.
+        """
         _check(build, _tables(earlier, "train"))
         split, first = StoredSplit(build, "train", self._plan), 0
         shards, edges = [shard["file"] for shard in split.reader.record["shards"]], split.reader.tokens.edges
@@ -272,7 +275,7 @@ def served_by_source(earlier: EarlierBuild) -> dict[str, dict[str, int]]:
 
 
 def likely_served(earlier: EarlierBuild, by_source: dict[str, dict[str, int]], source: str) -> int:
-    """The tokens that a source of this name is likely to lose: those served by any run, and those held out."""
+    """Estimate the tokens that a source of this name is likely to lose: those served by any run, and those held out."""
     theirs = earlier.manifest["sources"].get(source)
     before = theirs["served"]["tokens"] if theirs and "served" in theirs else 0
     held = (span for split in earlier.held_out for span in earlier.manifest["splits"][split]["spans"])
@@ -280,7 +283,10 @@ def likely_served(earlier: EarlierBuild, by_source: dict[str, dict[str, int]], s
 
 
 def _refuse_losing_unread(earlier: EarlierBuild, by_source: dict[str, dict[str, int]]) -> None:
-    """A document counts as served once any window has touched it, and a shuffled run touches most long ones."""
+    """Stop if `after` would lose much of what the run did not read.
+
+    A document counts as served once any window has touched it, and a shuffled run touches most long ones.
+    """
     if (state := earlier.state) is None:
         return
     train = earlier.manifest["splits"]["train"]

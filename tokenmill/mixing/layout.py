@@ -61,7 +61,7 @@ class InputTable:
         return file_address(stored.name, stored.size, self[number][1].name)
 
     def __getitem__(self, number: int) -> tuple[str, InputFile]:
-        """The source and the file."""
+        """Return the source and the file that a number stands for."""
         at = bisect_right(self._firsts, number) - 1
         source, file, names, edges = self._entries[at]
         if names and edges:
@@ -130,7 +130,10 @@ class Layout:
 
 
 def allowed_tokens(documents: list[ChosenDocuments], max_epochs: float) -> int:
-    """A document that earlier runs served n times has epoch n, and has used up that many passes."""
+    """Count the tokens that `max_epochs` still allows.
+
+    A document that earlier runs served n times has epoch n, and has used up that many passes.
+    """
     return int(tokens_of(documents) * max_epochs) - sum(each.tokens * each.epoch for each in documents)
 
 

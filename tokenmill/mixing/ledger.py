@@ -166,7 +166,7 @@ class Ledger:
     distinct: DistinctCounter = field(default_factory=DistinctCounter)
 
     def open(self, unit: Unit, part: Part, specials: int, own_validation: bool) -> None:
-        """The part's documents count as unused until they meet an outcome."""
+        """Enter a part in the ledger. Its documents count as unused until they meet an outcome."""
         (self.opened_for_validation if own_validation else self.opened).append((unit, part))
         receipt = part.receipt
         self.rows_read += receipt.documents + sum(receipt.dropped.values())

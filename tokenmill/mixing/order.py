@@ -137,7 +137,10 @@ def _along_ramp(passed: np.ndarray, first: float, last: float) -> np.ndarray:
 
 
 class _Timed:
-    """A document's time is how far its middle lies through its own source, from 0 to 1, unless it has a ramp."""
+    """A source's documents, each with the time at which it is due.
+
+    A document's time is how far its middle lies through its own source, from 0 to 1, unless it has a ramp.
+    """
 
     def __init__(self, stage_source: StageSource) -> None:
         self._strand, self._passed = stage_source, 0
@@ -217,7 +220,7 @@ def _strands(span: SpanDocuments, recipe: Recipe) -> Iterator[tuple[str, list[Ch
 
 
 def in_order(span: SpanDocuments, split: str, number: int, recipe: Recipe, spill: Spill) -> Iterator[np.ndarray]:
-    """The `number`-th span of a split. It depends on no other span."""
+    """Yield the documents of a split's `number`-th span, in their final order. It depends on no other span."""
     total = sum(map(tokens_of, span.chosen.values()))
     seed = salt("layout", recipe.seed, split, number) if recipe.shuffle else None
     stage_sources = []

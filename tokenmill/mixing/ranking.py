@@ -23,7 +23,10 @@ class Ranking(NamedTuple):
 
 
 def _with_gaps_filled(samples: list[np.ndarray]) -> list[np.ndarray]:
-    """Where no two parts' scores overlap, the source is sorted. Each then stands for the scores halfway to the next."""
+    """Spread the samples of a sorted source over the scores between them.
+
+    Where no two parts' scores overlap, the source is sorted. Each then stands for the scores halfway to the next.
+    """
     samples.sort(key=lambda each: each["score"].min())
     if len(samples) < 3 or any(low["score"].max() >= high["score"].min() for low, high in pairwise(samples)):
         return samples

@@ -62,7 +62,7 @@ def _too_few_to_hold(name: str, split: Destination, asked: int, has: int, ledger
 
 
 def _weights(plan: Plan, sources: Mapping[str, SourceParts]) -> dict[str, int]:
-    """What a single held-out count is divided by: each source's budget, or its size."""
+    """Return the weights that divide a single held-out count: each source's budget, or its size."""
     budgets = {name: plan.curriculum.budget(name) for name in sources}
 
     def size(name: str) -> int:
@@ -74,7 +74,7 @@ def _weights(plan: Plan, sources: Mapping[str, SourceParts]) -> dict[str, int]:
 
 
 def _asking_more(supply: SourceParts, lacks: int, ledger: Ledger, certain: bool) -> SourceParts:
-    """Sized from the share that has survived so far, but to at most three times what the source has given."""
+    """Raise a source's demand by the share that has survived so far, to at most three times what it has given."""
     has = supply.trainable
     survived = min(ledger.delivered.total() / has, 1) if has else 1
     more = min(1.1 * lacks / max(survived, 1e-9), 2 * has + lacks)
@@ -82,7 +82,10 @@ def _asking_more(supply: SourceParts, lacks: int, ledger: Ledger, certain: bool)
 
 
 class _Chooser:
-    """Past a source that lacks parts, it goes on only to learn what the others lack, so that rounds are few."""
+    """Chooses each span's documents.
+
+    Past a source that lacks parts, it goes on only to learn what the others lack, so that rounds are few.
+    """
 
     def __init__(self, selection: Selection, sources: Mapping[str, SourceParts]) -> None:
         self._selection, self._sources, self._curriculum = selection, sources, selection.plan.curriculum

@@ -64,7 +64,7 @@ class Shortfall:
 
 
 def first_demand(plan: Plan, source: str, history: History | None) -> Demand:
-    """The source's budget, and the counts that are held out before it."""
+    """Return how much to read at first: the source's budget, and the counts that are held out before it."""
     curriculum = plan.curriculum
     # Read in order, a source's head says nothing of its top share.
     needs_all = (

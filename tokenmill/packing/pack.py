@@ -116,7 +116,7 @@ class _Spans:
 
 @dataclass(frozen=True)
 class _SpilledBlocks:
-    """A job's blocks wait on disk. Sent to another process, they become a list."""
+    """A job's blocks, which wait on disk. Sent to another process, they become a list."""
 
     spill: Spill
     stored: list[tuple[int, int, SpilledArray]] = field(default_factory=list)
@@ -139,7 +139,7 @@ class _SpilledBlocks:
 
 
 def _cut_at_shards(job: ShardJob, all_blocks: Iterator[Block], parts: list[Part]) -> Iterator[_Work]:
-    """A block that lies across two jobs goes to both."""
+    """Cut the blocks into jobs at the edges of shards. A block that lies across two jobs goes to both."""
     assert job.shard_tokens
     step = -(-JOB_TOKENS // job.shard_tokens) * job.shard_tokens
     start, size, held = 0, step, _SpilledBlocks(Spill())

@@ -36,7 +36,9 @@ _ATTEMPT = "attempt-"
 
 
 def swap_in(output: Output, staged: Mapping[str, Location], manifest: Manifest) -> Location:
-    """A failure before the mark leaves the earlier build whole. After it, readers refuse until the swap is finished.
+    """Move the staged files into the output, in place of the earlier build.
+
+    A failure before the mark leaves the earlier build whole. After it, readers refuse until the swap is finished.
 
     Calling this again finishes it, and so does `finish_swap` in a later run. The manifest gains its `samples`.
     """
@@ -83,7 +85,7 @@ def finish_swap(output: Output, fingerprint: str) -> tuple[Location, Manifest] |
 
 
 def _is_as_staged(staging: Location, journal: Journal) -> bool:
-    """Whether the files that another run left, and has not moved yet, are still its manifest's."""
+    """Tell whether the files that another run left, and has not moved yet, are still its manifest's."""
     manifest = journal["manifest"]
 
     def is_sound(name: str) -> bool:

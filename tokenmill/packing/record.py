@@ -146,7 +146,7 @@ def _input(file: InputFile) -> InputRecord:
 
 
 def _extent(plan: Plan, name: str, read: Collection[InputFile], read_whole: bool) -> dict[str, Any]:
-    """How much of the source there is. A manifest that is built again pins only the files that were read."""
+    """Record how much of the source there is. A manifest that is built again pins only the files that were read."""
     if pinned := plan.loaded.pinned:
         return {
             key: each
@@ -162,7 +162,7 @@ def _extent(plan: Plan, name: str, read: Collection[InputFile], read_whole: bool
 def _by_its_keys(
     plan: Plan, name: str, ledger: Ledger, splits: Mapping[str, Split], read_whole: bool
 ) -> dict[str, Any]:
-    """What only some sources have."""
+    """Record the fields that only some sources have."""
     given, losses = plan.recipe.sources[name], ledger.losses
     own = {split: each for split, each in splits.items() if "trained" in each}
     optional = {
@@ -220,7 +220,7 @@ def _source(
 
 
 def _lineage(plan: Plan, layout: Layout) -> dict[str, Any]:
-    """The template and the earlier builds that this one needs."""
+    """Record the template and the earlier builds that this one needs."""
     found: dict[str, Any] = {}
     if template := plan.template:
         found["chat_template"] = TemplateRecord(

@@ -37,7 +37,7 @@ _CHECKING = [Lock() for _ in range(64)]
 
 @lru_cache(maxsize=4)
 def _checked_for(staging: Location) -> dict[int, tuple[int, ...]]:
-    """The parts on disk that this process has checked for one build, whose splits and Dask tasks share most."""
+    """Return the parts on disk that this process has checked for one build, whose splits and Dask tasks share most."""
     return {}
 
 
@@ -133,7 +133,7 @@ class PartPool:
 
 
 def _gathered(buffers: Mapping[int, pa.Buffer], copies: np.ndarray, dtype: np.dtype[Any]) -> pa.Array:
-    """The copies as byte strings, end to end. Arrow's views let one native pass copy from all the parts."""
+    """Gather the copies as byte strings, end to end. Arrow's views let one native pass copy from all the parts."""
     numbers = np.array(list(buffers), np.uint32)
     views = np.empty((len(copies), 4), np.uint32)  # bytes, a prefix that a copy does not read, buffer, offset
     views[:, 0], views[:, 3] = copies["length"] * dtype.itemsize, copies["start"] * dtype.itemsize
@@ -148,7 +148,7 @@ def _gathered(buffers: Mapping[int, pa.Buffer], copies: np.ndarray, dtype: np.dt
 
 
 def gather(pool: PartPool, copies: np.ndarray, eos: np.ndarray) -> np.ndarray:
-    """The tokens that `copies` name, in order. `eos` is one padding token, in the parts' dtype."""
+    """Gather the tokens that `copies` name, in order. `eos` is one padding token, in the parts' dtype."""
     padding = copies["part"] == PADDING
     real = copies[~padding] if padding.any() else copies
     groups = pool.page_groups(real, eos.itemsize)

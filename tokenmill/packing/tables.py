@@ -49,7 +49,7 @@ class CrawlUrls:
         return as_binary(data, offsets).take(arrow_array(np.searchsorted(stops, starts, "right")))
 
     def of(self, documents: np.ndarray) -> pa.Array:
-        """Raises DamagedPart."""
+        """Return the documents' URLs. Raises DamagedPart."""
         order = np.argsort(documents["part"], kind="stable")
         parts, firsts = np.unique(documents["part"][order], return_index=True)
         found = map(self._of_part, parts.tolist(), np.split(documents["start"][order], firsts[1:]))
@@ -151,7 +151,7 @@ class MaskWriter:
         return self._spill.mapped(self._fetched[part])
 
     def add(self, copies: np.ndarray, trained: Counter[str]) -> np.ndarray:
-        """The mask of these copies, whose trained tokens are counted by source. Raises DamagedPart."""
+        """Return the mask of these copies, and count their trained tokens by source. Raises DamagedPart."""
         starts, lengths = (copies[key].astype(np.int64) for key in ("start", "length"))
         # The whole bytes that hold each copy's bits are gathered first: an index for each token costs eight times more.
         sizes = ((starts & 7) + lengths + 7) >> 3

@@ -81,7 +81,7 @@ class PartCache:
         return self._at(key, ".part")
 
     def _read_sealed(self, location: Location) -> bytes | None:
-        """What `_write_sealed` wrote, if it is there and whole."""
+        """Read what `_write_sealed` wrote, if it is there and whole."""
         sealed = location.read_if_present() or b""
         if sealed[:32] != checksum([location.name.encode(), sealed[33:]]).encode():
             return None
@@ -131,7 +131,7 @@ class PartCache:
             return self.data(receipt.key).read(start, min(start + READ_BYTES, receipt.token_bytes))
 
     def all_token_bytes(self, receipt: Receipt) -> Iterator[bytes]:
-        """Damage shows only after the last of them."""
+        """Yield a part's tokens in chunks. Damage shows only after the last of them."""
         state = xxhash.xxh3_128()
         for start in range(0, receipt.token_bytes, READ_BYTES):
             state.update(data := self.token_bytes(receipt, start))
@@ -176,7 +176,7 @@ class PartCache:
         self._write_sealed(self._column_at(receipt, column_key), data)
 
     def mask(self, receipt: Receipt) -> np.ndarray:
-        """A bit for each token of a masked source's part, lowest first."""
+        """Read a bit for each token of a masked source's part, lowest first."""
         if (data := self.column(receipt, _MASK)) is None:
             raise DamagedPart(receipt.key)
         return np.frombuffer(data, np.uint8)
@@ -185,7 +185,7 @@ class PartCache:
         self.write_column(receipt, _MASK, np.packbits(trained, bitorder="little").tobytes())
 
     def urls(self, receipt: Receipt) -> list[str]:
-        """The URL of each document of a crawl's part."""
+        """Read the URL of each document of a crawl's part."""
         if (data := self.column(receipt, "urls")) is None:
             raise DamagedPart(receipt.key)
         return json.loads(data)
@@ -201,5 +201,5 @@ class PartCache:
             self._write_sealed(self._at(key, ".sidecar"), data)
 
     def distrust_mark(self, tokenizer_sha256: str) -> Location:
-        """Exists once the accelerator has failed a spot check on this tokenizer."""
+        """Return the file that exists once the accelerator has failed a spot check on this tokenizer."""
         return self.root / f"distrusted/{tokenizer_sha256}"

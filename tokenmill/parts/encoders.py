@@ -31,7 +31,10 @@ class Tokens(NamedTuple):
 
 
 class Encoder(Protocol):
-    """A frozen dataclass, which is sent to workers. Its fields are in the key of its parts."""
+    """Turns documents into tokens.
+
+    It is a frozen dataclass that is sent to workers, and its fields are in its parts' key.
+    """
 
     @property
     def writes_masks(self) -> bool: ...

@@ -76,7 +76,7 @@ def _spelled_specials(documents: Documents, spellings: tuple[str, ...]) -> RowNo
 
 
 def _lost_text(documents: Documents, lost_among: Callable[[set[str]], set[str]]) -> RowNote | None:
-    """Counts bytes, scaled up from the batch's head."""
+    """Note the bytes of text that the tokenizer would lose, scaled up from the batch's head."""
     data, offsets = text_buffer(documents.texts)
     head = data[:LOSS_SAMPLE_BYTES].tobytes().decode(errors="ignore")
     if not (lost := lost_among(set(head))):
@@ -108,7 +108,7 @@ def text_notes(
 
 
 def unknown_tokens(runs: Iterable[np.ndarray], unknown: int, index: Index) -> Tally:
-    """Counts tokens, in a part's consecutive runs of them."""
+    """Count the unknown tokens in a part, given as consecutive runs."""
     tally, start = Tally(), 0
     for tokens in runs:
         if count := int(np.count_nonzero(found := tokens == unknown)):

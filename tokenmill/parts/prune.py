@@ -79,7 +79,7 @@ def _clear_changed_folders(cache: Location, write_nothing: bool) -> None:
 
 
 def _clear_folder(folder: Location) -> bool:
-    """False if a temporary file remains."""
+    """Remove a folder's leftovers, and return False if a temporary file remains."""
     cleared = True
     for name in os.listdir(folder.url):
         if name.endswith(TEMPORARY_SUFFIX) and _OURS.fullmatch(name):
@@ -107,7 +107,7 @@ def _scratch_leftovers() -> list[CacheEntry]:
 
 
 def list_cache(cache: Location) -> list[CacheEntry]:
-    """Least recently used first."""
+    """List the cache's entries, the least recently used first."""
     items = _scratch_leftovers()
     groups: dict[Location, dict[str, tuple[Location, dict[str, Any]]]] = defaultdict(dict)
     for folder in (cache / "parts", cache / "listings"):
@@ -132,7 +132,7 @@ def list_cache(cache: Location) -> list[CacheEntry]:
 
 
 def to_prune(items: list[CacheEntry], older_than: float | None, max_bytes: int | None) -> list[CacheEntry]:
-    """Leftovers always; then the least recently used, until both limits hold."""
+    """Choose what to remove: all leftovers, and then the least recently used until both limits hold."""
     chosen = [item for item in items if item.kind == "leftover"]
     rest = [item for item in items if item.kind != "leftover"]
     size = sum(item.bytes for item in rest)

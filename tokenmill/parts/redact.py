@@ -115,7 +115,7 @@ def _ipv6s(text: str) -> Spans:
 
 
 def _is_ipv6(found: str) -> bool:
-    """Valid, and unlike a name in C++, a slice, a proportion or a fingerprint."""
+    """Tell whether text is a valid IPv6 address, and unlike a name in C++, a slice, a proportion or a fingerprint."""
     groups = [group for group in found.split(":") if group]
     if len(groups) > 2:
         spelled, sizes = "".join(groups), {*map(len, groups)}
@@ -138,7 +138,7 @@ _ADDRESSES: tuple[tuple[str, str, Callable[[str], Spans], str], ...] = (
 
 
 def redacted(texts: pa.LargeBinaryArray, kinds: Collection[str]) -> tuple[pa.LargeBinaryArray, np.ndarray]:
-    """The texts with no address of these kinds ("email", "ip"), and which of them changed."""
+    """Return the texts with no address of these kinds ("email", "ip"), and which of them changed."""
     changed = np.zeros(len(texts), bool)
     for kind, test, search, stand_in in _ADDRESSES:
         if kind not in kinds:

@@ -236,7 +236,10 @@ class Rendering:
 
 
 class Transform(Protocol):
-    """A frozen dataclass, sent to workers. Its name and fields are in the key of the parts: see `cache_key`."""
+    """Changes documents before they are encoded.
+
+    It is a frozen dataclass that is sent to workers. Its name and fields are in the key of the parts: see `cache_key`.
+    """
 
     def __call__(self, documents: Documents, unit: Unit) -> Documents: ...
 

@@ -69,7 +69,7 @@ class EarlierBuild:
         )
 
     def refuse_changed_inputs(self, recipe: Recipe, files: Iterable[InputFile]) -> None:
-        """File and row no longer name a document once the file has changed."""
+        """Stop if an input has changed where the earlier build knows its documents only by file and row."""
         if self.has_addresses and "earlier-inputs" not in recipe.accept and _transforms(recipe, self.manifest):
             records = (source for split in ("train", "val") for source in sources_of(self.manifest, split).values())
             sizes = {file["url"]: file["size"] for source in records for file in source["inputs"]}
@@ -90,7 +90,7 @@ class EarlierBuild:
 
 
 def _transforms(recipe: Recipe, earlier: Manifest) -> bool:
-    """Whether a row may have other tokens than it had in the earlier build."""
+    """Tell whether a row may have other tokens than it had in the earlier build."""
     before = (Source.model_construct(**each) for each in earlier["recipe"]["sources"].values())
     return any(source.transforms or source.fim for source in (*recipe.sources.values(), *before))
 
@@ -135,7 +135,10 @@ def _refuse_other_shape(earlier: EarlierBuild, loaded: LoadedRecipe, tokenizer: 
 
 
 def _refuse_other_groups(earlier: EarlierBuild, recipe: Recipe) -> None:
-    """The groups that a build holds out are known only where both recipes have the same `split_by`."""
+    """Stop if `split_by` differs from the earlier build's.
+
+    The groups that a build holds out are known only where both recipes have the same `split_by`.
+    """
     theirs = sources_of(earlier.manifest, "val")
     grouped = {name: record["split_by"] for name, record in theirs.items() if "split_by" in record}
     for name, source in recipe.sources.items():

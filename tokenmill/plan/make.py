@@ -98,7 +98,7 @@ def _template(loaded: LoadedRecipe, tokenizer: Tokenizer) -> ChatTemplate:
 def _earlier(
     loaded: LoadedRecipe, tokenizer: Tokenizer, output: Output, moved: MovedInputs, problems: list[str]
 ) -> "list[EarlierBuild | None]":
-    """The builds that give the splits, and that the run has read."""
+    """Find the builds that `splits_from` and `after` name."""
     from tokenmill.plan.earlier import find_earlier
 
     splits_from, after = (
@@ -123,7 +123,7 @@ def _with_secrets_in_storage_urls(loaded: LoadedRecipe, options: Options) -> lis
 
 
 def _current(plan: Plan) -> tuple[Location, Manifest] | None:
-    """The build that this plan would make, if it is already there. A manifest is always built again."""
+    """Return the build that this plan would make, if it is already there. A manifest is always built again."""
     current = None if plan.loaded.pinned else plan.output.current()
     if current is None or current[1]["fingerprint"] != plan.fingerprint:
         return None

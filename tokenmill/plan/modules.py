@@ -220,7 +220,7 @@ class UserCode:
         return _loaded[self][0].uses if self in _loaded else {}
 
     def explain(self, error: BaseException) -> str:
-        """The exception, and the deepest line of the user's own that it passed through."""
+        """Describe an exception, with the deepest line of the user's own code that it passed through."""
         numbers = [line for frame, line in traceback.walk_tb(error.__traceback__) if self._owns(frame)]
         said = str(error)[:300]
         if isinstance(error, SyntaxError) and not numbers and error.lineno:

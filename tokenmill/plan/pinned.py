@@ -38,7 +38,10 @@ class MovedInputs:
     folders: Sequence[Location]
 
     def __call__(self, location: Location, size: int | None = None) -> Location:
-        """The longest end of its path that is in one of the folders, or else the place that it had."""
+        """Find a moved file by the longest end of its path that is in one of the folders.
+
+        Otherwise it has not moved.
+        """
         steps = location.url.split("://")[-1].strip("/").split("/")
         for start in range(len(steps) if self.folders else 0):
             for folder in self.folders:
@@ -48,7 +51,7 @@ class MovedInputs:
 
 
 def tokenizer(loaded: LoadedRecipe) -> Tokenizer:
-    """The build's own copy if it is there and whole, or else the one that the recipe names."""
+    """Load a manifest's tokenizer: the build's own copy if that is whole, or else the one that the recipe names."""
     assert loaded.pinned and loaded.pinned_at
     record, special = loaded.pinned["tokenizer"], loaded.pinned["special_ids"]
     bos = False if special["bos"] is None else special["bos"]
@@ -64,7 +67,7 @@ def tokenizer(loaded: LoadedRecipe) -> Tokenizer:
 
 
 def template(loaded: LoadedRecipe, tokenizer: Tokenizer) -> ChatTemplate:
-    """The build's own copy if it is there and whole, or else the one that the recipe names."""
+    """Load a manifest's template: the build's own copy if that is whole, or else the one that the recipe names."""
     assert loaded.pinned and loaded.pinned_at
     record, copy = loaded.pinned["chat_template"], (loaded.pinned_at / CHAT_TEMPLATE).read_if_present() or b""
     if hashlib.sha256(copy).hexdigest() == record["sha256"]:
@@ -101,7 +104,7 @@ def _as_it_is_now(record: InputRecord, moved: MovedInputs) -> InputFile:
 def inputs(
     loaded: LoadedRecipe, source: str, moved: MovedInputs
 ) -> tuple[list[Unit], list[Unit], list[str], str | None]:
-    """A source's units, its validation units, the files left out and its revision."""
+    """Return a source's units, its validation units, the files left out and its revision."""
     assert loaded.pinned
     record = loaded.pinned["sources"][source]
     files = in_parallel(partial(_as_it_is_now, moved=moved), record["inputs"])

@@ -17,7 +17,7 @@ def _stored(folder: Location) -> Manifest | None:
 
 
 def _is_own(plan: Plan, old: Manifest) -> bool:
-    """Whether this recipe made the build. It may since have been edited, renamed, or moved with its output."""
+    """Tell whether this recipe made the build. It may since have been edited, renamed, or moved with its output."""
     loaded = plan.loaded
     if old["recipe"] == stored_recipe(plan.recipe) and old["recipe_folder"] == redact(loaded.folder):
         return True

@@ -160,7 +160,10 @@ def of_files(plan: Plan) -> Iterator[BuildWarning]:
 
 
 def unaccepted(plan: Plan, found: Iterable[BuildWarning]) -> list[BuildWarning]:
-    """A manifest that is built again has settled them all, and lists too few files to judge."""
+    """Leave out the warnings that the recipe accepts.
+
+    A manifest that is built again has settled them all, and lists too few files to judge.
+    """
     recipe = plan.recipe
     return [
         each._replace(text=redact(each.text))

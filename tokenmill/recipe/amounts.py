@@ -41,7 +41,7 @@ def parse_count(value: object) -> int:
 
 
 def parse_amount(value: object) -> int | str:
-    """A count as an integer, or a share as text such as `12.5%`."""
+    """Parse a count as an integer, or a share as text such as `12.5%`."""
     text = str(value).strip()
     if not text.endswith("%"):
         return parse_count(value)
@@ -51,7 +51,7 @@ def parse_amount(value: object) -> int | str:
 
 
 def parse_ramp(value: object) -> int | str | None:
-    """A share that moves across a stage, as text such as `90% -> 30%`. None if it has no arrow."""
+    """Parse a share that moves across a stage, as text such as `90% -> 30%`. None if it has no arrow."""
     if len(typed := _ARROW.split(str(value))) == 1:
         return None
     if len(typed) > 2 or not all(each.strip().endswith("%") or each.strip() == "0" for each in typed):
@@ -65,13 +65,13 @@ def is_share(amount: object) -> bool:
 
 
 def ends_of(amount: object) -> tuple[Fraction, Fraction]:
-    """The share at the start of a stage and at its end; 0 when `amount` is a count."""
+    """Return the share at the start of a stage and at its end; 0 when `amount` is a count."""
     shares = [Fraction(each[:-1]) / 100 for each in str(amount).split(" -> ")] if is_share(amount) else [Fraction(0)]
     return shares[0], shares[-1]
 
 
 def share_of(amount: object) -> Fraction:
-    """The share that `amount` stands for, over a whole stage."""
+    """Return the share that `amount` stands for, over a whole stage."""
     return Fraction(sum(ends_of(amount)), 2)
 
 
@@ -80,7 +80,7 @@ def percent(share: Fraction) -> str:
 
 
 def apportion(total: int, weights: Mapping[str, int | Fraction]) -> dict[str, int]:
-    """Whole numbers in proportion to `weights` that add up to `total`. Scaling the weights changes nothing."""
+    """Divide `total` into whole numbers in proportion to `weights`. Scaling the weights changes nothing."""
     if not (whole := sum(weights.values())):
         return {}
     exact = {name: Fraction(total * weight, whole) for name, weight in weights.items()}

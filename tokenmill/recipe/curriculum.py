@@ -31,19 +31,19 @@ class Curriculum:
     held: dict[str, int | str | dict[str, int]]  # "val" and "test", where the build has them
 
     def budget(self, source: str) -> int | None:
-        """The training tokens asked of a source; None stands for all."""
+        """Return the training tokens asked of a source; None stands for all."""
         takes_all = any(stage.asks[source].tokens is None for stage in self.stages if source in stage.asks)
         return None if takes_all else self.counted(source)
 
     def counted(self, source: str, first_stage: int = 0) -> int:
-        """The tokens asked of a source by number, which leaves out a stage that takes all."""
+        """Sum the tokens asked of a source by number, which leaves out a stage that takes all."""
         return sum(stage.asks[source].tokens or 0 for stage in self.stages[first_stage:] if source in stage.asks)
 
     def share(self, split: str) -> Fraction:
         return share_of(self.held.get(split))
 
     def counts(self, split: str, weights: Mapping[str, int]) -> dict[str, int]:
-        """The tokens that `split` takes from the head of each source. `weights` divide a single count."""
+        """Return the tokens that `split` takes from the head of each source. `weights` divide a single count."""
         amount = self.held.get(split, 0)
         if isinstance(amount, dict):
             return amount

@@ -123,7 +123,7 @@ def _stages(recipe: Recipe) -> Iterator[str]:
 
 
 def _rounded(shares: Sequence[Fraction], total: Fraction) -> bool:
-    """Whether they miss 100% only as thirds written 33.3% do. They are then taken in proportion."""
+    """Tell whether shares miss 100% only by rounding, as thirds written 33.3% do. They are then taken in proportion."""
     digits = max((len(percent(share)[:-1].partition(".")[2]) for share in shares), default=0)
     equal = len(set(shares)) == 1
     return (digits > 0 or equal) and abs(total - 1) < Fraction(len(shares), 200 * 10**digits)
@@ -228,7 +228,7 @@ def load_recipe(given: RecipeLike | LoadedRecipe, overrides: Mapping[str, Any] |
 
 
 def _plain(value: Any) -> Any:
-    """A copy that may be pruned. A key left empty takes its default."""
+    """Copy a recipe's data as plain dicts and lists. A key that was left empty is dropped, and so takes its default."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items() if item is not None or _needs_value(key)}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -125,7 +125,7 @@ def _encoding(name: str) -> str:
 
 
 def _unescape(text: str) -> str:
-    """YAML reads escapes only inside double quotes, which is easy to miss."""
+    """Expand typed escapes. YAML reads them only inside double quotes, which is easy to miss."""
     return text.replace("\\n", "\n").replace("\\t", "\t").replace("\r\n", "\n")
 
 

@@ -77,7 +77,10 @@ def _value(text: str) -> Value:
 
 
 def _search(match: re.Match[str]) -> Comparison:
-    """What follows the operator is one text, to the end of the line. A backslash in it is left for RE2."""
+    """Parse a search for text.
+
+    What follows the operator is one text, to the end of the line. A backslash in it is left for RE2.
+    """
     operator, typed = " ".join(match["word"].lower().split()), match["text"]
     quoted = len(typed) > 1 and typed[0] == typed[-1] and typed[0] in "'\""
     text = typed[1:-1] if quoted else typed

@@ -79,7 +79,7 @@ def _continues_count(key: yaml.Node, value: yaml.Node) -> bool:
 
 
 def _check_depth(text: str, name: str) -> None:
-    """Composing recurses, so count the levels before it does."""
+    """Refuse YAML that is nested too deeply, before PyYAML recurses into it."""
     refusal = TokenmillError(f"{name}: the recipe is nested deeper than the limit of {MAX_DEPTH} levels.")
     depth = 0
     try:
@@ -143,7 +143,7 @@ def _names(items: list[Any], place: Place) -> list[str]:
 
 
 def _step(holder: dict[str, Any] | list[Any], place: Place, key: str) -> tuple[str | int, str]:
-    """The first step of a dotted key, and the rest. A name may itself hold dots."""
+    """Split a dotted key into its first step and the rest. A name may itself hold dots."""
     names = list(holder) if isinstance(holder, dict) else _names(holder, place)
     known = [name for name in names if name and f"{key}.".startswith(f"{name}.")]
     name = max(known, key=len, default=key.partition(".")[0])
@@ -186,7 +186,10 @@ def _set(data: dict[str, Any], key: str, value: Any) -> Place:
 
 
 def apply_overrides(data: dict[str, Any], overrides: Mapping[str, Any], document: Document) -> list[str]:
-    """Text is read as YAML, and null removes a key. Returns the problems, and marks the `document`'s lines."""
+    """Apply `--set` to a recipe's data.
+
+    Text is read as YAML, and null removes a key. Returns the problems, and marks the `document`'s lines.
+    """
     problems = []
     for key, value in overrides.items():
         try:

@@ -109,7 +109,7 @@ def _on_worker(build: str, job: int, packed: bytes) -> Any:
 
 class Cluster(Workers):
     def __init__(self, address: str, residents: Sequence[object], cache: Location, files: Sequence[InputFile]) -> None:
-        """Checks that every worker has this tokenmill, and reaches the cache and `files`."""
+        """Connect, and check that every worker has this tokenmill and reaches the cache and `files`."""
         self._name, self._address, self._residents = f"tokenmill-{uuid.uuid4().hex}", address, residents
         self._jobs: dict[int, tuple[Future[Any], Context]] = {}
         self._numbers, self._idle_since, self._stack = count(), 0.0, ExitStack()
@@ -162,7 +162,10 @@ class Cluster(Workers):
         raise_together(problems, f"the Dask cluster at {address}")
 
     def _without_tokenmill(self) -> dict[str, list[str]]:
-        """Asked with the standard library alone: such a worker could not even unpack our question."""
+        """Find the workers that lack tokenmill.
+
+        It asks with the standard library alone, since they could not unpack ours.
+        """
         from importlib.util import find_spec
 
         found = self._ask_workers(find_spec, "tokenmill")
@@ -171,7 +174,7 @@ class Cluster(Workers):
         }
 
     def sees(self, folder: Location) -> bool:
-        """Whether every worker can write where this machine will look."""
+        """Tell whether every worker can write where this machine will look."""
         probe = folder / probe_name()
         probe.write(b"tokenmill")
         try:

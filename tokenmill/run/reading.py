@@ -239,7 +239,10 @@ class SourceReader:
                 return
 
     def read(self, resources: Resources) -> None:
-        """A fault beyond what is certainly needed only ends the reading: the build may never come to it."""
+        """Read until the demand is met.
+
+        A fault beyond what is certainly needed only ends the reading: the build may never come to it.
+        """
         try:
             with ExitStack() as stack:
                 self._read(resources, stack)
@@ -335,7 +338,7 @@ def after_disagreement(sources: Mapping[str, SourceParts]) -> Shortfall | None:
 
 
 def after_damage(plan: Plan, sources: Mapping[str, SourceParts], damage: DamagedPart) -> Shortfall:
-    """What took one part, such as a prune or a power cut, has seldom spared the rest. So all are checked."""
+    """Check every part after one proved damaged: a prune or a power cut has seldom spared the rest."""
     cache = PartCache(plan.cache)
     receipts = {part.receipt.key: part.receipt for source in sources.values() for part in source.all_parts}
     whole = in_parallel(cache.is_whole, receipts.values(), 4)

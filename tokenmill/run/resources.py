@@ -120,7 +120,10 @@ class Resources:
         return workers
 
     def _connected(self, address: str) -> "Cluster":
-        """A refusal stands for the steps that ask later. A cluster that was lost is sought again."""
+        """Connect to the cluster.
+
+        A refusal stands for the steps that ask later. A cluster that was lost is sought again.
+        """
         from tokenmill.run.cluster import Cluster
 
         plan = self._plan

@@ -68,7 +68,10 @@ class Runner:
         return self._threads.submit(with_retries)
 
     def _finish(self, futures: list["Future[R]"]) -> list[R]:
-        """A step that fails does not stop the others, whose parts are then cached for the next run."""
+        """Wait for the steps, and return their results.
+
+        A step that fails does not stop the others, whose parts are then cached for the next run.
+        """
         try:
             while wait(futures, timeout=0.2).not_done:
                 check_stop()

@@ -103,7 +103,7 @@ def plan(planner: Callable[[], Plan]) -> Plan:
 
 
 def recall(plan: Plan) -> History:
-    """What the earlier builds of `after` and `splits_from` hold out, and what their runs have served."""
+    """Read what the earlier builds of `after` and `splits_from` hold out, and what their runs have served."""
     return read_history(plan)
 
 
@@ -117,7 +117,7 @@ def _told(parts: SourceParts) -> SourceParts:
 def tokenize(
     resources: Resources, plan: Plan, source: str, history: History | None, shortfall: Shortfall | None
 ) -> SourceParts:
-    """Enough of the source's parts for its budget, or for what a later step found it short of."""
+    """Tokenize enough of a source for its budget, or for what a later step found it short of."""
     wanted = shortfall.sources[source] if shortfall else SourceParts(source, first_demand(plan, source, history))
     for key in shortfall.damaged & {part.receipt.key for part in wanted.all_parts} if shortfall else ():
         PartCache(plan.cache).forget(key)

@@ -139,7 +139,10 @@ def _validation(plan: Plan, manifest: Manifest) -> Iterator[BuildWarning]:
 
 
 def _mostly_dropped(name: str, source: SourceRecord) -> Iterator[BuildWarning]:
-    """A row that lies beyond the budget has met only the rules that come before encoding."""
+    """Warn of a reason that drops most of a source's rows.
+
+    A row that lies beyond the budget has met only the rules that come before encoding.
+    """
     dropped = source["dropped"]
     judged = source["rows_read"] - sum(dropped.get(reason, 0) for reason in (*_BEFORE_ENCODING, "unused"))
     for reason, rows in dropped.items():

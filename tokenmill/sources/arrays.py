@@ -27,7 +27,7 @@ def _bits(array: pa.Array, buffer: int) -> np.ndarray:
 
 
 def present(array: pa.Array) -> np.ndarray:
-    """Which rows are not null."""
+    """Tell which rows are not null."""
     return _bits(array, 0) if 0 < array.null_count < len(array) else np.full(len(array), not array.null_count)
 
 

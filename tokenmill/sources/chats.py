@@ -65,7 +65,7 @@ def spelled(text: str) -> str:
 
 
 def is_conversation(cell: Any) -> bool:
-    """Whether it is meant as one. It may still make a bad row."""
+    """Tell whether a cell is meant as a conversation. It may still make a bad row."""
     with suppress(ValueError, RecursionError):
         if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
             if cell.lstrip("[{ ").startswith(tuple(f"'{key}':" for key in (*ROLE_KEYS, "content"))):
@@ -81,7 +81,7 @@ def is_conversation(cell: Any) -> bool:
 
 
 def conversation_columns(head: Mapping[str, list[Any]]) -> list[str]:
-    """The likeliest first."""
+    """List the columns that hold conversations, the likeliest first."""
     found = []
     for name, cells in head.items():
         filled = [cell for cell in cells if not is_blank(cell)]
@@ -109,7 +109,7 @@ def exchange_columns(names: Collection[str]) -> tuple[str, str] | None:
 
 
 def chat_fault(head: Mapping[str, list[Any]], reading: Reading) -> str | None:
-    """What to say, after a file's name, to a recipe that looks for text where there are conversations."""
+    """Word the fault of a recipe that looks for text where there are conversations. It follows a file's name."""
     if not (found := conversation_columns(head)):
         return None
     if {name.lower() for name in found} == {"prompt", "completion"}:
@@ -264,7 +264,7 @@ def chat_rows(rows: Rows, reading: Reading) -> ChatRows:
 
 
 def listed_exchanges(columns: list[pa.LargeBinaryArray]) -> dict[int, str]:
-    """The rows whose prompt and completion are both messages as JSON text, which would be trained on as JSON."""
+    """Find the rows whose prompt and completion are both messages as JSON text, which would be trained on as JSON."""
     suspects = np.logical_and.reduce([true_rows(pc.starts_with(column, "[")) for column in columns])
     return {
         index: f"its prompt and completion are messages, and other rows' are text. {OWN_SOURCE}"

@@ -174,7 +174,10 @@ class Documents:
         return replace(self, tally=tally)
 
     def without(self, dropped: Mapping[int, str], bad: Mapping[int, str]) -> "Documents":
-        """The others, with these tallied. By index, `dropped` gives a reason, and `bad` says why the row is bad."""
+        """Remove some documents, and tally them.
+
+        By index, `dropped` gives a reason, and `bad` says why the row is bad.
+        """
         if not dropped and not bad:
             return self
         tally = _tally_of(self.texts, self.files, self.places, _by_reason(dropped, bad), bad)
@@ -274,7 +277,7 @@ def _are_blank(texts: pa.LargeBinaryArray) -> np.ndarray:
 def _noted(
     columns: list[pa.LargeBinaryArray], keep: np.ndarray, reading: Reading
 ) -> Iterator[tuple[str, Sequence[int] | np.ndarray, str]]:
-    """What the documents themselves show: a kind of note, its rows, and the first one's detail."""
+    """Yield the notes that the documents call for: each one's kind, its rows, and the first row's detail."""
     if len(columns) > 1:
         empty = np.array([_sizes(column) == 0 for column in columns]) & keep
         if len(lacking := np.flatnonzero(empty.any(axis=0))):

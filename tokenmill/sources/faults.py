@@ -79,7 +79,10 @@ def blamed_on(file: InputFile, reading: Reading) -> Iterator[None]:
 
 
 def describe_places(places: Sequence[tuple[InputFile, int]]) -> list[str]:
-    """Rows count from 0, as in `trace`; an editor counts lines from 1. Each file is read at most once."""
+    """Name rows for a message.
+
+    Rows count from 0, as in `trace`; an editor counts lines from 1. Each file is read at most once.
+    """
     rows: dict[tuple[InputFile, int], int] = {}
     for file in {file for file, place in places if place < 0}:
         starts = sorted({~place for each, place in places if each == file and place < 0})

@@ -143,7 +143,10 @@ def _file_batches(unit: Unit, index: int, reading: Reading, plain_too: bool) -> 
 
 
 def _group_batches(unit: Unit, reading: Reading) -> Iterator[Documents | PlainRows]:
-    """Remote files are fetched side by side. Only their first batches are held: one may unpack to anything."""
+    """Yield the batches of a unit of small files.
+
+    Remote files are fetched side by side. Only their first batches are held: one may unpack to anything.
+    """
 
     def begin(index: int) -> Iterator[Documents | PlainRows]:
         batches = _file_batches(unit, index, reading, plain_too=False)
@@ -157,7 +160,7 @@ def _group_batches(unit: Unit, reading: Reading) -> Iterator[Documents | PlainRo
 
 
 def _together(batches: list[Any], reading: Reading) -> Documents:
-    """Converting a batch has a fixed cost that is several times that of reading a small file."""
+    """Convert small files' rows as one batch, since a batch's fixed cost is several times that of reading one."""
     converted: list[Documents] = []
     for done, run in groupby(batches, lambda batch: isinstance(batch, Documents)):
         if done:
@@ -224,7 +227,7 @@ def head_of(file: InputFile, reading: Reading) -> dict[str, list[Any]]:
 
 @contextmanager
 def _with_chat_hints(file: InputFile, reading: Reading) -> Iterator[None]:
-    """A file that lacks the text which a recipe looks for may hold conversations."""
+    """Add a hint to a missing column's error, where the file holds conversations in place of text."""
     try:
         yield
     except FileColumnError as error:
@@ -237,7 +240,7 @@ def _with_chat_hints(file: InputFile, reading: Reading) -> Iterator[None]:
 
 
 def read_unit(unit: Unit, reading: Reading) -> Generator[Documents, None, None]:
-    """The unit's documents in file order. Where one batch ends and the next begins is not fixed."""
+    """Yield the unit's documents in file order. Where one batch ends and the next begins is not fixed."""
     if unit.files[0].format in ARCHIVES:
         with _with_chat_hints(unit.files[0], reading):
             yield from _archive_documents(unit, reading)

@@ -99,7 +99,10 @@ _FILE_FIELDS = [
 
 
 def _file_values(file: InputFile, reading: Reading) -> list[Any]:
-    """A Hub file's identity hashes its content, so of its URL only what the recipe reads from it counts."""
+    """Return what identifies a file in a cache key.
+
+    A Hub file's identity hashes its content, so of its URL only what the recipe reads from it counts.
+    """
     values = [*(getattr(file, name) for name in _FILE_FIELDS), sorted(path_values(file, reading.values).items())]
     return values if file.url.startswith(PINNED) else [*values, stable_url(file.url)]
 

@@ -50,7 +50,7 @@ class ColumnError(TokenmillError):
 
 
 class NoTextColumn(ColumnError):
-    """The column that it lacks is one for the documents themselves."""
+    """The missing column is one for the documents themselves."""
 
 
 def undecodable(encoding: str) -> str:
@@ -73,7 +73,7 @@ class Rows:
 
 
 def match_column(wanted: str, names: Collection[str]) -> str | None:
-    """Letter case and spaces round a name count only where they tell two columns apart."""
+    """Find a column by name. Letter case and spaces round it count only where they tell two columns apart."""
     near = [name for name in names if name == wanted] or [
         name for name in names if name.strip().casefold() == wanted.strip().casefold()
     ]
@@ -119,7 +119,7 @@ def beside_columns(reading: Reading, names: Collection[str]) -> dict[str, str]:
 def choose_columns(
     reading: Reading, names: Collection[str], text_names: Collection[str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The file's own names for the text columns, and for each of `reading.values`."""
+    """Return the file's own names for the text columns, and for each of `reading.values`."""
     if reading.every_column:
         counts = Counter(iter(names))
         if not (own := [name for name in counts if counts[name] == 1 and name.strip()][:SURVEYED_COLUMNS]):
@@ -140,7 +140,7 @@ def choose_columns(
 
 
 def batched(sized: Iterable[tuple[Any, int]]) -> Iterator[tuple[np.ndarray, Sequence[Any]]]:
-    """Batches of the items, with their row numbers. The rows before a fault are yielded before it is raised."""
+    """Yield the items in batches, with their row numbers. The rows before a fault are yielded before it is raised."""
     items: list[Any] = []
     first = size = 0
     try:

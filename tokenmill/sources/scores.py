@@ -27,7 +27,10 @@ def has_no_score(scores: np.ndarray) -> np.ndarray:
 
 
 def sort_keys(scores: np.ndarray, descending: bool) -> np.ndarray:
-    """Keys that ascend in the wanted order. Equal scores have equal keys. Plain numbers, such as lengths, work too."""
+    """Return keys that ascend in the wanted order.
+
+    Equal scores have equal keys. Plain numbers, such as lengths, work too.
+    """
     if not descending:
         return scores
     if scores.dtype != SCORE:
@@ -36,7 +39,7 @@ def sort_keys(scores: np.ndarray, descending: bool) -> np.ndarray:
 
 
 def _of_floats(floats: np.ndarray) -> np.ndarray:
-    """A row of bytes for each."""
+    """Encode each float as a row of bytes that sorts as it does."""
     bits = (floats + 0.0).view(np.uint64)  # -0.0 becomes 0.0
     table = np.zeros((len(floats), SCORE.itemsize), np.uint8)
     table[:, :8] = np.where(bits & _SIGN_BIT, ~bits, bits | _SIGN_BIT).astype(">u8").view(np.uint8).reshape(-1, 8)

@@ -45,7 +45,7 @@ def nanoseconds_in(kind: pa.DataType) -> int:
 
 
 def as_typed(number: int | float | Decimal | str) -> int | Decimal:
-    """A float counts as its shortest spelling."""
+    """Convert a number exactly. A float counts as its shortest spelling."""
     if isinstance(number, int | Decimal):
         return number
     try:
@@ -55,7 +55,7 @@ def as_typed(number: int | float | Decimal | str) -> int | Decimal:
 
 
 def floats_of(cells: list[Any]) -> tuple[np.ndarray, list[int]]:
-    """The nearest floats, NaN where there is none; and the cells that hold something other than a number."""
+    """Convert cells to floats, with NaN where there is none, and list those that hold something other than a number."""
     floats, others = [], []
     for index, cell in enumerate(cells):
         try:
@@ -67,7 +67,7 @@ def floats_of(cells: list[Any]) -> tuple[np.ndarray, list[int]]:
 
 
 def _pattern(comparison: Comparison, whole: bool = False) -> str:
-    """RE2 finds a plain word several times as fast as Arrow's own search does."""
+    """Write a search as a pattern. RE2 finds a plain word several times as fast as Arrow's own search does."""
     (text,) = map(str, comparison.values)
     if comparison.operator.endswith("matches"):
         return text
@@ -125,7 +125,7 @@ def _in_cells(cells: list[Any], comparison: Comparison, bad: dict[int, str]) -> 
 
 
 def searched(comparison: Comparison, column: Any, bad: dict[int, str]) -> np.ndarray:
-    """Which rows pass. A list contains what equals one of its items, and matches if one of them does."""
+    """Tell which rows pass a search. A list contains what equals one of its items, and matches if one of them does."""
     if isinstance(column, pa.Array) and column.type in TEXT_TYPES:
         valued, met = present(column), _found(column, _pattern(comparison))
     else:
@@ -157,14 +157,14 @@ def _number(value: Value) -> Number:
 
 
 def _whole_signs(numbers: np.ndarray, exact: Fraction | Decimal | int) -> np.ndarray:
-    """NumPy compares with a Python integer of any size exactly."""
+    """Compare integers with an exact value. NumPy does that exactly for a Python integer of any size."""
     if math.isinf(exact):
         return np.full(len(numbers), _sign(0, exact), np.int8)
     return (numbers > math.floor(exact)).view(np.int8) - (numbers < math.ceil(exact)).view(np.int8)
 
 
 def _float_signs(numbers: np.ndarray, value: Number) -> np.ndarray:
-    """A fraction stands for the column's nearest value: as float32, 0.7 is below the float64 0.7."""
+    """Compare floats with a value, rounded to the column's type first: as float32, 0.7 is below the float64 0.7."""
     with np.errstate(over="ignore"):
         near = numbers.dtype.type(float(value))
     signs = (numbers > near).view(np.int8) - (numbers < near).view(np.int8)
@@ -248,7 +248,7 @@ def _number_test(cells: list[Any], comparison: Comparison, typed: bool, bad: dic
 
 
 def _python_test(cells: list[Any], comparison: Comparison, typed: bool, bad: dict[int, str]) -> Test:
-    """Values of another kind than the comparison's make bad rows."""
+    """Prepare a comparison of Python's values. One of another kind than the comparison's makes a bad row."""
     like = comparison.values[0]
     if type(like) not in (bool, str):
         return _number_test(cells, comparison, typed, bad)
@@ -267,7 +267,7 @@ def _python_test(cells: list[Any], comparison: Comparison, typed: bool, bad: dic
 
 
 def passes(comparison: Comparison, column: Any, bad: dict[int, str], typed: bool = False) -> np.ndarray:
-    """Which rows pass. A row with no value, or NaN, passes no comparison. `typed` is that of `Rows`."""
+    """Tell which rows pass. A row with no value, or NaN, passes no comparison. `typed` is that of `Rows`."""
     if isinstance(column, pa.Array):
         column = plain_column(column)
     if comparison.searches:

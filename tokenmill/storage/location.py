@@ -135,7 +135,7 @@ class Location:
         return strip_protocol(self.protocol + self.url[len(self.protocol) :])
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
-        """The file, or a range of it. Raises FileNotFoundError."""
+        """Read the file, or a range of it. Raises FileNotFoundError."""
         if not self.is_local:
             return retrying(lambda: self.fs.cat_file(self.path, start=start, end=end), f"reading {self}")
         with open(self.url, "rb") as file:
@@ -166,7 +166,7 @@ class Location:
             sync_folder(self.url)
 
     def sync_path(self) -> None:
-        """The same for this folder and all those above it, any of which may be new."""
+        """Sync the names in this folder and in all those above it, any of which may be new."""
         self.sync_names()
         if self.is_local and self.url != "/":
             self.parent.sync_path()
@@ -178,7 +178,7 @@ class Location:
             self.fs.makedirs(self.path, exist_ok=True)
 
     def info(self) -> dict[str, Any]:
-        """fsspec's details of the file. Raises FileNotFoundError."""
+        """Return fsspec's details of the file. Raises FileNotFoundError."""
         return retrying(self.info_once, f"looking up {self}")
 
     def info_once(self) -> dict[str, Any]:
@@ -199,7 +199,7 @@ class Location:
             return None
 
     def entries(self) -> dict[str, dict[str, Any]]:
-        """The details of each entry of the folder, by name. A missing folder has none."""
+        """Return the details of each entry of the folder, by name. A missing folder has none."""
         try:
             if self.is_local:
                 return dict(_local_entries(self.url))
@@ -209,11 +209,11 @@ class Location:
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in listed}
 
     def children(self) -> dict[str, int]:
-        """The size of each entry of the folder, by name."""
+        """Return the size of each entry of the folder, by name."""
         return {name: entry["size"] or 0 for name, entry in self.entries().items()}
 
     def files_below(self) -> dict[str, dict[str, Any]]:
-        """fsspec's details of every file below the folder, by relative path."""
+        """Return fsspec's details of every file below the folder, by relative path."""
         found = retrying(lambda: self.fs.find(self.path, detail=True), f"listing {self}")
         prefix = self.path.rstrip("/") + "/"
         return {path.removeprefix(prefix): info for path, info in found.items() if path.startswith(prefix)}
@@ -268,7 +268,7 @@ SAMPLE_BYTES = RANGES * RANGE_BYTES
 
 
 def sample_spans(size: int) -> list[tuple[int, int]]:
-    """The head, the tail, and evenly between them."""
+    """Choose the byte ranges that sample a file: its head, its tail, and some evenly between them."""
     length = min(size, RANGE_BYTES)
     starts = sorted({(size - length) * index // (RANGES - 1) for index in range(RANGES)})
     return [(start, start + length) for start in starts if length]

@@ -63,7 +63,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _response(error: BaseException) -> tuple[int | None, Any]:
-    """The HTTP status and headers behind an error of aiohttp, httpx, botocore or gcsfs."""
+    """Find the HTTP status and headers behind an error of aiohttp, httpx, botocore or gcsfs."""
     for cause in causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
@@ -81,13 +81,13 @@ def http_status(error: BaseException) -> int | None:
 
 
 def _s3_reply(error: BaseException) -> dict[str, Any] | None:
-    """What botocore made of the server's answer."""
+    """Find the S3 server's answer, as botocore parsed it."""
     replies = (getattr(cause, "response", None) for cause in causes(error))
     return next((reply for reply in replies if isinstance(reply, dict) and "Error" in reply), None)
 
 
 def _botocore_would_retry(reply: dict[str, Any]) -> bool:
-    """S3 gives some passing faults, such as RequestTimeout, the status 400."""
+    """Ask botocore whether a fault may pass. S3 gives some that do, such as RequestTimeout, the status 400."""
     from botocore.retries import standard
 
     context = standard.RetryContext(attempt_number=1, parsed_response=reply)

@@ -120,7 +120,7 @@ def staging_folders(root: Location) -> list[Location]:
 
 
 def clear_staging(folder: Location) -> None:
-    """Afterwards its owner, should it still live, has nothing left to move into the output."""
+    """Remove a staging folder, so that its owner, should it still live, has nothing left to move into the output."""
     if folder.is_local:
         with suppress(FileNotFoundError):  # in one step, since the owner may be renaming files in and out
             taken = folder.parent / (PREFIX + owner_name())
@@ -154,7 +154,7 @@ def _is_abandoned(folder: Location) -> bool:
 
 
 def clear_abandoned(root: Location, *, keep_swaps: bool) -> None:
-    """What killed builds left in an output's root: staging folders, locks and temporary files."""
+    """Remove what killed builds left in an output's root: staging folders, locks and temporary files."""
     for name in root.children():
         if name.startswith(PREFIX):
             if _is_abandoned(root / name) and not (keep_swaps and has_journal(root / name)):

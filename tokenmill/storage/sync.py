@@ -58,7 +58,10 @@ _OWNER = re.compile(r"([0-9a-f]{8})-(\d+)-[0-9a-f]{12}$")
 
 @cache
 def _machine() -> str:
-    """Containers may share a host name, and then their process ids mean nothing to each other."""
+    """Identify this machine and its process namespace.
+
+    Containers may share a host name, and then their process ids mean nothing to each other.
+    """
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
@@ -70,7 +73,7 @@ def owner_name() -> str:
 
 
 def owner_is_dead(name: str) -> bool:
-    """True only when it is certain: the name ends with an `owner_name` of this machine, whose process is gone."""
+    """Tell whether a name ends with an `owner_name` of this machine whose process is gone. In doubt, it is not."""
     import psutil
 
     match = _OWNER.search(name)
@@ -86,7 +89,7 @@ TEMPORARY_SUFFIX = ".tmp"
 
 
 def is_abandoned(name: str) -> bool:
-    """Whether this is the temporary file of a process that has died."""
+    """Tell whether this is the temporary file of a process that has died."""
     return name.endswith(TEMPORARY_SUFFIX) and owner_is_dead(name.removesuffix(TEMPORARY_SUFFIX))
 
 

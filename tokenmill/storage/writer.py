@@ -28,7 +28,10 @@ def _copy(target: memoryview, source: memoryview) -> None:
 
 
 class DiskWrite:
-    """Whole blocks bypass the page cache where the system allows it: filling that costs more than the disk takes."""
+    """Writes a new file on disk.
+
+    Whole blocks bypass the page cache where the system allows it: filling that costs more than the disk takes.
+    """
 
     def __init__(self, path: str) -> None:
         self._file = open(path, "wb", buffering=0)  # noqa: SIM115

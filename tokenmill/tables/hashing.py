@@ -11,7 +11,7 @@ HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
 
 
 def scramble(values: np.ndarray, salt: int) -> np.ndarray:
-    """SplitMix64's finaliser: one-to-one on uint64, so distinct values never tie."""
+    """Apply SplitMix64's finaliser. It is one-to-one on uint64, so distinct values never tie."""
     mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed ^= mixed >> np.uint64(shift)
@@ -38,7 +38,7 @@ def widened(values: np.ndarray, kind: int = 0) -> np.ndarray:
 
 
 def repeats(hashes: np.ndarray) -> np.ndarray:
-    """Which hashes equal an earlier one."""
+    """Tell which hashes equal an earlier one."""
     repeated = np.zeros(len(hashes), bool)
     highs = np.sort(hashes["high"])
     suspects = np.flatnonzero(np.isin(hashes["high"], highs[1:][highs[1:] == highs[:-1]]))
@@ -92,7 +92,7 @@ Run = tuple[np.ndarray, np.ndarray]  # high and low halves, sorted by the high
 
 
 def found_at(run: Run, high: np.ndarray, low: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Which of the hashes the run holds, and where. A second round needs two entries that share 64 bits."""
+    """Yield which of the hashes the run holds, and where. A second round needs two entries that share 64 bits."""
     asking, at = np.arange(len(high)), np.searchsorted(run[0], high)
     while len(asking):
         level = (at < len(run[0])) & (run[0].take(at, mode="clip") == high[asking])

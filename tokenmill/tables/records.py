@@ -22,7 +22,10 @@ class SpilledArray(NamedTuple):
 
 
 class Spill:
-    """The file has no name, so nothing is left when the process dies. `/tmp` is often memory, so it is not used."""
+    """Keeps arrays in a temporary file.
+
+    The file has no name, so nothing is left when the process dies. `/tmp` is often memory, so it is not used.
+    """
 
     def __init__(self) -> None:
         home().make_folder()
@@ -109,14 +112,14 @@ def copies_of(documents: np.ndarray) -> np.ndarray:
 
 
 def reaching(lengths: np.ndarray, tokens: int | None) -> int:
-    """How many documents it takes to reach `tokens`: all of them if they do not, or if it is None."""
+    """Count the documents that it takes to reach `tokens`: all of them if they do not, or if it is None."""
     if tokens is None:
         return len(lengths)
     return min(int(np.searchsorted(np.cumsum(lengths, dtype=np.int64), tokens)) + 1, len(lengths))
 
 
 def blocks(tables: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    """The same copies in blocks of exactly `size` tokens but for the last. A copy is cut at a block's edge."""
+    """Regroup copies into blocks of exactly `size` tokens, but for the last. A copy is cut at a block's edge."""
     held = np.empty(0, COPY)
     for table in tables:
         held = joined([held, table])
@@ -204,7 +207,7 @@ MERGE_ROWS = 1 << 20
 
 
 def sorted_by_key(keyed: Iterable[tuple[np.ndarray, np.ndarray]], spill: Spill) -> Iterator[np.ndarray]:
-    """A stable merge sort of (keys, table) pairs, in bounded memory."""
+    """Sort (keys, table) pairs by a stable merge, in bounded memory."""
     runs: list[tuple[SpilledArray, SpilledArray]] = []
     held: list[tuple[np.ndarray, np.ndarray]] = []
 

@@ -89,12 +89,12 @@ def send_outcomes(client: Any) -> None:
 
 
 def as_text(text: str) -> str:
-    """Markdown that shows `text` as it is."""
+    """Escape text, so that Markdown shows it as it is."""
     return re.sub(r"[^\w ]|_", lambda mark: f"&#{ord(mark[0])};", one_line(text))
 
 
 def slug(name: str) -> str:
-    """Artifact keys and deployment names take few characters."""
+    """Reduce a name to the few characters that artifact keys and deployment names take."""
     return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:60] or "recipe"
 
 
@@ -190,7 +190,10 @@ class Dashboard:
         self._send(send, RUN_PATIENCE)
 
     def watching_for_cancel(self, stop: Event) -> AbstractContextManager[None]:
-        """Prefect ends a cancelled run only where a worker or `serve` started its process."""
+        """Set `stop` when the run is cancelled.
+
+        Prefect ends a cancelled run only where a worker or `serve` started its process.
+        """
         context: Any = FlowRunContext.get()
 
         def look() -> None:

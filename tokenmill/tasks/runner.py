@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 
 class _Opaque:
-    """Prefect would walk every field of a dataclass, and a plan may list a million files."""
+    """Hides a value from Prefect, which would walk every field of a plan that may list a million files."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -62,7 +62,7 @@ class TaskRunner(Runner):
         return self
 
     def _from_its_task(self, argument: Any) -> Any:
-        """Prefect draws an edge for each future that a task is given."""
+        """Replace a step's result by the future that made it, so that Prefect draws the edge between the tasks."""
         if isinstance(argument, dict):
             return {name: self._from_its_task(each) for name, each in argument.items()}
         return self._makers[id(argument)][1] if id(argument) in self._makers else argument

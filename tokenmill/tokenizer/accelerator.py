@@ -49,7 +49,7 @@ def _probe_set(definition: dict[str, Any]) -> list[str]:
 
 
 def _trial(point: int) -> str:
-    """Text in which a character's class (letter, digit, space, mark) and normal form decide the tokens."""
+    """Return text in which a character's class (letter, digit, space, mark) and normal form decide the tokens."""
     return "{0}'s {0}  {0}1{0}.e{0}\u0301\u0323".format(chr(point))
 
 

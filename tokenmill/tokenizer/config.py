@@ -116,7 +116,10 @@ class TokenizerFiles:
             ) from None
 
     def beside(self, name: str) -> bytes | None:
-        """A config describes the tokenizer.json in its folder, and no other file that happens to lie there."""
+        """Read a file that lies beside the tokenizer.
+
+        A config describes the tokenizer.json in its folder, and no other file that happens to lie there.
+        """
         if self.repo:
             return _hub_file(self.repo, self.location.parent.name, name)
         if not self.location.url.endswith(f"/{FILE}"):  # nor does a signature open another file
@@ -152,7 +155,10 @@ def _holds_another_kind(folder: Location) -> bool:
 
 
 def _from_hub(choice: TokenizerChoice) -> Location:
-    """A tokenizer that has been downloaded is used without a request, so builds work offline and stay the same."""
+    """Find a Hub tokenizer's file.
+
+    A tokenizer that has been downloaded is used without a request, so builds work offline and stay the same.
+    """
     if isinstance(path := _downloaded(choice.path, FILE, choice.revision), str):
         commit = Location(path).parent.name
         if _downloaded(choice.path, CONFIG, commit) or _absence_mark(choice.path, commit, CONFIG).size() is not None:
@@ -221,7 +227,7 @@ def _named_tokens(settings: dict[str, Any]) -> Iterator[Any]:
 
 
 def read_config(files: TokenizerFiles) -> TokenizerConfig:
-    """A config that lists the added tokens has replaced the two older files."""
+    """Read a tokenizer's config. A config that lists the added tokens has replaced the two older files."""
     settings = files.settings(CONFIG)
     is_recent = "added_tokens_decoder" in settings
     if not (is_recent and settings.get("eos_token")):
@@ -246,7 +252,7 @@ def read_config(files: TokenizerFiles) -> TokenizerConfig:
 def missing_tokens(
     config: TokenizerConfig, definition: dict[str, Any], ids: dict[str, int], vocab_size: int
 ) -> list[dict[str, Any]]:
-    """The entries that the definition's `added_tokens` lacks, where they change an id or the vocabulary."""
+    """Return the entries that the definition's `added_tokens` lacks, where they change an id or the vocabulary."""
     known, missing = {token["content"] for token in definition.get("added_tokens") or []}, []
     for token in config.tokens:
         content = token["content"]
@@ -272,7 +278,7 @@ _UTF8_BYTES = [byte for byte in range(0xF5) if byte not in (0xC0, 0xC1)]
 
 
 def byte_characters() -> list[str]:
-    """The character by which a byte-level vocabulary spells each byte."""
+    """Return the character by which a byte-level vocabulary spells each byte."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     others = [byte for byte in range(256) if byte not in printable]
     return [chr(byte if byte in printable else 256 + others.index(byte)) for byte in range(256)]
@@ -296,7 +302,7 @@ def template_bos(definition: dict[str, Any], config: TokenizerConfig, ids: dict[
 
 
 def base_separator(files: TokenizerFiles, config: TokenizerConfig, specials: Collection[str]) -> str | None:
-    """What base models put between documents, if the config's EOS is rather its chat template's end of turn."""
+    """Return what base models put between documents, if the config's EOS is rather its chat template's end of turn."""
     eos, separator = config.named("eos"), next((token for token in _SEPARATORS if token in specials), None)
     if not eos or not separator or eos in _SEPARATORS:
         return None
@@ -331,7 +337,7 @@ def loses_text(definition: dict[str, Any], ids: dict[str, int]) -> bool:
 
 
 def adds_and_changes_nothing(definition: dict[str, Any], ids: dict[str, int]) -> bool:
-    """Whether a text's tokens spell its own bytes, in order, with at most some left out."""
+    """Tell whether a text's tokens spell its own bytes, in order, with at most some left out."""
     steps, model = _steps(definition.get("pre_tokenizer")), definition["model"]
     return (
         not definition.get("normalizer")

@@ -69,7 +69,7 @@ def _accelerator(
 
 @contextmanager
 def _turn_for(texts: pa.LargeBinaryArray) -> Iterator[None]:
-    """A very large document takes some twenty times its size to encode, so those on one machine take turns."""
+    """Take turns with the machine's other very large documents, each of which needs twenty times its size to encode."""
     if texts.nbytes < LARGE_BATCH_BYTES:
         yield
         return
@@ -103,7 +103,7 @@ class CheckedTokenizer:
             return self.with_ends(encoded, hashes)
 
     def bare(self, texts: pa.LargeBinaryArray, spot_check: bool) -> tuple[Encoded, bytes]:
-        """The texts' own ids, and their hashes."""
+        """Encode texts with no BOS or EOS, and hash their ids."""
         with _turn_for(texts):
             return self._encode(texts, spot_check)
 
@@ -147,7 +147,7 @@ class CheckedTokenizer:
         return False
 
     def own_ends(self, encoded: Encoded) -> tuple[np.ndarray, np.ndarray]:
-        """Which documents bring their own BOS, and which their own EOS. Only rendered text can."""
+        """Tell which documents bring their own BOS, and which their own EOS. Only rendered text can."""
         tokens, starts, ends = encoded.tokens, encoded.offsets[:-1], encoded.offsets[1:]
         if not (len(tokens) and self._parse_specials):
             return np.zeros(len(starts), bool), np.zeros(len(starts), bool)

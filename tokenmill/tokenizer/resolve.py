@@ -67,7 +67,7 @@ class Tokenizer:
 
 
 def bytes_tokenizer() -> bytes:
-    """Ids 0 to 255 are the UTF-8 bytes and 256 is the EOS, as an ordinary byte-level tokenizer.json."""
+    """Make the `bytes` tokenizer.json, in which ids 0 to 255 are the UTF-8 bytes and 256 is the EOS."""
     vocab = {character: byte for byte, character in enumerate(byte_characters())}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -120,7 +120,7 @@ def _only_plausible_eos(name: str, definition: dict[str, Any], ids: dict[str, in
 
 
 def _parsed(data: bytes, name: str) -> tuple[dict[str, Any], dict[str, int], int]:
-    """The definition, its ids and the size of its vocabulary."""
+    """Parse a tokenizer.json into its definition, its ids and the size of its vocabulary."""
     try:
         definition = orjson.loads(data)
         ids = token_ids(definition)

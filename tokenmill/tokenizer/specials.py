@@ -124,7 +124,7 @@ class TokenBytes:
         return self._table.to_pylist()
 
     def respelled(self, tokens: np.ndarray, bounds: list[int], texts: list[bytes]) -> list[int]:
-        """The texts that their tokens do not spell exactly. `bounds` are in the bytes of all the tokens."""
+        """Find the texts that their tokens do not spell exactly. `bounds` are in the bytes of all the tokens."""
         if self._only_loses:
             return [n for n, text in enumerate(texts) if bounds[n + 1] - bounds[n] != len(text)]
         spelled = self.spelled(tokens)

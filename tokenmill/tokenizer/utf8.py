@@ -54,7 +54,7 @@ def run_hashes(data: np.ndarray, offsets: np.ndarray) -> bytes:
 
 
 def code_points(data: np.ndarray, lowest_lead: int = 0xC0) -> tuple[np.ndarray, np.ndarray]:
-    """The position and code point of each character whose first byte is `lowest_lead` or above."""
+    """Return the position and code point of each character whose first byte is `lowest_lead` or above."""
     at = np.flatnonzero(data >= lowest_lead)
     lead = data[at]
     points = (lead & 0x1F).astype(np.int32) << 6 | data[at + 1] & 0x3F

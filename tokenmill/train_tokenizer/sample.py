@@ -40,7 +40,7 @@ WORD_BYTES = 1 << 10
 
 
 def _every(step: int, edges: np.ndarray) -> np.ndarray:
-    """The places inside each stretch that are a multiple of `step` from its start."""
+    """Find the places inside each stretch that are a multiple of `step` from its start."""
     long = np.flatnonzero(np.diff(edges) > step)
     counts = (edges[long + 1] - edges[long] - 1) // step
     numbers = np.arange(1, counts.sum() + 1) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -48,7 +48,7 @@ def _every(step: int, edges: np.ndarray) -> np.ndarray:
 
 
 def piece_edges(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Finer offsets into the same UTF-8. A document's pieces depend on that document alone."""
+    """Cut documents into pieces, and return their offsets. A document's pieces depend on that document alone."""
     is_space, is_break = (data == ord(" ")) | (data == ord("\n")), np.zeros(len(data) + 1, bool)
     np.greater(is_space[1:], is_space[:-1], out=is_break[1:-1])  # a run of white space belongs to the next word
     is_break[offsets] = True
@@ -107,7 +107,7 @@ class SourceText:
         return self._covered / self.likely_size
 
     def pieces(self) -> Iterator[tuple[pa.LargeBinaryArray, np.ndarray]]:
-        """Batches of texts, with each one's lot."""
+        """Yield batches of texts, with each one's lot."""
         for data, edges, lots in (map(self._spill.get, stored) for stored in self._stored):
             yield as_binary(data, edges), lots
 
@@ -201,7 +201,7 @@ class TextSample:
 
 
 def _unseen_lots(stock: SourceText) -> int:
-    """How many of the first lots are set aside. Never all the text."""
+    """Count the first lots that are set aside, which are never all the text."""
     ends = np.cumsum(stock.lots)
     last = int(np.searchsorted(ends, min(UNSEEN_SHARE * stock.size, UNSEEN_BYTES)))
     return last + 1 if ends[last] <= stock.size / 2 else last
@@ -212,7 +212,7 @@ def _offered(stock: SourceText) -> int:
 
 
 def _quotas(plan: Plan, stocks: Sequence[SourceText], most: int) -> tuple[list[int], str | None]:
-    """The bytes that each gives, and the source that holds the others back, if one does.
+    """Return the bytes that each source gives, and the source that holds the others back, if one does.
 
     The mix is kept whatever it costs in size. A source is repeated only as far as the build would repeat it.
     """
@@ -248,7 +248,7 @@ def _tell_reading(tell: Tell, source: str, likely: int, done: int) -> None:
 
 
 def _times(stock: SourceText, quota: int) -> np.ndarray:
-    """How often each lot is trained on."""
+    """Return how often each lot is trained on."""
     first, times = _unseen_lots(stock), np.zeros(LOTS, np.int64)
     passes, rest = divmod(max(quota, 1), _offered(stock))
     times[first:] = passes + (np.cumsum(stock.lots[first:]) - stock.lots[first:] < rest)
@@ -287,7 +287,7 @@ def _write(
 
 
 def draw_sample(plan: Plan, most: int, specials: Sequence[str], file: IO[bytes], tell: Tell) -> TextSample:
-    """Writes about `most` bytes at most to `file`, with the trainer's separator after each piece."""
+    """Write at most about `most` bytes of text to `file`, with the trainer's separator after each piece."""
     stocks, quotas, scarcest = _read(plan, most, tell)
     sources = _write(dict(zip(stocks, quotas, strict=True)), specials, file, tell)
     return TextSample(sources, scarcest, sum(quotas) + len(quotas) >= most)

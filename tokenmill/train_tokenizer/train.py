@@ -78,7 +78,10 @@ def text_plan(recipe: RecipeLike, options: Options) -> Plan:
 
 
 def _specials(plan: Plan, request: VocabularyRequest) -> list[str]:
-    """A recipe that names the folder may name an EOS and a BOS in it as well."""
+    """List the special tokens, the EOS first.
+
+    A recipe that names the folder may name an EOS and a BOS in it as well.
+    """
     choice = plan.recipe.tokenizer
     eos, bos = (
         [token] if _is_named(plan, request.folder) and isinstance(token, str) and not token.isdecimal() else []

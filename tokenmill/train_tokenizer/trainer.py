@@ -90,7 +90,7 @@ def by_gigatoken(sample: bytes, count: int) -> list[Merge]:
 
 
 def _halves(token: bytes, earlier: dict[Merge, int]) -> Merge:
-    """What the earlier merges leave of a token is the pair that made it."""
+    """Find the pair that made a token, by applying the earlier merges to its bytes."""
     ids = list(token)
     while len(ids) > 2:
         first = min(filter(earlier.__contains__, pairwise(ids)), key=earlier.__getitem__)
@@ -146,7 +146,10 @@ def _main(count: int) -> None:
 
 
 def check_special(token: str) -> None:
-    """The ByteLevel decoder takes every character of its alphabet for one byte, in a special token too."""
+    """Refuse text that cannot be a special token.
+
+    The ByteLevel decoder takes every character of its alphabet for one byte, in a special token too.
+    """
     shown = json.dumps(token)
     if any("\ud800" <= character <= "\udfff" for character in token):
         raise TokenmillError(f"the special token {shown} is not valid text. Type it in UTF-8.")
@@ -157,7 +160,10 @@ def check_special(token: str) -> None:
 
 
 def tokenizer_files(merges: Sequence[Merge], specials: Sequence[str], pattern: str = WORDS) -> dict[str, bytes]:
-    """The 256 bytes come first, then the merges, then the special tokens, of which the first is the EOS."""
+    """Make a tokenizer's files.
+
+    The 256 bytes come first, then the merges, then the special tokens, of which the first is the EOS.
+    """
     tokens = byte_characters()
     for left, right in merges:
         tokens.append(tokens[left] + tokens[right])
@@ -207,7 +213,10 @@ def check_folder(folder: Location, vocab_size: int, overwrite: bool) -> None:
 
 
 def write_folder(folder: Location, files: dict[str, bytes], overwrite: bool) -> bool:
-    """False if the same tokenizer was there: then its config stays too, with whatever the user has added."""
+    """Write a tokenizer's folder.
+
+    Return False if the same tokenizer was there: its config then stays, with whatever the user has added.
+    """
     old = {name: data for name in TOKENIZER_FILES if (data := (folder / name).read_if_present()) is not None}
     if old.get(FILE) == files[FILE] and CONFIG in old:
         return False

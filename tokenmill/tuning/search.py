@@ -150,7 +150,7 @@ class TrialRunner:
 
 
 def train_on(runner: TrialRunner, trial: Trial) -> Trial:
-    """One run. Its result is kept, unless it fails."""
+    """Train on one mix, or fetch that run's stored result. A run that fails stores none."""
     kept = runner.search.result_at(trial.mix, trial.seed)
     if stored := kept.read_if_present():
         return replace(Trial(**json.loads(stored)), name=trial.name, from_cache=True)

@@ -209,7 +209,7 @@ def _losses(result: Path) -> dict[str, float]:
 
 
 def train(command: TrainCommand, build: str, seed: int) -> dict[str, float]:
-    """Raises RunFailed."""
+    """Run the trainer on a build, and return its losses. Raises RunFailed."""
     arguments = ["sh", "-c", command.text] if command.text else [sys.executable, "-P", "-m", "tokenmill.tuning.gpt"]
     with TemporaryDirectory() as scratch, open(Path(scratch, "log"), "w+b") as log:
         result = Path(scratch, "result.json")

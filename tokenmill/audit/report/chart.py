@@ -48,13 +48,13 @@ def _totals(manifest: Manifest) -> Counter[str]:
 
 
 def colours(manifest: Manifest) -> dict[str, str]:
-    """A colour for each of the largest sources, in the recipe's order. The rest share `OTHERS`."""
+    """Choose a colour for each of the largest sources, in the recipe's order. The rest share `OTHERS`."""
     largest = {name for name, _ in _totals(manifest).most_common(len(PALETTE))}
     return dict(zip((name for name in manifest["sources"] if name in largest), PALETTE, strict=False))
 
 
 def legend(manifest: Manifest) -> list[tuple[str, str]]:
-    """Labels and their colours."""
+    """Return the chart's labels, each with its colour."""
     totals, palette = _totals(manifest), colours(manifest)
     entries = [(f"{clipped(one_line(name), 30)} {count(totals[name])}", palette[name]) for name in palette]
     if rest := [tokens for name, tokens in totals.items() if name not in palette]:
@@ -70,7 +70,7 @@ def curriculum_inline(manifest: Manifest) -> str:
 
 
 def curriculum_svg(manifest: Manifest) -> str:
-    """A standalone SVG, with its title and its legend."""
+    """Draw the curriculum as a standalone SVG, with its title and its legend."""
     shapes, height = _plot(manifest, {"wide": _WIDE})
     keys, width, x, y = [], _WIDE + 100, float(_GUTTER), height + 68
     for label, colour in legend(manifest):
@@ -112,7 +112,10 @@ def _upright(x: float, top: float, height: float, colour: str = "#7b8794") -> st
 
 
 def _plot(manifest: Manifest, widths: dict[str, int]) -> tuple[list[str], int]:
-    """The shapes, with labels that fit at each of `widths` under its class, and their height."""
+    """Draw the chart's shapes, and return them with their height.
+
+    Each of `widths` gets labels that fit, under its class.
+    """
     train, palette = manifest["splits"]["train"], colours(manifest)
     tokens = max(train["tokens"], 1)
     names, top = _names(train["spans"], tokens, min(widths.values()))
@@ -220,7 +223,7 @@ _BAR = Markup('<div title="%s" style="height:%d%%;background:%s"><small>%s</smal
 
 
 def funnel(source: SourceRecord, label: Markup, colour: str) -> Markup:
-    """A bar for each reason: the rows that it lets through, and beside them those that it drops."""
+    """Draw a bar for each reason: the rows that it lets through, and beside them those that it drops."""
     read, kept = source["rows_read"], sum(source["kept"].values())
 
     def level(name: str, rows: int, amount: str, left: int, lost: Markup) -> Markup:
@@ -272,7 +275,7 @@ def signal(threshold: ThresholdRecord, colour: str, examples: Markup) -> Markup:
 
 
 def lengths(sources: dict[str, SourceRecord], labels: dict[str, Markup], palette: dict[str, str]) -> Iterator[Markup]:
-    """Bars on one shared axis, for the sources that have a colour."""
+    """Draw the sources' document lengths as bars on one axis. Only sources that have a colour are drawn."""
     by_source = {name: dict(enumerate(sources[name]["lengths"])) for name in palette}
     used = [power for bins in by_source.values() for power, documents in bins.items() if documents]
     for name, bins in by_source.items():

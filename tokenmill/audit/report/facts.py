@@ -22,7 +22,7 @@ def asked(tokens: int | None) -> str:
 
 
 def drops(source: SourceRecord) -> list[str]:
-    """The largest first."""
+    """List a source's dropped rows by reason, the largest first."""
     ordered = sorted(source["dropped"].items(), key=lambda pair: -pair[1])
     return [f"{rows:,} {reason}" for reason, rows in ordered if rows] or ["none"]
 
@@ -36,7 +36,7 @@ def threshold_key(threshold: ThresholdRecord) -> str:
 
 
 def figure(number: float, beside: float | None = None) -> str:
-    """A signal or a limit, with digits enough to tell it from the figure `beside` it."""
+    """Format a signal or a limit, with digits enough to tell it from the figure `beside` it."""
     if number == int(number):
         return f"{int(number):,}"
     digits = next((n for n in range(3, 9) if float(f"{number:.{n}g}") != beside), 9)
@@ -44,7 +44,7 @@ def figure(number: float, beside: float | None = None) -> str:
 
 
 def used(source: SourceRecord) -> str:
-    """How much of a source's usable text is in train. Its `epochs` are passes over the chosen documents alone."""
+    """Say how much of a source's usable text is in train. Its `epochs` are passes over the chosen documents alone."""
     if source["epochs"] > 1:
         return f"{source['epochs']:.2f} epochs"
     if not (chosen := source["kept"].get("train", 0)):
@@ -114,7 +114,7 @@ def tokenizer(manifest: Manifest) -> str:
 
 
 def overview(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    """Labelled lines on the build as a whole."""
+    """Yield labelled lines on the build as a whole."""
     if manifest["smoke"]:
         yield "smoke", "a trial of the recipe at small budgets, not for training"
     yield "tokenizer", tokenizer(manifest)
@@ -158,7 +158,7 @@ def _some(items: list[str], total: int) -> list[str]:
 
 
 def notices(manifest: Manifest) -> Iterator[tuple[str, list[str]]]:
-    """What was repaired, skipped or dropped for overlap: a sentence each, with its examples."""
+    """Yield a sentence, with examples, on each thing that was repaired, skipped or dropped for overlap."""
     for name, source in manifest["sources"].items():
         if source["repaired"]:
             yield f"{name}: a lone surrogate became U+FFFD in {plural(source['repaired'], 'row')}", []
@@ -195,7 +195,7 @@ class Loss:
 
 
 def amount(tokens: int | None, text_bytes: int | None) -> str:
-    """What was dropped before it was encoded has only bytes."""
+    """Format an amount of text. What was dropped before it was encoded has only bytes."""
     known = [f"{count(tokens)} tokens" if tokens else "", size(text_bytes) if text_bytes else ""]
     return " and ".join(filter(None, known))
 

@@ -85,7 +85,7 @@ def render_report(manifest: Manifest, samples: list[Sample]) -> str:
 
 
 def html_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, names: int = 1, total: int = 0) -> Markup:
-    """The first `names` columns hold words, and the rest figures. `total` counts the rows left off too.
+    """Render a table. The first `names` columns hold words, and the rest figures. `total` counts the rows left off too.
 
     A narrow page has no room for columns, and shows each figure under its `data-is`.
     """
@@ -199,7 +199,7 @@ def _samples(samples: list[Sample], labels: Labels) -> Iterator[tuple[str, Marku
 
 
 def _sample_text(sample: Sample) -> str:
-    """The highlight only repeats what the marks say."""
+    """Render a sample's text, with its trained stretches highlighted as well as marked."""
     if not sample.marked:
         return clipped(sample.text, SAMPLE_CHARACTERS)
     return Markup(TRAINED.sub(r"<mark>\g<0></mark>", str(escape(sample.text))))
@@ -229,7 +229,7 @@ def _inputs(manifest: Manifest, labels: Labels) -> Markup:
 
 
 def _recipe_text(recipe: dict[str, Any]) -> str:
-    """The settings that have a value, a line for each source and stage."""
+    """Print the settings that have a value, a line for each source and stage."""
     lines = []
     for key, value in recipe.items():
         if key == "sources":

@@ -54,7 +54,10 @@ def _extent(split: Split) -> str:
 
 
 def _sources(manifest: Manifest) -> Iterator[RenderableType]:
-    """Rows past the budget fit in a column. Once a rule has dropped some, the reasons get a table of their own."""
+    """Tabulate the sources.
+
+    Rows past the budget fit in a column. Once a rule has dropped some, the reasons get a table of their own.
+    """
     sources = manifest["sources"]
     held_out = [split for split in manifest["splits"] if split != "train"]
     masked = "trained" in manifest["splits"]["train"]

@@ -44,12 +44,12 @@ def _range(kind: str, given: object) -> range:
 
 
 def are_single(typed: list[str]) -> bool:
-    """Whether there are numbers, and no range among them."""
+    """Tell whether there are numbers, and no range among them."""
     return bool(typed) and not any(map(_TO.search, typed))
 
 
 def ranges_of(kind: str, given: Numbers) -> Iterator[range]:
-    """A typed range includes both its ends."""
+    """Parse numbers and ranges. A typed range includes both its ends."""
     if isinstance(given, range) and given.step == 1:
         yield from [_range(kind, given)] if given else ()
     elif isinstance(given, Iterable) and not isinstance(given, str):
@@ -70,12 +70,12 @@ def parse_numbers(kind: str, given: Numbers, most: int) -> list[range]:
 
 
 def window_width(split: SplitReader, seq_len: int) -> int:
-    """A window holds one token more than `seq_len`, for the last target. A packed row does not."""
+    """Return a window's tokens: one more than `seq_len`, for the last target, unless the split is packed in rows."""
     return seq_len + (not split.packed)
 
 
 def _settled(kind: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The run's settings: as given, or else as its state has them."""
+    """Return the run's settings: as given, or else as its state has them."""
     options = dict(given)
     if (state := options.get("state")) is not None:
         state = options["state"] = position_in(state if isinstance(state, Mapping) else saved_state(state))
@@ -191,7 +191,7 @@ def trace(
     member: Place | None = None,
     **loader_options: Any,
 ) -> list[TracedDocument]:
-    """The documents at a `token` position, in a `window` or in the batch of a `step`, in order; or a `document`.
+    """Find the documents at a `token` position, in a `window` or in a `step`'s batch, in order; or a `document`.
 
     All four count from 0, and take a number, a range or a list. Padding belongs to no document, so it is not listed.
     `build` is a build, its recipe, or a blend's weights, and `member` the one of a blend whose `document` is meant.

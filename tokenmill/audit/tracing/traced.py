@@ -64,7 +64,7 @@ class TracedDocument:
 def documents_at(
     split: SplitReader, spans: Sequence[tuple[int, int]], *, count_rows: bool = True
 ) -> list[TracedDocument]:
-    """The documents in each stretch of token positions, whose index is their `sequence`.
+    """Find the documents in each stretch of token positions, whose index is their `sequence`.
 
     Counting rows can mean reading an input.
     """
@@ -136,7 +136,7 @@ def _traced(split: SplitReader, hits: list[tuple[int, ...]], count_rows: bool) -
 
 
 def _characters(tokens: Array, bos: int, starts: list[int], decode: Decode) -> dict[int, int]:
-    """The characters of text before each start, in one pass however many windows a long document fills."""
+    """Count the characters of text before each start, in one pass however many windows a long document fills."""
     if (last := max(starts)) <= bos:
         return {}
     parts = stretches(tokens[bos:last], np.zeros(last - bos, bool), decode, (max(s - bos, 0) for s in starts))
@@ -191,7 +191,7 @@ def _shown_document(document: TracedDocument) -> list[Stretch]:
 
 
 def quoted(document: TracedDocument, detail: str, text: str) -> Iterator[RenderableType]:
-    """A document's origin, a line of detail, and its text."""
+    """Yield a document's origin, a line of detail, and its text."""
     yield line(f"{document.source}: {place(document.file, document.row, document.byte)}", "bold")
     if document.url:
         yield line(document.url, "cyan")
@@ -216,7 +216,7 @@ def quoted_whole(document: TracedDocument, full: bool = False) -> Iterator[Rende
 
 
 def _around(document: TracedDocument) -> str:
-    """The text on both sides of a token, which a mark stands before."""
+    """Return the text on both sides of a token, which a mark stands before."""
     parts = document.stretches or [
         Stretch(-1, 0, False, document.text[: document.character]),
         Stretch(document.start, 0, False, document.text[document.character :]),
@@ -228,7 +228,7 @@ def _around(document: TracedDocument) -> str:
 
 
 def _within(parts: list[Stretch]) -> list[Stretch]:
-    """The first of them, up to the context's characters."""
+    """Keep the first stretches, up to `CONTEXT_CHARACTERS` in all."""
     room = CONTEXT_CHARACTERS
     for index, part in enumerate(parts):
         if len(part.text) > room:
@@ -280,7 +280,7 @@ def as_ranges(steps: list[int]) -> str:
 
 
 def with_steps(documents: list[TracedDocument], *, full: bool) -> RenderableType:
-    """Whole documents, each with the steps that serve it."""
+    """Show whole documents, each with the steps that serve it."""
     parts = legend(documents)
     for document in documents:
         parts += quoted_whole(document, full)

@@ -77,7 +77,7 @@ _made: WeakKeyDictionary[EvaluationSets, NgramIndex] = WeakKeyDictionary()
 
 
 def ngram_index_of(sets: EvaluationSets) -> NgramIndex:
-    """Made once in each process that needs them: they are many times the size of the items that are sent."""
+    """Build the index once in each process that needs it: it is many times the size of the items that are sent."""
     with _making:
         if sets not in _made:
             owners = np.repeat(np.arange(len(sets.records)), [record["items"] for record in sets.records])

@@ -32,7 +32,7 @@ PIECE_BYTES = 2 << 20
 
 
 class _BitFilter:
-    """Tells of a hash that it is not among these, or that it may be."""
+    """A Bloom filter: it tells of a hash that it is not among these, or that it may be."""
 
     def __init__(self, hashes: np.ndarray) -> None:
         self._size_bits = max((16 * len(hashes)).bit_length(), 16)
@@ -40,20 +40,20 @@ class _BitFilter:
         np.bitwise_or.at(self._table, *self._bits(hashes))
 
     def _bits(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A byte of the table and three bits in it, so that a question costs one cache miss."""
+        """Map each hash to a byte of the table and three bits in it, so that a lookup costs one cache miss."""
         byte = (hashes >> np.uint64(67 - self._size_bits)).view(np.int64)
         middle = (hashes >> np.uint64(24)).astype(np.uint16)
         one = np.uint16(1)
         return byte, (one << (middle & 7) | one << (middle >> 3 & 7) | one << (middle >> 6 & 7)).astype(np.uint8)
 
     def may_hold(self, hashes: np.ndarray) -> np.ndarray:
-        """The indices of those that may be."""
+        """Return the indices of the hashes that may be in the filter."""
         byte, bits = self._bits(hashes)
         return np.flatnonzero(self._table.take(byte) & bits == bits)
 
 
 def _glances(words: Words, width: int, stride: int) -> np.ndarray:
-    """A hash of the `width` words from every `stride`-th one."""
+    """Hash the `width` words that start at every `stride`-th word."""
     initials = words.initials()
     hashes = np.ndarray(-(-len(words.starts) // stride), "<u8", initials, strides=(stride,)) << np.uint64(
         64 - 8 * width

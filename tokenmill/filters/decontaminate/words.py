@@ -28,7 +28,7 @@ def _any_of(ranges: Ranges) -> str:
 
 
 def holding(texts: pa.LargeBinaryArray, ranges: Ranges) -> np.ndarray:
-    """Which texts have a character in one of the ranges."""
+    """Tell which texts have a character in one of the ranges."""
     return true_rows(pc.match_substring_regex(texts.view(pa.large_string()), _any_of(ranges)))
 
 
@@ -43,7 +43,7 @@ _replacement = np.zeros((0x110000, 4), np.uint8)
 
 
 def _folded(character: str) -> bytes:
-    """What stands for a character, in no more bytes than it takes."""
+    """Return what stands for a character, in no more bytes than it takes."""
     size = len(character.encode())
     if character in APOSTROPHES:
         return b""
@@ -99,7 +99,10 @@ class Words:
         return Words(data, np.concatenate([[0], np.cumsum(sizes)]))
 
     def initials(self) -> np.ndarray:
-        """A byte for each word, from its first four, and then padding. It needs no word's end, and so is cheap."""
+        """Return a byte for each word, from its first four, and then padding.
+
+        It needs no word's end, and so is cheap.
+        """
         initials = np.zeros(len(self.starts) + _PADDING, np.uint8)
         mixed, going_on = initials[: len(self.starts)], np.ones(len(self.starts), np.uint8)
         for place, factor in enumerate((1, 29, 103, 181)):

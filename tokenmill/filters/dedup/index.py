@@ -198,7 +198,7 @@ class Buckets:
         self._filter = np.zeros(FILTER_WORDS, np.uint64)
 
     def add(self, keys: np.ndarray, first: int) -> None:
-        """A row of keys for each document, numbered from `first`."""
+        """Add a row of keys for each document, numbered from `first`."""
         entries = np.sort(keys | np.arange(len(keys), dtype=np.uint64)[:, None], axis=None)
         mark(self._filter, entries)
         merging = [_in_memory(first, _trimmed(entries))]
@@ -211,7 +211,10 @@ class Buckets:
         self._runs.append(_merged(merging) if len(merging) > 1 else merging[0])
 
     def propose(self, keys: np.ndarray, room: np.ndarray) -> np.ndarray:
-        """Sorted pairs: the number of a document, and below it a row of `keys`. Each takes from its key's `room`."""
+        """Find candidate pairs, sorted.
+
+        Each holds a document's number above a row of `keys`, and uses up its key's `room`.
+        """
         flat, left = keys.reshape(-1), room.reshape(-1)
         places = np.flatnonzero(marked(self._filter, flat) & (left > 0))
         asked = np.sort(flat[places] | places.view(np.uint64))

@@ -38,7 +38,7 @@ def _folded(character: str) -> str:
 
 
 def table_for(present: np.ndarray) -> np.ndarray:
-    """Filled as characters are met, since the whole of it would take seconds."""
+    """Return the table of characters, filled in for those that are `present`. Filling all of it would take seconds."""
     points = np.flatnonzero(present)
     for point in points[_table[points] == 0].tolist():
         _table[point] = ord(_folded(chr(point))) << KIND_BITS | _kind(chr(point))
@@ -60,7 +60,7 @@ def _scrambled(value: uint64) -> uint64:
 
 @kernel
 def _decoded(data: np.ndarray, at: int) -> tuple[int, int]:
-    """A code point beyond ASCII, and its size."""
+    """Decode a code point beyond ASCII, and return its size too."""
     lead = signed(data[at])
     size = 2 + (lead >= 0xE0) + (lead >= 0xF0)
     point = lead & 0x7F >> size

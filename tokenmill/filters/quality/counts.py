@@ -37,7 +37,7 @@ PRIME = np.uint64(0x9E3779B97F4A7C15)
 
 @kernel
 def chained(first: np.uint64, second: np.uint64) -> np.uint64:
-    """The hash of one thing after another."""
+    """Combine two hashes, in order."""
     return (first ^ first >> np.uint64(32)) * PRIME + second
 
 
@@ -109,7 +109,10 @@ def character_kinds() -> np.ndarray:
 def decode(
     data: np.ndarray, offsets: np.ndarray, table: np.ndarray, points: np.ndarray, kinds: np.ndarray, bounds: np.ndarray
 ) -> None:
-    """CRLF and CR become LF. One more LF closes each text, so that no scan needs to watch for the end."""
+    """Decode UTF-8 texts into code points and their kinds.
+
+    CRLF and CR become LF. One more LF closes each text, so that no scan needs to watch for the end.
+    """
     size = 0
     for text in range(len(offsets) - 1):
         bounds[text] = size

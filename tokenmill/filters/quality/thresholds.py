@@ -15,12 +15,15 @@ SIGNALS = np.dtype(
 
 
 def values(signals: np.ndarray, threshold: Threshold) -> np.ndarray:
-    """What `threshold` looks at in each document."""
+    """Return what `threshold` looks at in each document."""
     return signals[threshold.signal].astype(np.float64)
 
 
 def fails(signals: np.ndarray, threshold: Threshold) -> np.ndarray:
-    """A document that is exactly at the limit passes, so the limit is rounded as the signals were."""
+    """Tell which documents fail a threshold.
+
+    A document that is exactly at the limit passes, so the limit is rounded as the signals were.
+    """
     limit = threshold.limit if threshold.scale == "count" else float(np.float32(threshold.limit))
     found = values(signals, threshold)
     return found < limit if threshold.bound == "min" else found > limit

@@ -92,7 +92,7 @@ def _peel(points: np.ndarray, kinds: np.ndarray, start: int, end: int) -> tuple[
 
 @kernel
 def _is_address(points: np.ndarray, kinds: np.ndarray, start: int, end: int) -> bool:
-    """A URL, an email address or a dotted name: up to its path, it ends in a dot and lower-case letters."""
+    """Recognise a URL, an email address or a dotted name. Up to its path, it ends in a dot and lower-case letters."""
     ending = -1
     for at in range(start, end):
         point = points[at]

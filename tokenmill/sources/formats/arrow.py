@@ -49,7 +49,7 @@ def _indexed_batches(indexed: pa.ipc.RecordBatchFileReader, seekable: IO[bytes])
 
 
 class _Watched:
-    """Arrow takes a stream that is cut between two batches for a whole one, so watch for the end marker."""
+    """A stream that watches for Arrow's end marker: Arrow takes one that is cut between two batches for whole."""
 
     closed = False
 

@@ -20,7 +20,7 @@ Path = tuple[str, ...]
 def _leaves(
     fields: Iterable[pa.Field], whole: Collection[str], prefix: Path = ()
 ) -> Iterator[tuple[Path, pa.DataType]]:
-    """The structs that `whole` names, in lower case, are not opened."""
+    """Yield the path and type of each leaf column. The structs that `whole` names, in lower case, are not opened."""
     for field in fields:
         if pa.types.is_struct(field.type) and ".".join((*prefix, field.name)).lower() not in whole:
             yield from _leaves(field.type, whole, (*prefix, field.name))

@@ -45,14 +45,14 @@ class Header:
 
 
 def _rows_down_to(line: int, above: Header, lines: list[str]) -> Iterator[tuple[list[str], bool]]:
-    """The records under `above`, to the one that holds the line; and whether each takes several lines."""
+    """Yield the records under `above`, to the one that holds the line; and whether each takes several lines."""
     reader = above.reader(lines[above.line + 1 :], strict=False)
     while above.line + (before := reader.line_num) < line:
         yield next(reader), reader.line_num > before + 1
 
 
 def _is_row_of(above: Header, split: Header, lines: list[str]) -> bool:
-    """Whether the split's line reads as a row under an earlier one, which is then no title."""
+    """Tell whether the split's line reads as a row under an earlier one, which is then no title."""
     if not above.named or lines[above.line].startswith("#") or re.match("sep=", lines[above.line], re.IGNORECASE):
         return False
     *between, (cells, several_lines) = _rows_down_to(split.line, above, lines)
@@ -73,7 +73,10 @@ def _is_row_of(above: Header, split: Header, lines: list[str]) -> bool:
 
 
 def _likeliest(splits: list[Header], lines: list[str]) -> Header:
-    """The first whose cells read as names, with a row of its own width below. Failing that, an early wide one."""
+    """Choose the likeliest header.
+
+    It is the first whose cells read as names, with a row of its own width below, or else an early wide one.
+    """
     filled = [split for split in splits if split.named] or splits
     names = [split for split in filled if all(_NAME.fullmatch(name) for name in split.names)]
     for split in names:
@@ -85,7 +88,10 @@ def _likeliest(splits: list[Header], lines: list[str]) -> Header:
 
 
 def find_header(lines: list[str], delimiters: str, reading: Reading) -> Header:
-    """The first line that names the text column and is no row. Failing that, the likeliest, for the error to list."""
+    """Find the first line that names the text column and is no row.
+
+    Failing that, the likeliest, for the error to list.
+    """
     if hint := re.fullmatch(r"sep=(.)\s*", lines[0], re.IGNORECASE):  # Excel's own
         delimiters = hint[1]
     quoted = reading.quotes != "none"

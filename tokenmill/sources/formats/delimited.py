@@ -63,7 +63,7 @@ class ResumedStream(io.RawIOBase):
 
 
 def _whole_records(data: np.ndarray, header: Header, trusts_quotes: Callable[[], bool]) -> tuple[int, int]:
-    """The bytes and the lines of the records that end within the data. None, if they have anything unusual."""
+    """Count the bytes and lines of the records that end within the data. Both are 0 if they have anything unusual."""
     line_ends = ends = np.flatnonzero(data == _LF)
     quotes = np.flatnonzero(data == _QUOTE) if header.quoted else line_ends[:0]
     if len(quotes):
@@ -162,7 +162,7 @@ class _TableColumns:
         self._name_bytes = len(self._name.encode()) + 8  # with a byte-order mark, quotes and spaces
 
     def _repeated_headers(self, rows: list[list[str]]) -> dict[int, str]:
-        """The rows that `cat` leaves where one file meets the next."""
+        """Find the headers that `cat` leaves where one file meets the next."""
         names, at, longest = list(map(_as_name, self._header.names)), self._texts[0], self._name_bytes
         return {
             index: ""

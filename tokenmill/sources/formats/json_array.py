@@ -85,7 +85,7 @@ class _Values:
             yield key
 
     def pass_over(self, levels: int = 2) -> None:
-        """A value of any size, as long as its parts are not huge."""
+        """Skip a value of any size, as long as its parts are not huge."""
         check_stop()
         if levels and self.peek() in ("[", "{"):
             for _ in self._items("]") if self.skip("[") else self.keys() if self.skip("{") else ():
@@ -103,7 +103,7 @@ class _Values:
             yield from (self._row() for _ in self._items("]")) if self.skip("[") else [self._row()]
 
     def rows_under(self, field: str) -> Iterator[tuple[Any, int]]:
-        """The array under a key, which may be nested as in `a.b`, of the next object."""
+        """Yield the items of the next object's array under a key, which may be nested as in `a.b`."""
         if not self.skip("{"):
             raise ColumnError(f'has no object to hold "{field}". Change field, or remove it.')
         names: list[str] = []
@@ -169,7 +169,7 @@ def _read_values(file: InputFile, end: int | None, reading: Reading) -> Iterator
 
 
 def likely_field(file: InputFile, reading: Reading) -> str | None:
-    """The key of the first array of objects in the file's first object, or else of texts."""
+    """Return the key of the first array of objects in the file's first object, or else of texts."""
     keys = []
     with open_stream(file, []) as stream, suppress(ValueError, OverflowError):
         values = _Values(io.TextIOWrapper(stream, reading.codec, newline=""))

@@ -43,7 +43,7 @@ class IrregularRows(Exception):
 
 
 def shape_of(values: Iterable[Any], known: Shape = None, level: int = 0) -> Shape:
-    """What fits these values, and all that `known` fits."""
+    """Return the shape that fits these values, and all that `known` fits."""
     filled = [value for value in values if value is not None]
     kinds = set(map(type, filled))
     if known is not None:
@@ -86,7 +86,7 @@ def _has_floats(shape: Shape) -> bool:
 
 
 def _is_finite(column: pa.Array, shape: Shape) -> bool:
-    """Arrow reads as infinite some numbers that Python refuses."""
+    """Tell whether all of a column's floats are finite. Arrow reads as infinite some numbers that Python refuses."""
     if shape is float:
         return bool(np.isfinite(stored_numbers(column)[present(column)]).all())
     if isinstance(shape, list):
@@ -95,12 +95,14 @@ def _is_finite(column: pa.Array, shape: Shape) -> bool:
 
 
 def is_exact(column: pa.Array) -> bool:
-    """Whether a float column cannot have rounded a whole number."""
+    """Tell whether a float column cannot have rounded a whole number."""
     return column.type != pa.float64() or bool((np.abs(stored_numbers(column)[present(column)]) < WHOLE_FLOATS).all())
 
 
 def object_lines(block: pa.Buffer) -> tuple[int, np.ndarray, np.ndarray, np.ndarray] | None:
-    """The count of line ends; and the number, start and end of each line that is not empty, if all are in braces.
+    """Count the line ends, and find each line's number, start and end.
+
+    Return None unless all that are not empty are in braces.
 
     No JSON value holds `}`, a line end and `{`. So if such lines give as many rows, each of them is one row.
     """
@@ -198,7 +200,7 @@ def _parse(block: bytes, with_care: bool = False) -> tuple[np.ndarray, np.ndarra
 
 
 def _may_round(block: bytes) -> bool:
-    """Whether it may hold a whole number past 64 bits, which orjson would round in a tool call's arguments."""
+    """Tell whether a block may hold a whole number past 64 bits, which orjson would round in a call's arguments."""
     return pc.match_substring_regex(binary_array([block]), r"[:,\[]\s*-?[0-9]{19}").true_count > 0
 
 
@@ -208,7 +210,7 @@ def _is_cut_short(block: bytes) -> bool:
 
 
 def _one_object_a_line(line: bytes) -> bytes:
-    """Objects that follow one another on a line get a line each. Any other line stays as it is."""
+    """Give a line each to objects that follow one another on a line. Any other line stays as it is."""
     decoder, pieces = json.JSONDecoder(), []
     with suppress(ValueError, RecursionError):
         text, at = line.removeprefix(codecs.BOM_UTF8).decode(), 0
@@ -236,7 +238,10 @@ def _kind_at(shape: Shape, path: Path) -> Shape:
 
 
 def _table_parser(shape: Shape, fields: Fields, reading: Reading) -> TableParser:
-    """A value of the wrong kind makes a bad row, which only the exact reader can word."""
+    """Make Arrow's parser for this shape, or raise IrregularRows.
+
+    A value of the wrong kind makes a bad row, which only the exact reader can word.
+    """
     if any(_kind_at(shape, path) is not str for path in fields.texts):
         raise IrregularRows
     needs = [(each.column, type(each.values[0])) for each in reading.where]

@@ -71,7 +71,7 @@ def _parsed(blocks: Iterator[Block], parser: BlockParser) -> Iterator[tuple[int,
 
 @lru_cache(maxsize=256)
 def _head(file: InputFile, reading: Reading) -> tuple[Fields, Any]:
-    """The fields and the shape of the file's first rows."""
+    """Read the fields and the shape of the file's first rows."""
     parser = BlockParser(reading)
     with _open(file, reading, []) as stream:
         blocks = _blocks(stream, 0, None, reading)

@@ -31,7 +31,7 @@ SMALL_PAGES_BYTES = 64 << 20
 
 
 class _Footer:
-    """Fetched once, however many of the file's units ask at the same time."""
+    """A Parquet file's footer, fetched once however many of its units ask at the same time."""
 
     def __init__(self, file: InputFile) -> None:
         self._file, self._lock, self._metadata = file, Lock(), None
@@ -181,7 +181,7 @@ def _longest_step(
     packed: set[str],
     in_lists: bool,
 ) -> int:
-    """How many rows are safe to decode at once. The footer does not say how far a dictionary unpacks."""
+    """Find how many rows are safe to decode at once. The footer does not say how far a dictionary unpacks."""
     chunks = [group.column(leaf) for leaf in leaves]
     size = sum(chunk.total_uncompressed_size for chunk in chunks)
     if packed and all(c.path_in_schema in packed for c in chunks if c.physical_type == "BYTE_ARRAY"):
@@ -207,7 +207,10 @@ def _step_after(batch: pa.RecordBatch) -> int:
 
 
 def _batches(parquet: pq.ParquetFile, group: int, names: list[str], first: int, most: int) -> Iterator[pa.RecordBatch]:
-    """Steps follow the rows seen so far, up to `most`, and small ones are joined."""
+    """Yield a row group in batches.
+
+    Their rows follow the sizes seen so far, up to `most`, and small ones are joined.
+    """
     held: list[pa.RecordBatch] = []
     size = count = 0
     for batch in parquet.iter_batches(first, [group], names, use_threads=False):

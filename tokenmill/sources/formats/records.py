@@ -48,7 +48,7 @@ def is_too_deep(value: Any) -> bool:
 
 
 class Fields:
-    """Chosen from a file's first rows, so that all its units agree."""
+    """The fields to read, chosen from a file's first rows so that all its units agree."""
 
     def __init__(self, head: Iterable[dict[str, Any]], reading: Reading) -> None:
         paths: dict[str, Path] = {}
@@ -81,7 +81,7 @@ class Fields:
         return Rows(places, texts, values, bad, {OTHER_KEY: other_keys} if other_keys else {}, beside=beside)
 
     def _beside_columns(self, records: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
-        """Any row may be the first to have one."""
+        """Collect the columns that add to a conversation. Any row may be the first to have one."""
         *outer, _ = self.texts[0]
         levels = [each for each in self._column(records, tuple(outer)) if isinstance(each, dict)] if outer else records
         keys = {key.lower() for key in set().union(*levels)}

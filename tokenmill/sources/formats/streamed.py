@@ -35,7 +35,7 @@ def _as_the_card_says(file: InputFile, split: HubSplit) -> InputFile:
 
 
 def _with_the_cards_settings(reading: Reading, split: HubSplit) -> Reading:
-    """The recipe's own come first."""
+    """Add the settings of a dataset's card to the recipe's own, which come first."""
     settings = split.settings
     by_line = split.builder == "text" and "sample_by" not in settings
     encoding = settings.get("encoding") or "utf-8"

@@ -25,13 +25,13 @@ class PinnedFile(Protocol):
     remote: bool
 
     def label(self) -> str | None:
-        """The SHA-256 under which it was published, where the storage keeps that."""
+        """Return the SHA-256 under which it was published, where the storage keeps that."""
 
     def read(self, start: int, end: int) -> Array:
-        """A range of bytes, as read-only uint8."""
+        """Read a range of bytes, as read-only uint8."""
 
     def view(self, start: int, end: int) -> Array:
-        """The same, without a copy where the file can be mapped."""
+        """Read a range of bytes, without a copy where the file can be mapped."""
 
     def gather(self, starts: Array, length: int, spread: int) -> Array:
         """Return `length` bytes from each start, as the rows of a new uint8 array.
@@ -44,15 +44,15 @@ class PinnedFolder(Protocol):
     url: str
 
     def read(self, name: str) -> bytes | None:
-        """A whole small file, or None if there is none."""
+        """Read a whole small file, or return None if there is none."""
 
     def names(self) -> list[str]:
-        """The files in the folder, sorted."""
+        """List the files in the folder, sorted."""
 
     def pin(
         self, names: Sequence[str], witness: VersionCheck | None = None, sampled: bool = True
     ) -> Sequence[PinnedFile | None]:
-        """The present version of each file, or None where there is none.
+        """Pin the present version of each file, with None for one that is missing.
 
         Where a server does not tell versions apart, the `witness` does, and a sample of the file if `sampled`.
         """

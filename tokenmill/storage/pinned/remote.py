@@ -43,7 +43,7 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def _retrying(action: Callable[[], T], url: str, backoff: Sequence[float]) -> T | None:
-    """The action's result, or None if there is no such file."""
+    """Run a request with retries. Return None if there is no such file."""
     try:
         return retrying(action, f"reading {url}", backoff, _may_pass)
     except FileNotFoundError:
@@ -63,7 +63,7 @@ class RemoteFolder:
         return RemoteFolder, (self.url,)
 
     def _connect(self) -> None:
-        """Neither a client nor a lock survives a fork, so each process makes its own."""
+        """Make this process's client and lock, since neither survives a fork."""
         if self._process == os.getpid():
             return
         self._fs = Location(self.url).fs
@@ -229,7 +229,10 @@ class RemoteFile:
     view = read
 
     def gather(self, starts: Array, length: int, spread: int) -> Array:
-        """Rows that lie close together come from whole blocks; a lone row gets a request of its own."""
+        """Read `length` bytes from each start.
+
+        Rows that lie close together come from whole blocks; a lone row gets a request of its own.
+        """
         rows = np.empty((len(starts), length), np.uint8)
         blocks, block_of, counts = np.unique(starts // BLOCK_BYTES, return_inverse=True, return_counts=True)
         compact = spread <= BLOCK_BYTES * CACHE_BLOCKS // 2  # the next rows will want the same blocks

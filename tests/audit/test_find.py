@@ -17,6 +17,7 @@ SECRET = "SECRET-#-PHRASE"
 
 
 @pytest.mark.parametrize("keys", [{}, {"packing": {"best_fit": 16}, "shard_tokens": 999}])
+@pytest.mark.slow
 def test_exactly_the_documents_that_hold_the_text_are_found(project, gpt2, monkeypatch, keys):
     monkeypatch.setattr(find, "SCANNED_TOKENS", 700)
     monkeypatch.setattr(find, "SCANNED_ROWS", 40)

@@ -115,6 +115,7 @@ def drafted(project, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_init_trains_the_right_replies_however_the_file_is_saved(drafted, shape):
     row, turns = SHAPES[shape]
     for name in ("a.jsonl", "b.json", "c.csv", "d.parquet"):

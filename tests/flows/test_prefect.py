@@ -187,15 +187,15 @@ def test_help_a_mistake_and_an_unchanged_recipe_never_import_prefect(project):
         assert "prefect" not in imports
 
 
-def held_source(hub, release):
-    """The URL of a compressed file of 90 MB whose end comes only once `release` is set."""
-    hub.files["a.jsonl.gz"] = data = gzip.compress(jsonl(sentences(300, words=(4000, 4000)) * 12), 0)
+def held_source(hub, release, copies):
+    """The URL of a compressed file, of 7.5 MB a copy, whose end comes only once `release` is set."""
+    hub.files["a.jsonl.gz"] = data = gzip.compress(jsonl(sentences(300, words=(4000, 4000)) * copies), 0)
     hub.fault = lambda path, start, end: None if end < len(data) or release.wait(120) else 500
     return f"{hub.url}/files/a.jsonl.gz"
 
 
 def test_a_run_shows_a_source_move_and_outlives_its_server(project, dashboard, hub):
-    recipe = project.recipe({"world": held_source(hub, release := threading.Event())}, "watched.yaml")
+    recipe = project.recipe({"world": held_source(hub, release := threading.Event(), 12)}, "watched.yaml")
     build = project.start("build", recipe, "--json", environment=dashboard.environment)
     try:
         (run,) = wait_for(lambda: dashboard.runs("watched"), "the run")
@@ -221,7 +221,7 @@ def test_a_run_shows_a_source_move_and_outlives_its_server(project, dashboard, h
 
 
 def test_a_run_that_is_cancelled_through_prefect_stops(project, dashboard, hub):
-    recipe = project.recipe({"a": held_source(hub, release := threading.Event())}, "cancelled.yaml")
+    recipe = project.recipe({"a": held_source(hub, release := threading.Event(), 4)}, "cancelled.yaml")
     build = project.start("build", recipe, environment=dashboard.environment)
     try:
         (run,) = wait_for(lambda: dashboard.runs("cancelled"), "the run")

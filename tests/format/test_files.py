@@ -15,7 +15,7 @@ def open_tokens(path):
     return BuildFiles(folder, manifest, tokens_only=True) if manifest else open_build(path)
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def publish(request, tmp_path):
     """Write a build to one place, again and again, and give that place."""
 

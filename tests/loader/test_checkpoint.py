@@ -49,6 +49,7 @@ def test_awkward_values_and_numpy_arrays_survive(path):
     assert safetensors.numpy.load_file(path)["a.b"].tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
+@pytest.mark.slow
 def test_a_model_with_tied_weights_and_its_optimizer_go_on_as_if_never_stopped(torch, path):
     def make(seed):
         torch.manual_seed(seed)

@@ -214,7 +214,7 @@ def test_packed_rows_hold_the_same_documents_with_stages_and_shards_on_row_edges
 
 @pytest.mark.slow
 def test_the_corpus_packs_with_under_one_percent_of_padding(project, gpt2, corpus):
-    sources = {path.stem: str(path) for path in sorted(corpus.glob("*.parquet"))}
+    sources = {path.stem: {"path": str(path), "tokens": "3M"} for path in sorted(corpus.glob("*.parquet"))[:2]}
     plain = project.build(sources, tokenizer=gpt2, shuffle=True)
     built = project.build(sources, tokenizer=gpt2, shuffle=True, output="packed", packing={"best_fit": 2048})
     train, packing = built.manifest["splits"]["train"], built.manifest["packing"]

@@ -75,6 +75,7 @@ def test_groups_cannot_follow_a_build_that_had_none(project):
     assert "was split without the split_by" in project.error(project.build, sources, output="b", **keys)
 
 
+@pytest.mark.slow
 def test_a_folder_of_repositories_builds_by_its_first_folders(project):
     for number, text in enumerate(sentences(150)):
         project.write(f"code/r{number % 30}/src/{number}.js", text)

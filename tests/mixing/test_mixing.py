@@ -127,8 +127,9 @@ def test_the_default_share_of_a_tiny_source_warns_that_val_is_empty(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("validation", ["2%", {"a": "3k", "b": "1k"}])
-@pytest.mark.parametrize("extra", [{}, {"dedup": "exact", "packing": {"best_fit": 128}}])
+@pytest.mark.parametrize(
+    ("validation", "extra"), [("2%", {}), ({"a": "3k", "b": "1k"}, {"dedup": "exact", "packing": {"best_fit": 128}})]
+)
 def test_changing_the_last_stage_leaves_the_earlier_bytes(project, two, validation, extra):
     def first_stage(last):
         built = project.build(

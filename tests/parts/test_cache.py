@@ -20,11 +20,16 @@ KEYS = {"shuffle": True, "validation": "3k", "test": "1%"}
 
 
 @pytest.fixture
-def sources(project, small_units):
+def whole_files(project):
     project.write("data/a.jsonl", sentences(900, 1))
     project.write("data/b.parquet", parquet({"text": sentences(900, 2)}, row_group_size=50))
     project.write("c.jsonl.gz", gzip.compress(jsonl(sentences(1500, 3, (3, 200)))))
     return {"web": {"path": "data", "tokens": "150k"}, "code": {"path": "c.jsonl.gz", "tokens": "90k"}}
+
+
+@pytest.fixture
+def sources(whole_files, small_units):
+    return whole_files
 
 
 def contents(built):
@@ -188,7 +193,8 @@ def test_a_failing_source_leaves_no_output_and_the_others_cached(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
-def test_pruning_everything_under_a_running_build_changes_nothing(project, sources, monkeypatch, request, remote):
+def test_pruning_everything_under_a_running_build_changes_nothing(project, monkeypatch, request, remote):
+    sources = request.getfixturevalue("whole_files" if remote else "sources")
     cache = Location.of(request.getfixturevalue("s3") if remote else project.folder / "cache")
     evaluation = project.write("eval.jsonl", sentences(3, 3, (3, 200)))
     keys = KEYS | {"cache": cache.url, "decontaminate": {"path": evaluation}}

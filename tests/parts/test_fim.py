@@ -57,6 +57,7 @@ def test_the_pieces_give_the_text_back_and_no_text_spells_a_marker(project, gpt2
     assert not verify(str(built.folder)).warnings
 
 
+@pytest.mark.slow
 def test_markers_are_found_in_other_spellings_or_named(project, with_markers):
     project.write("a.jsonl", ["some code"])
     for spellings, fim in (

@@ -75,6 +75,7 @@ def test_a_function_that_cannot_be_called_is_refused_at_plan_time(project, sourc
     assert not list(project.folder.glob("cache/parts/*/*"))
 
 
+@pytest.mark.slow
 def test_a_manifest_or_a_recipe_from_a_url_runs_no_code_unless_it_is_allowed(project, source, hub):
     ran = project.folder / "ran"
     project.write("clean.py", f"open({str(ran)!r}, 'w').close()\n{CODE}")

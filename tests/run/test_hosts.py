@@ -82,6 +82,7 @@ def with_map(project, body):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stuck_map_ends_with_its_builder(project, number):
     recipe = with_map(project, "open('began', 'w').close(); re.match('(a+)+b', 'a' * 99)")
     builder = project.start("build", recipe, "--direct")

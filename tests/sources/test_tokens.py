@@ -61,6 +61,7 @@ def sources(project):
 
 
 @pytest.mark.parametrize("step", [1 << 20, *random.Random(0).sample(range(300, 9000), 3)])
+@pytest.mark.slow
 def test_every_layout_gives_the_same_documents_and_rows_however_it_is_cut(project, monkeypatch, step):
     monkeypatch.setitem(units.RANGE_BYTES, "tokens", step)
     for kind, source in sources(project).items():

@@ -51,7 +51,7 @@ def test_a_writer_that_lost_its_lock_on_disk_changes_nothing(tmp_path, monkeypat
     assert winner.is_all_there_is(tmp_path)
 
 
-@pytest.mark.parametrize("store", ["disk", "s3"])
+@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("cheap_bytes", [16 << 20, 0])
 def test_every_reader_notices_another_build_s_file_and_opens_a_plain_copy(
     project, request, monkeypatch, store, cheap_bytes

@@ -89,6 +89,7 @@ def test_it_comes_near_the_best_mix_and_writes_a_recipe_that_builds_from_another
     assert other["mix"]["a"] > 0.95
 
 
+@pytest.mark.slow
 def test_a_trial_repeats_a_source_as_the_real_build_would_and_the_mix_is_held_to_the_supply(project, tune):
     project.write("data/c.jsonl", small := sentences(150, prefix="c"))
     stages = [
@@ -111,6 +112,7 @@ def test_a_trial_repeats_a_source_as_the_real_build_would_and_the_mix_is_held_to
     assert project.run(str(project.folder / "tuned.yaml")).sources["c"]["epochs"] <= 4
 
 
+@pytest.mark.slow
 def test_a_killed_search_repeats_no_run_and_noise_shows_no_gain(project, tune):
     arguments = tune("--direct", mode="noise")
     search = project.start(*arguments, environment={"HOLD": "5"})

@@ -27,6 +27,7 @@ from tokenmill.sources.documents import Documents, RowText, Tally
 from tokenmill.sources.faults import describe_places
 from tokenmill.sources.pages import main_text
 from tokenmill.sources.read import read_unit
+from tokenmill.sources.reading import Reading
 from tokenmill.sources.rows import (
     CONVERSATION,
     IS_HTML,
@@ -36,7 +37,6 @@ from tokenmill.sources.rows import (
     TOO_LARGE,
     UNREAD_COLUMN,
     URL,
-    Reading,
 )
 from tokenmill.tokenizer.resolve import Tokenizer
 from tokenmill.tokenizer.utf8 import binary_array

@@ -26,13 +26,13 @@ from tokenmill.chat.messages import (
     tools_of,
 )
 from tokenmill.sources.arrays import python_values, true_rows
+from tokenmill.sources.reading import Reading
 from tokenmill.sources.rows import (
     MAX_DOCUMENT_BYTES,
     OTHER_KEY,
     TOO_LARGE,
     TOOLS,
     ColumnError,
-    Reading,
     Rows,
     listed,
     undecodable,

@@ -15,6 +15,7 @@ from tokenmill.format.documents import arrow_array
 from tokenmill.sources.arrays import present, python_values, true_rows
 from tokenmill.sources.chats import OWN_SOURCE, ChatRows, chat_rows, exchanges, is_conversation, listed_exchanges
 from tokenmill.sources.ids import of_column
+from tokenmill.sources.reading import Reading
 from tokenmill.sources.rows import (
     CONVERSATION,
     EMPTY_COLUMN,
@@ -25,7 +26,6 @@ from tokenmill.sources.rows import (
     SORT_KEY,
     TOO_LARGE,
     UNREAD_COLUMN,
-    Reading,
     Rows,
     undecodable,
 )

@@ -31,11 +31,11 @@ from tokenmill.sources.formats.csv_records import (
     find_header,
     records,
 )
+from tokenmill.sources.reading import Reading
 from tokenmill.sources.rows import (
     MAX_DOCUMENT_BYTES,
     REPEATED_HEADER,
     ColumnError,
-    Reading,
     Rows,
     batched,
     beside_columns,

@@ -9,6 +9,7 @@ import pyarrow as pa
 from tokenmill.inputs.files import open_stream
 from tokenmill.inputs.units import LARGE_TEXT_BYTES, InputFile
 from tokenmill.sources.pages import MAX_PAGE_BYTES, page_text
+from tokenmill.sources.reading import Reading
 from tokenmill.sources.rows import (
     BATCH_BYTES,
     IS_HTML,
@@ -16,7 +17,6 @@ from tokenmill.sources.rows import (
     TOO_LARGE,
     UNCUT,
     ColumnError,
-    Reading,
     Rows,
     batched,
     undecodable,

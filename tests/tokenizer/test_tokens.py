@@ -2,6 +2,7 @@
 
 import json
 import random
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -242,6 +243,22 @@ def test_digits_numerals_and_missing_bytes_under_smollm2(project, seed):
     )
     assert [each[:-1].tolist() for each in built.documents()] == library_encoder(path)(texts)
     assert built.manifest["tokenizer"]["encoders"][0].startswith("gigatoken")
+
+
+@pytest.mark.parametrize("added", [None, {"content": "m²"}, {"content": "qz", "single_word": True}])
+def test_every_numeral_cuts_smollm2s_text_but_no_added_token(project, added):
+    from huggingface_hub import hf_hub_download
+
+    definition = json.loads(Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M", "tokenizer.json")).read_bytes())
+    if added:
+        definition["added_tokens"].append(definition["added_tokens"][0] | {"id": 49152, "special": False} | added)
+    path = project.folder / project.write("smol.json", json.dumps(definition))
+    numerals = [each for each in map(chr, range(0x80, 0x20000)) if unicodedata.category(each)[0] == "N"]
+    texts = [f"{each}qz  {each}{each}'s m{each}\n\n{each}" for each in numerals]
+    keys = {"tokenizer": {"path": str(path), "eos": "<|endoftext|>"}, "accept": ["lost-text"]}
+    built = project.build({"a": project.write("a.jsonl", texts)}, **keys)
+    assert [each[:-1].tolist() for each in built.documents()] == library_encoder(path)(texts)
+    assert built.manifest["tokenizer"]["encoders"][0].startswith("gigatoken") == (not added)
 
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"

@@ -7,6 +7,7 @@ with a character on which they disagree goes to the reference. And every part is
 
 import random
 from concurrent.futures import Future
+from functools import cache
 from importlib.metadata import version
 from itertools import count
 from string import digits
@@ -21,7 +22,7 @@ import pyarrow as pa
 from tokenmill.tokenizer.config import byte_characters
 from tokenmill.tokenizer.reference import Encoded, Reference
 from tokenmill.tokenizer.resolve import Tokenizer
-from tokenmill.tokenizer.utf8 import code_points, text_buffer
+from tokenmill.tokenizer.utf8 import as_binary, binary_array, code_points, text_buffer
 
 #: Its word cache only grows. An instance is replaced once the process has grown by this much for each of them.
 CACHE_BYTES = 192 << 20
@@ -53,19 +54,39 @@ def _trial(point: int) -> str:
     return "{0}'s {0}  {0}1{0}.e{0}\u0301\u0323".format(chr(point))
 
 
-def _is_numeral(character: str) -> bool:
-    return not character.isascii() and category(character).startswith("N")
+@cache
+def _numerals() -> np.ndarray:
+    """Mark the code points that are numerals beyond ASCII. Unicode has none above its second plane."""
+    marks = np.zeros(0x110000, bool)
+    marks[[point for point in range(0x80, 0x20000) if category(chr(point))[0] == "N"]] = True
+    return marks
+
+
+def _cut_at_numerals(texts: pa.LargeBinaryArray) -> tuple[pa.LargeBinaryArray, np.ndarray]:
+    """Make each numeral beyond ASCII a piece of its own. Return the pieces, and the texts' offsets among them."""
+    data, offsets = text_buffer(texts)
+    at, points = code_points(data)
+    found = np.flatnonzero(_numerals().take(points))
+    ends = at[found] + 2 + (points[found] >= 0x800) + (points[found] >= 0x10000)
+    edges = np.sort(np.concatenate([offsets, at[found], ends]))
+    return as_binary(data, edges), np.searchsorted(edges, offsets)
+
+
+def _survives_cuts(token: dict[str, Any]) -> bool:
+    """Tell whether an added token is found just as before in text that is cut at numerals."""
+    return not token.get("single_word") and not _numerals()[list(map(ord, token["content"]))].any()
 
 
 def _with_digits_as_tokens(definition: dict[str, Any]) -> dict[str, Any] | None:
     """Rewrite a tokenizer that cuts text at each digit, as SmolLM2's does, into a shape that gigatoken takes.
 
-    An added token cuts text in the same way. That does not cover other numerals, whose texts go to the reference.
+    An added token cuts text in the same way. Other numerals are not one token each, so `_cut_at_numerals` cuts there.
     """
     match definition.get("pre_tokenizer"), definition.get("normalizer"):
         case {"pretokenizers": [first, {"type": "ByteLevel", "add_prefix_space": False} as rest]}, None:
             vocab = definition["model"]["vocab"]
-            if first == _SINGLE_DIGITS and all(digit in vocab for digit in digits):
+            has_digits = all(digit in vocab for digit in digits)
+            if first == _SINGLE_DIGITS and has_digits and all(map(_survives_cuts, definition["added_tokens"])):
                 plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
                 added = [{"id": vocab[digit], "content": digit, **plain} for digit in digits]
                 return definition | {"pre_tokenizer": rest, "added_tokens": [*definition["added_tokens"], *added]}
@@ -117,8 +138,7 @@ class Accelerator:
         self._idle = [_Instance(self._json)]
         self._reference = reference.result()
         self._verdicts = np.zeros(0x110000, np.uint8)
-        probes = _probe_set(definition)
-        if self.disagreements([text for text in probes if not (rewritten and any(map(_is_numeral, text)))]):
+        if self.disagreements(_probe_set(definition)):
             raise ValueError("it fails the probe set")
         self._try_characters(np.arange(0x800))
         disputed = np.flatnonzero(self._verdicts == _DISPUTED)
@@ -127,23 +147,26 @@ class Accelerator:
         # Characters of one and two bytes are settled now, so most text needs only a glance.
         self._lowest_lead = 0xC0 | int(disputed[0]) >> 6 if len(disputed) else 0xE0
 
-    def _encode(self, texts: list[bytes]) -> tuple[Encoded, list[int]]:
+    def _encode(self, texts: pa.LargeBinaryArray) -> tuple[Encoded, list[int]]:
         """Return the ids, and the texts that gave a placeholder."""
+        pieces, firsts = _cut_at_numerals(texts) if self._is_rewritten else (texts, slice(None))
         try:
             instance = self._idle.pop()
         except IndexError:
             instance, self._instances = _Instance(self._json), self._instances + 1
-        layout = instance.library.encode_batch(texts, parallel=False).layout
+        # gigatoken could read an Awkward array where it lies, but unwrapping one costs it more than this copy.
+        layout = instance.library.encode_batch(pieces.to_pylist(), parallel=False).layout
         if instance.has_outgrown(len(layout.content), CACHE_BYTES * self._instances):
             self._instances -= 1
         else:
             self._idle.append(instance)
-        ids, offsets = np.asarray(layout.content.data), np.asarray(layout.offsets.data)
+        ids, offsets = np.asarray(layout.content.data), np.asarray(layout.offsets.data)[firsts]
         placeholders = np.flatnonzero(ids >= self._vocab_size) if self._is_rewritten else offsets[:0]
         return Encoded(ids.astype(self._dtype), offsets), (np.searchsorted(offsets, placeholders, "right") - 1).tolist()
 
     def disagreements(self, texts: list[str]) -> list[int]:
-        (ours, lacking), theirs = self._encode([text.encode() for text in texts]), self._reference.encode(texts)
+        ours, lacking = self._encode(binary_array([text.encode() for text in texts]))
+        theirs = self._reference.encode(texts)
         if all(map(np.array_equal, ours, theirs)):
             return []
         checked = sorted(set(range(len(texts))) - set(lacking))
@@ -152,8 +175,6 @@ class Accelerator:
     def _try_characters(self, points: np.ndarray) -> None:
         verdicts = np.full(len(points), _AGREED, np.uint8)
         verdicts[self.disagreements([_trial(point) for point in points.tolist()])] = _DISPUTED
-        if self._is_rewritten:
-            verdicts[[_is_numeral(chr(point)) for point in points.tolist()]] = _DISPUTED
         self._verdicts[points] = verdicts
 
     def _disputed(self, texts: pa.LargeBinaryArray) -> list[int]:
@@ -168,8 +189,7 @@ class Accelerator:
         return np.unique(np.searchsorted(offsets, at[self._verdicts[points] == _DISPUTED], "right") - 1).tolist()
 
     def encode(self, texts: pa.LargeBinaryArray) -> Encoded:
-        # gigatoken could read an Awkward array where it lies, but unwrapping one costs it more than this copy.
-        encoded, lacking = self._encode(texts.to_pylist())
+        encoded, lacking = self._encode(texts)
         if not (disputed := sorted({*lacking, *self._disputed(texts)})):
             return encoded
         documents = np.split(encoded.tokens, encoded.offsets[1:-1])

@@ -363,6 +363,7 @@ class Sandbox:
             self._template = environment.from_string(_Metered().visit(tree).set_environment(environment))
         except Exception as error:
             raise _fault(error) from None
+        self._template.globals = dict(environment.globals)  # each rendering copies them, slowly from Jinja's ChainMap
 
     def render(self, messages: list[Any], beside: Any, prompt: bool = False, marks: tuple[str, str] = NO_MARKS) -> str:
         """Render the messages. `marks` are written where `{% generation %}` opens and closes."""

@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"s3_server", "corpus"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-    items.sort(key=lambda item: item.path.parent.name not in ("flows", "docs"))
+    items.sort(key=lambda item: item.path.parent.name not in ("flows", "docs", "storage", "tuning"))
 
 
 def pytest_collection_finish():

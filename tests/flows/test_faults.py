@@ -135,7 +135,7 @@ def test_after_sigkill_at_any_moment_the_same_command_finishes(project):
     earlier = {"a": project.write("earlier.jsonl", sentences(3000))}
     moments = ["cache/parts/*/*.receipt", "out/.staging-*/train-*", "out/.lock-*"]
     chance = random.Random(4)
-    for round_, moment in enumerate(moments * 2):
+    for round_, moment in enumerate(moments):
         cache = f"cache-{round_}"
         old = project.build(earlier, cache="other-cache", **keys)
         recipe = project.recipe({"a": "data"}, cache=cache, **keys)

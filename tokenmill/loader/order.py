@@ -17,7 +17,7 @@ _KEY_OFFSETS = np.arange(_ROUNDS // 2, dtype=np.uint64) * _GOLDEN  # one for eac
 
 
 def _scramble(values: Array) -> Array:
-    """Apply splitMix64's output function."""
+    """Apply SplitMix64's output function."""
     values = values + _GOLDEN
     values ^= values >> 30
     values *= 0xBF58476D1CE4E5B9
